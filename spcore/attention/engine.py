@@ -1,0 +1,81 @@
+"""Runs attention on a layout: plans the exchange, chooses the kernel, and keeps both for the next layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spcore.attention import hybrid
+from spcore.attention.backends import find_backend, select_kernel
+from spcore.attention.config import AttentionConfig
+from spcore.attention.kernel import Kernel
+from spcore.attention.mask import Mask
+from spcore.attention.planner import Plan, Planner
+from spcore.attention.ring import Expand, Ring
+from spcore.attention.ulysses import Exchange
+from spcore.distributed.group import Group
+from spcore.distributed.layout import Layout
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Keys and values in a compressed form: `expand(values[some rows], *weights)` gives those rows' `(k, v)`.
+
+    `expand` must be a pure, token-wise function of its arguments.
+    """
+
+    values: Tensor
+    expand: Expand
+    weights: tuple[Tensor, ...] = ()
+
+
+class Engine:
+    def __init__(
+        self, group: Group, strategy: str = "auto", ulysses_size: int | None = None, backend: str | None = None
+    ) -> None:
+        find_backend(backend)
+        self.group, self.backend = group, backend
+        self.planner = Planner(group, strategy, ulysses_size)
+        self._kernels: dict[tuple[AttentionConfig, torch.device], Kernel] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
+        return self  # it holds only caches
+
+    def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
+        if (config, device) not in self._kernels:
+            self._kernels[config, device] = select_kernel(config, device, self.backend)
+        return self._kernels[config, device]
+
+    def attend(
+        self,
+        q: Tensor,
+        keys: tuple[Tensor, Tensor] | Latent,
+        layout: Layout,
+        mask: Mask,
+        config: AttentionConfig,
+        sinks: Tensor | None = None,
+    ) -> tuple[Tensor, Plan]:
+        """`q [rows, H, D]` with `k [rows, G, D]` and `v [rows, G, Dv]` -> `[rows, H, Dv]`, and the plan used."""
+        latent = keys if isinstance(keys, Latent) else None
+        latent_size = 0 if latent is None else latent.values.shape[1:].numel()
+        plan = self.planner.plan(layout, mask, config, on_host=q.device.type == "cpu", latent_size=latent_size)
+        payload: tuple[Tensor, ...]
+        weights: tuple[Tensor, ...] = ()
+        if not isinstance(keys, Latent):
+            payload = keys
+        elif plan.estimate.latent:
+            payload, weights = (keys.values,), keys.weights
+        else:
+            payload = keys.expand(keys.values, *keys.weights)
+        expand = latent.expand if latent is not None and plan.estimate.latent else None
+        ring = Ring(self.group, plan.peers, plan.schedule, mask, config, self.kernel(config, q.device), expand)
+        exchange = None if plan.block is None else Exchange(plan.block, config.heads, config.kv_heads, plan.chunks)
+        dummy = len(q) - layout.counts[layout.rank]
+        if dummy:
+            q, payload = q[:0], tuple(tensor[:0] for tensor in payload)
+        out = hybrid.attend(ring, exchange, q, payload, weights, sinks)
+        return F.pad(out, (0, 0, 0, 0, 0, dummy)) if dummy else out, plan

@@ -1,0 +1,69 @@
+"""The contract between the engine and a kernel, which computes tiles on one device and knows nothing of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from spcore.attention.config import AttentionConfig
+from spcore.attention.mask import Pointwise
+from spcore.attention.tiles import Tile
+from spcore.distributed.runs import Rows
+
+
+@dataclass(frozen=True)
+class Work:
+    """One call of a kernel. All indices count the rows and heads of the tensors in that call.
+
+    tiles: no (query, key) pair is in two tiles, but tiles may share queries, and keys.
+    allow, bias: `f(head, query, key)` on index tensors that broadcast. `allow` hides pairs within the tiles, perhaps
+        all of a query's. `bias` is added after the scale and the soft cap. Set only if `config.needs` names them.
+    indices: for "sparse", in place of tiles: `[queries, top_k]` key rows, with -1 for an empty slot.
+    cache: the kernel's own, for what it derives from `tiles`. Later layers and steps with the same tiles get the same
+        dict, but maybe other heads, dtypes, `allow` and `bias`. Use keys that start with the kernel's name.
+    """
+
+    tiles: tuple[Tile, ...]
+    scale: float
+    softcap: float | None = None
+    allow: Pointwise | None = None
+    bias: Pointwise | None = None
+    indices: Tensor | None = None
+    cache: dict[Any, Any] = field(default_factory=dict)
+
+
+class Kernel(Protocol):
+    """Yields results piece by piece, cut as it likes; the engine merges and sums them in float32.
+
+    `q` is `[queries, H, D]`, `k` is `[keys, G, D]` and `v` is `[keys, G, Dv]`; head `h` uses KV head `h // (H / G)`.
+    These may be fewer heads than the config has. Tensors are never empty, and their last stride is 1. Autograd and
+    autocast are off. Rows are a slice, or an int64 tensor (without repeats, for queries). The engine may overwrite
+    what a kernel yields.
+    """
+
+    name: str
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterable[tuple[Rows, Tensor, Tensor]]:
+        """Yield `(query_rows, out [n, H, Dv], lse [n, H])`. A query that sees nothing has out 0 and lse -inf."""
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
+    ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
+        """Yield `(query_rows, key_rows, dq, dk, dv)`. `out` and `lse` are merged over all keys, and finite."""
+
+
+def describe_ranges(tiles: Iterable[Tile]) -> dict[str, Any]:
+    """The `masking` and `window` of the `AttentionConfig` that comes nearest to a mask's tiles."""
+    tiles = tuple(tiles)
+    windows = [tile.left + 1 for tile in tiles if tile.left is not None]
+    if windows:
+        return {"masking": "local", "window": max(windows)}
+    return {"masking": "none" if all(tile.is_full for tile in tiles) else "causal"}
+
+
+def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:
+    assert config.scale is not None
+    return Work(tiles, config.scale, config.softcap, **fields)

@@ -1,0 +1,165 @@
+"""The kernel of last resort: torch's fused host op where it applies, plain torch block by block elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spcore.attention import plain
+from spcore.attention.kernel import Work
+from spcore.attention.merge import wide
+from spcore.attention.tiles import Tile
+from spcore.distributed.runs import Rows
+
+_STRIP = 192  # queries in one masked call of the fused op; the hidden corners grow with its square
+_MASKED_KEYS = 2048
+_BLOCK_SCORES = {True: 1 << 19, False: 1 << 26}  # scores held at once in plain torch, on the host and off it
+
+
+class PortableKernel:
+    """Computes any tiles, with any of "softcap", "bias" and "allow", on any device."""
+
+    name = "portable"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
+        fused = _is_fused(q, work)
+        for tile, repeats, added in _pieces(q, work, fused):
+            queries, keys = _rows(tile, repeats)
+            if not fused:
+                yield queries, *plain.forward(q[queries], k[keys], v[keys], added, work)
+                continue
+            out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                *_batched((q[queries], k[keys], v[keys]), repeats, added),
+                is_causal=tile.is_causal,
+                attn_mask=added,
+                scale=work.scale,
+            )
+            out, lse = _flat(out)[..., : v.shape[-1]], _flat(lse)
+            if added is not None and work.allow is not None:  # the op gives 0, not minus infinity, for an empty row
+                empty = added[0].amax(-1).isneginf().T
+                out, lse = out.masked_fill(empty.unsqueeze(-1), 0.0), lse.masked_fill(empty, -math.inf)
+            yield queries, out, lse
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
+    ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
+        fused = _is_fused(q, work)
+        for tile, repeats, added in _pieces(q, work, fused):
+            queries, keys = _rows(tile, repeats)
+            tensors = (grad[queries], q[queries], k[keys], v[keys], out[queries])
+            if not fused:
+                yield queries, keys, *plain.backward(*tensors, lse[queries], added, work)
+                continue
+            dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *_batched(tensors, repeats, added),
+                lse[queries].unflatten(0, (repeats, -1)).transpose(1, 2),
+                0.0,
+                tile.is_causal,
+                attn_mask=added,
+                scale=work.scale,
+            )
+            size = q.shape[-1]
+            yield queries, keys, _flat(dq)[..., :size], _flat(dk)[..., :size], _flat(dv)[..., : v.shape[-1]]
+
+
+def _is_fused(q: Tensor, work: Work) -> bool:
+    return q.device.type == "cpu" and work.softcap is None
+
+
+def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
+    queries, keys = tile.shape
+    return slice(tile.q_start, tile.q_start + repeats * queries), slice(tile.k_start, tile.k_start + repeats * keys)
+
+
+def _batched(tensors: tuple[Tensor, ...], repeats: int, added: Tensor | None) -> list[Tensor]:
+    """`[repeats * T, H, D]` -> `[repeats, H, T, D]`, with the one head size and one dtype that the fused op takes."""
+    size = max(tensor.shape[-1] for tensor in tensors)
+    padded = (t if t.shape[-1] == size else F.pad(t, (0, size - t.shape[-1])) for t in tensors)
+    return [(t if added is None else t.to(added.dtype)).unflatten(0, (repeats, -1)).transpose(1, 2) for t in padded]
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.transpose(1, 2).flatten(0, 1)
+
+
+def _pieces(q: Tensor, work: Work, fused: bool) -> Iterator[tuple[Tile, int, Tensor | None]]:
+    """Yield a tile, how often it repeats along the diagonal, and what to add to its scores."""
+    if fused and work.allow is None and work.bias is None:
+        key = ("portable", work.tiles)
+        if key not in work.cache:
+            work.cache[key] = _repeats([piece for tile in work.tiles for piece in _fused_cut(tile)])
+        for tile, repeats in work.cache[key]:
+            unmasked = tile.is_full or tile.is_causal
+            yield tile, repeats, None if unmasked else _band(tile.shift(-tile.q_start, -tile.k_start), q.dtype)
+        return
+    scores = (_BLOCK_SCORES[q.device.type == "cpu"] * (8 if fused else 1)) // q.shape[1]
+    for tile in work.tiles:
+        queries = min(max(math.isqrt(scores) // 2, 16), tile.shape[0])
+        for block in tile.blocks(queries, max(scores // queries, 16)):
+            added = _added(block, q, work)
+            # Skipping a hidden block needs its values on the host, which would stall any other device.
+            if added is None or work.allow is None or q.device.type != "cpu" or not added.isneginf().all():
+                yield block, 1, added[None] if fused and added is not None else added
+
+
+def _fused_cut(tile: Tile) -> Iterator[Tile]:
+    """Full and causal tiles, which need no mask, and narrow strips along a band's edges, which do."""
+    q0, q1, k0, k1, left, right = tile
+    if tile.is_full or tile.is_causal:
+        yield tile
+    elif left is None and right == 0:
+        yield Tile(q0, q1, k0, k1 - (q1 - q0))
+        yield Tile(q0, q1, k1 - (q1 - q0), k1, None, 0)
+    else:
+        for strip in tile.blocks(_STRIP, k1 - k0):
+            if strip.shape[1] <= _MASKED_KEYS:
+                yield strip
+                continue
+            edges = (strip.k_start, strip.k_start + _STRIP, strip.k_stop - _STRIP, strip.k_stop)
+            yield from filter(None, (strip.clip(q0, q1, edges[i], edges[i + 1]) for i in range(3)))
+
+
+def _repeats(tiles: list[Tile]) -> list[tuple[Tile, int]]:
+    """Join equal tiles that follow each other, such as batch rows or image windows, into one call."""
+    joined: list[tuple[Tile, int]] = []
+    for tile in tiles:
+        if joined:
+            first, repeats = joined[-1]
+            if tile == first.shift(repeats * first.shape[0], repeats * first.shape[1]):
+                joined[-1] = first, repeats + 1
+                continue
+        joined.append((tile, 1))
+    return joined
+
+
+@lru_cache(maxsize=8)
+def _band(tile: Tile, dtype: torch.dtype) -> Tensor:
+    device = torch.device("cpu")
+    return torch.zeros(1, 1, *tile.shape, dtype=dtype, device=device).masked_fill_(~tile.visible(device), -math.inf)
+
+
+def _added(block: Tile, q: Tensor, work: Work) -> Tensor | None:
+    """The bias and the mask of a block, as `[H or 1, queries or 1, keys]`."""
+    if block.is_full and work.allow is None and work.bias is None:
+        return None
+    index = (
+        torch.arange(q.shape[1], device=q.device).view(-1, 1, 1),
+        torch.arange(block.q_start, block.q_stop, device=q.device).view(1, -1, 1),
+        torch.arange(block.k_start, block.k_stop, device=q.device).view(1, 1, -1),
+    )
+    added = q.new_zeros(1, 1, block.shape[1], dtype=wide(q.dtype))
+    if work.bias is not None:
+        added = added + work.bias(*index).to(added.dtype)
+    if work.allow is not None:
+        added = torch.where(work.allow(*index), added, -math.inf)
+    if not block.is_full:
+        added = torch.where(block.visible(q.device), added, -math.inf)
+    return added.contiguous()
+
+
+portable_kernel = PortableKernel()

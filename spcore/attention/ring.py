@@ -1,0 +1,143 @@
+"""Ring attention: queries stay at home, and the keys that they need arrive one peer ahead of the computation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from spcore.attention.config import AttentionConfig
+from spcore.attention.kernel import Kernel, Work, work_for
+from spcore.attention.mask import Mask, Pointwise
+from spcore.attention.merge import Softmax, Sum
+from spcore.attention.schedule import Schedule, Step
+from spcore.distributed.group import Group, Transfer
+from spcore.distributed.runs import take
+
+# (latent [T, ...], *weights) -> (k [T, G, D], v [T, G, Dv])
+Expand = Callable[..., tuple[Tensor, Tensor]]
+
+
+def pack(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors `[T, ...]` side by side, for one transfer."""
+    return torch.cat([tensor.flatten(1) for tensor in tensors], dim=1)
+
+
+def unpack(packed: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    parts = packed.split([shape.numel() for shape in shapes], dim=1)
+    return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@dataclass(frozen=True)
+class Ring:
+    """`peers[block]` is the rank that holds this rank's heads for that block of tokens.
+
+    What travels is the payload: `(k, v)`, or a latent that `expand` turns into them on arrival.
+    """
+
+    group: Group
+    peers: Sequence[int]
+    schedule: Schedule
+    mask: Mask
+    config: AttentionConfig
+    kernel: Kernel
+    expand: Expand | None = None
+
+    def forward(
+        self, q: Tensor, payload: Sequence[Tensor], weights: Sequence[Tensor], first_head: int
+    ) -> tuple[Tensor, Tensor]:
+        softmax = Softmax(q, self.config.value_size)
+        for step, arrived in self._circulate(payload):
+            if step.tiles:
+                k, v = arrived if self.expand is None else self.expand(*arrived, *weights)
+                for piece in self.kernel.forward(q, k, v, self._work(step, q.device, first_head)):
+                    softmax.add(*piece)
+        return softmax.result()
+
+    def backward(
+        self,
+        grad: Tensor,
+        q: Tensor,
+        payload: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        out: Tensor,
+        lse: Tensor,
+        first_head: int,
+    ) -> list[Tensor]:
+        """The gradients of `q`, the payload and the weights. A peer's travel home while the next step computes."""
+        dq, d_payload, d_weights = Sum(q), [Sum(t) for t in payload], [Sum(t) for t in weights]
+        shapes = [tensor.shape[1:] for tensor in payload]
+        returning: list[tuple[Transfer, Step, Tensor]] = []
+
+        def collect(keep: int) -> None:
+            while len(returning) > keep:
+                transfer, step, buffer = returning.pop(0)
+                transfer.wait()
+                for total, part in zip(d_payload, unpack(buffer, shapes), strict=True):
+                    total.add(step.sent.on(q.device), part)
+
+        def differentiate(step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
+            inputs = [t.detach().requires_grad_() for t in (*arrived, *weights)] if self.expand else []
+            with torch.enable_grad():
+                k, v = arrived if self.expand is None else self.expand(*inputs)
+            dk, dv = Sum(k), Sum(v)
+            work = self._work(step, q.device, first_head)
+            for queries, keys, *pieces in self.kernel.backward(grad, q, k.detach(), v.detach(), out, lse, work):
+                for total, rows, piece in zip((dq, dk, dv), (queries, keys, keys), pieces, strict=True):
+                    total.add(rows, piece)
+            if self.expand is None:
+                return dk.result(), dv.result()
+            grads = torch.autograd.grad((k, v), inputs, (dk.result(), dv.result()))
+            for total, piece in zip(d_weights, grads[len(arrived) :], strict=True):
+                total.add(slice(None), piece)
+            return grads[: len(arrived)]
+
+        # Half of the own tiles hide the first keys' arrival, and half the last gradients' return.
+        own, *others = self.schedule.steps
+        early, later = own.halves if others and len(own.tiles) > 1 else (own, None)
+        for step, arrived in self._circulate(payload):
+            if step is own:
+                _add_all(d_payload, differentiate(early, arrived) if early.tiles else ())
+                continue
+            sends = {self.peers[step.source]: pack(differentiate(step, arrived))} if step.tiles else {}
+            buffer = q.new_empty(step.sent.count, sum(shape.numel() for shape in shapes))
+            returning.append((self.group.transfer(sends, {self.peers[step.target]: buffer}), step, buffer))
+            collect(keep=1)
+        if later is not None:
+            _add_all(d_payload, differentiate(later, payload))
+        collect(keep=0)
+        return [total.result() for total in (dq, *d_payload, *d_weights)]
+
+    def _circulate(self, payload: Sequence[Tensor]) -> Iterator[tuple[Step, Sequence[Tensor]]]:
+        shapes = [tensor.shape[1:] for tensor in payload]
+        steps, arrived = self.schedule.steps, payload
+        for step, following in pairwise(steps):
+            rows = following.sent.on(payload[0].device)
+            outgoing = pack([take(tensor, rows) for tensor in payload])
+            buffer = outgoing.new_empty(following.keys.count, outgoing.shape[1])
+            transfer = self.group.transfer(
+                {self.peers[following.target]: outgoing}, {self.peers[following.source]: buffer}
+            )
+            yield step, arrived
+            transfer.wait()
+            arrived = unpack(buffer, shapes)
+        yield steps[-1], arrived
+
+    def _work(self, step: Step, device: torch.device, first_head: int) -> Work:
+        def local(function: Pointwise | None) -> Pointwise | None:
+            if function is None:
+                return None
+            queries, keys = self.schedule.queries.numbers(device), step.keys.numbers(device)
+            return lambda head, query, key: function(head + first_head, queries[query], keys[key])
+
+        return work_for(
+            self.config, step.tiles, allow=local(self.mask.allow), bias=local(self.mask.bias), cache=step.cache
+        )
+
+
+def _add_all(totals: Sequence[Sum], pieces: Sequence[Tensor]) -> None:
+    for total, piece in zip(totals, pieces, strict=False):
+        total.add(slice(None), piece)

@@ -1,0 +1,136 @@
+"""The ranks that share a sequence. All of spcore's traffic goes through `Group`."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from spcore.errors import SpcoreError
+
+
+@dataclass
+class Transfer:
+    """Sends and receives in flight. It keeps their buffers alive."""
+
+    works: list[Any] = field(default_factory=list)
+    sent: list[Tensor] = field(default_factory=list)
+    staged: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+        for target, buffer in self.staged:
+            target.copy_(buffer)
+        self.works, self.sent, self.staged = [], [], []
+
+
+class Group:
+    """A process group, or a single rank without one. `sent_bytes` counts what `transfer` has sent."""
+
+    def __init__(self, process_group: dist.ProcessGroup | None) -> None:
+        self.process_group = process_group
+        self.rank = 0 if process_group is None else dist.get_rank(process_group)
+        self.size = 1 if process_group is None else dist.get_world_size(process_group)
+        self.sent_bytes = 0
+
+    @classmethod
+    def of(cls, group: Any) -> Group:
+        """Accept a `ProcessGroup`, a 1-D `DeviceMesh`, or None for the world."""
+        if isinstance(group, Group):
+            return group
+        if group is None:
+            return cls(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise SpcoreError(
+                    f"The mesh has {group.ndim} dimensions. Pass its sequence dimension alone, as in mesh['sp']."
+                )
+            return cls(group.get_group())
+        if not isinstance(group, dist.ProcessGroup):
+            raise SpcoreError(
+                f"`group` is {group!r}. Pass a ProcessGroup that this rank belongs to, a 1-D DeviceMesh, or None."
+            )
+        return cls(group)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise SpcoreError("A parallel model cannot be pickled. Save its state_dict, or call spcore.restore first.")
+
+    @cached_property
+    def _backends(self) -> dict[str, str]:
+        """Device type -> backend."""
+        if self.process_group is None:
+            return {"cpu": ""}
+        pairs = (pair.split(":") for pair in dist.get_backend_config(self.process_group).split(","))
+        return {device: backend for device, backend in pairs}
+
+    @cached_property
+    def control_device(self) -> torch.device:
+        """Where small control messages live: the host, if the backend can send from there."""
+        if "cpu" in self._backends:
+            return torch.device("cpu")
+        kind = next(iter(self._backends))
+        return torch.device(kind, torch.get_device_module(kind).current_device())
+
+    @cached_property
+    def hosts(self) -> tuple[int, ...]:
+        """For each rank, the first rank on its host. The first use is a collective."""
+        names = self.gather_objects(socket.gethostname())
+        return tuple(names.index(name) for name in names) if None not in names else (0,) * self.size
+
+    def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
+        """Start sending to and receiving from peers, by group rank. Empty tensors are left out on both sides.
+
+        Two ranks must start the transfers between them in the same order. Receive buffers must be contiguous.
+        """
+        transfer, operations = Transfer(), []
+        for peer, target in receives.items():
+            if target.numel():
+                buffer = torch.empty_like(target, device="cpu") if self._needs_staging(target) else target
+                if buffer is not target:
+                    transfer.staged.append((target, buffer))
+                operations.append(dist.P2POp(dist.irecv, buffer, group=self.process_group, group_peer=peer))
+        for peer, source in sends.items():
+            if source.numel():
+                buffer = (source.cpu() if self._needs_staging(source) else source).detach().contiguous()
+                transfer.sent.append(buffer)
+                self.sent_bytes += buffer.nbytes
+                operations.append(dist.P2POp(dist.isend, buffer, group=self.process_group, group_peer=peer))
+        if operations:
+            transfer.works = dist.batch_isend_irecv(operations)
+        return transfer
+
+    def _needs_staging(self, tensor: Tensor) -> bool:
+        # gloo's point-to-point calls crash on anything but host memory.
+        return tensor.device.type != "cpu" and self._backends.get(tensor.device.type, "gloo") == "gloo"
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Sum a contiguous tensor over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.process_group)
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, of one shape, as `[size, ...]`. Not differentiable."""
+        if self.size == 1:
+            return tensor[None]
+        result = tensor.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(result.unbind()), tensor.contiguous(), group=self.process_group)
+        return result
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.process_group)
+        return values
