@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from spcore.attention.batches import TileBatch as TileBatch
     from spcore.attention.config import AttentionConfig as AttentionConfig
     from spcore.attention.engine import Latent as Latent
     from spcore.attention.kernel import Kernel as Kernel
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from spcore.model.logprobs import token_logprobs as token_logprobs
     from spcore.model.scope import current_shard as current_shard
     from spcore.model.shard import Shard as Shard
+    from spcore.model.wrap import Forward as Forward
     from spcore.model.wrap import Wrap as Wrap
     from spcore.patch import Patch as Patch
     from spcore.patch import PatchTable as PatchTable
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from spcore.registry import unregister_plugin as unregister_plugin
 
 _MODULES = {
+    "attention.batches": "TileBatch",
     "attention.config": "AttentionConfig",
     "attention.engine": "Latent",
     "attention.kernel": "Kernel Work",
@@ -68,7 +71,7 @@ _MODULES = {
     "model.logprobs": "reduce_logits token_logprobs",
     "model.scope": "current_shard",
     "model.shard": "Shard",
-    "model.wrap": "Wrap",
+    "model.wrap": "Forward Wrap",
     "patch": "Patch PatchTable Template",
     "registry": "register_plugin unregister_plugin",
 }

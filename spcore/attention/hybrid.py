@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """`q [rows, H, D]` and its keys -> `[rows, H, Dv]`. With an exchange, the payload is `(k, v)`."""
+    if sinks is None and not (torch.is_grad_enabled() and any(t.requires_grad for t in (q, *payload, *weights))):
+        ring = replace(ring, needs_lse=False)
     q, *carried = (_unit_stride(tensor) for tensor in (q, *payload))
     if exchange is None:
         return _RingOnly.apply(ring, len(carried), sinks, q, *carried, *weights)

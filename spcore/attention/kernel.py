@@ -24,6 +24,8 @@ class Work:
     indices: for "sparse", in place of tiles: `[queries, top_k]` key rows, with -1 for an empty slot.
     cache: the kernel's own, for what it derives from `tiles`. Later layers and steps with the same tiles get the same
         dict, but maybe other heads, dtypes, `allow` and `bias`. Use keys that start with the kernel's name.
+    needs_lse: if false, no backward pass, sink or other call will use the log-sum-exp. A kernel may then yield any
+        finite one for queries that it yields only once.
     """
 
     tiles: tuple[Tile, ...]
@@ -33,6 +35,7 @@ class Work:
     bias: Pointwise | None = None
     indices: Tensor | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
+    needs_lse: bool = True
 
 
 class Kernel(Protocol):
@@ -53,15 +56,6 @@ class Kernel(Protocol):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         """Yield `(query_rows, key_rows, dq, dk, dv)`. `out` and `lse` are merged over all keys, and finite."""
-
-
-def describe_ranges(tiles: Iterable[Tile]) -> dict[str, Any]:
-    """The `masking` and `window` of the `AttentionConfig` that comes nearest to a mask's tiles."""
-    tiles = tuple(tiles)
-    windows = [tile.left + 1 for tile in tiles if tile.left is not None]
-    if windows:
-        return {"masking": "local", "window": max(windows)}
-    return {"masking": "none" if all(tile.is_full for tile in tiles) else "causal"}
 
 
 def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:

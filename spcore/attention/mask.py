@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,7 +55,7 @@ class Mask:
             or mask.shape[3] != length
         ):
             raise SpcoreError(
-                f"The attention mask has shape {list(mask.shape)}; pass one of [{rows}, 1 or heads, {length}, {length}]."
+                f"The attention mask has shape {list(mask.shape)}. Pass [{rows}, 1 or heads, {length}, {length}]."
             )
         if mask.requires_grad and torch.is_grad_enabled():
             raise SpcoreError("spcore computes no gradient for an attention mask. Pass mask.detach().")
@@ -141,6 +142,16 @@ class Mask:
         """The tiles as `[tiles, 6]`, with -1 for None."""
         rows = [(*t[:4], -1 if t.left is None else t.left, -1 if t.right is None else t.right) for t in self.tiles]
         return np.array(rows, dtype=np.int64).reshape(-1, 6)
+
+    @cached_property
+    def nearest_config(self) -> dict[str, Any]:
+        """The `masking` and `window` of the `AttentionConfig` that comes nearest. Kernels go by the tiles."""
+        left, right = self.table[:, 4:].max(0, initial=-1).tolist()
+        if self.allow is not None:
+            return {"masking": "asymmetric"}
+        if left >= 0:
+            return {"masking": "local", "window": left + 1}
+        return {"masking": "causal" if right >= 0 else "none"}
 
     @cached_property
     def key(self) -> tuple[int, bytes]:

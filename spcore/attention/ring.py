@@ -45,6 +45,7 @@ class Ring:
     config: AttentionConfig
     kernel: Kernel
     expand: Expand | None = None
+    needs_lse: bool = True
 
     def forward(
         self, q: Tensor, payload: Sequence[Tensor], weights: Sequence[Tensor], first_head: int
@@ -133,9 +134,9 @@ class Ring:
             queries, keys = self.schedule.queries.numbers(device), step.keys.numbers(device)
             return lambda head, query, key: function(head + first_head, queries[query], keys[key])
 
-        return work_for(
-            self.config, step.tiles, allow=local(self.mask.allow), bias=local(self.mask.bias), cache=step.cache
-        )
+        merged = self.needs_lse or any(other.tiles for other in self.schedule.steps if other is not step)
+        allow, bias = local(self.mask.allow), local(self.mask.bias)
+        return work_for(self.config, step.tiles, allow=allow, bias=bias, cache=step.cache, needs_lse=merged)
 
 
 def _add_all(totals: Sequence[Sum], pieces: Sequence[Tensor]) -> None:

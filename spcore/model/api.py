@@ -1,0 +1,185 @@
+"""Making a model parallel, and stock again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from spcore.attention.engine import Engine
+from spcore.distributed.agreement import agree, describe
+from spcore.distributed.group import Group
+from spcore.errors import PluginError, RankMismatchError, SpcoreError
+from spcore.family import Tower
+from spcore.log import get_logger
+from spcore.model import bridge, guard
+from spcore.model.call import Entry, run_projector
+from spcore.model.detect import Detection, detect, mixers
+from spcore.model.gradients import GradientSync
+from spcore.model.overrides import Override, locate, shadowed, unwrapped
+from spcore.model.patches import Patches
+from spcore.model.recompute import Recover
+from spcore.model.record import Record
+from spcore.model.state import Options, Parallel, SplitTower, find_parallel, parallel_of
+from spcore.model.wrap import Wrap
+from spcore.registry import get_registry
+
+Model = TypeVar("Model", bound=nn.Module)
+log = get_logger("spcore.model")
+_FEATURE_METHODS = re.compile(r"get_\w+_features")
+
+
+def parallelize(
+    model: Model,
+    group: Any = None,
+    *,
+    strategy: str = "auto",
+    ulysses_size: int | None = None,
+    backend: str | None = None,
+    keep_logits: bool = False,
+    sync_gradients: bool | Literal["auto"] = "auto",
+    check_inputs: bool = True,
+) -> Model:
+    """Make `model` split its tokens over `group`, in place. Every rank then gives it the same, whole batch.
+
+    group: a `ProcessGroup`, a 1-D `DeviceMesh`, or None for the world (one rank without `torch.distributed`).
+    strategy: "auto", "ulysses", "ring" or "hybrid".
+    ulysses_size: how many ranks trade tokens for heads; the ring runs across such blocks.
+    backend: the kernel plugin to force, or "portable".
+    keep_logits: return the logits also when `labels` are given.
+    sync_gradients: average the gradients over the group: always, never, or unless a wrapper does it already.
+    check_inputs: compare the ranks' weights now, and the contents of each batch. Shapes are compared in any case.
+    """
+    ranks = Group.of(group)
+    options = Options(strategy, ulysses_size, backend, keep_logits, sync_gradients, check_inputs)
+    parallel = None
+    try:
+        with _failing_together(ranks):
+            if sync_gradients not in (True, False, "auto"):
+                raise SpcoreError(f'sync_gradients must be True, False or "auto", not {sync_gradients!r}.')
+            engine, found = Engine(ranks, strategy, ulysses_size, backend), detect(model)
+            if find_parallel(model) is not None:
+                raise SpcoreError(
+                    "The model is already parallel. Call spcore.restore(model) before changing the options."
+                )
+            parallel = Parallel(
+                model, engine, options, Patches(found.patches), GradientSync(model, ranks, sync_gradients)
+            )
+            parallel.towers = [_split_tower(tower, found, ranks) for tower in found.towers if not tower.replicated]
+        _check_ranks_agree(parallel, found)
+        with _failing_together(ranks):
+            bridge.register()
+            parallel.overrides.extend(_overrides(parallel, found))
+            guard.check_model(parallel)
+    except BaseException:
+        if parallel is not None:
+            _undo(parallel)
+        raise
+    for tower in parallel.towers:
+        fields = {"rank": ranks.rank, "ranks": ranks.size, "tower": tower.label, "plugin": tower.spec.plugin}
+        log.info("parallelized", **fields, strategy=strategy, kernel=backend or "auto")
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `parallelize`. A model that is not parallel is returned as it is."""
+    while (parallel := find_parallel(model)) is not None:
+        _undo(parallel)
+    return model
+
+
+@contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Backward passes inside leave each rank's gradients unaveraged. The next one outside averages the sum."""
+    with shadowed({(parallel_of(model).gradients, "postponed"): True}):
+        yield
+
+
+@contextmanager
+def unsplit(model: nn.Module) -> Iterator[None]:
+    """Inside, the model runs as stock on this rank alone, with no collective."""
+    with shadowed({(parallel_of(model), "alone"): True}):
+        yield
+
+
+def _undo(parallel: Parallel) -> None:
+    while parallel.overrides:
+        parallel.overrides.pop().undo()
+
+
+@contextmanager
+def _failing_together(group: Group) -> Iterator[None]:
+    """If the block raises on one rank (a plugin is missing there, say), it raises on all."""
+    try:
+        yield
+    except Exception as error:
+        group.gather_objects(f"{type(error).__name__}: {error}")
+        raise
+    for rank, error_text in enumerate(group.gather_objects(None)):
+        if error_text is not None:
+            raise RankMismatchError(f"parallelize failed on rank {rank}, and so on all. {error_text}")
+
+
+def _check_ranks_agree(parallel: Parallel, found: Detection) -> None:
+    group, options = parallel.group, parallel.options
+    _ = group.hosts  # a collective, made here so that planning needs none
+    if group.size == 1:
+        return
+    facts = {name: repr(value) for name, value in asdict(options).items()}
+    facts["the towers"] = repr([(tower.name, tower.plugin) for tower in found.towers])
+    facts["the patches"] = repr([(patch.path, patch.plugin) for patch in found.patches])
+    agree(group, facts, what="options or plugins", remedy="Use the same arguments and plugins on every rank.")
+    facts = {}
+    for tower in parallel.towers:
+        settings = tower.spec.module.config.to_dict() if isinstance(tower.spec.module, PreTrainedModel) else {}
+        facts.update({f"{tower.label}'s {k}": describe(v) for k, v in settings.items() if not k.startswith("_")})
+    for name, tensor in (*parallel.root.named_parameters(), *parallel.root.named_buffers()):
+        # Shards of a weight (FSDP2's, ZeRO-3's) rightly differ between ranks.
+        whole = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+        with torch.enable_grad():
+            facts[name] = describe(tensor, contents=options.check_inputs and whole)
+    remedy = "Load one checkpoint on every rank, or set the same seed before creating weights such as a new head."
+    agree(group, facts, what="weights or configs", remedy=remedy)
+
+
+def _split_tower(tower: Tower, found: Detection, group: Group) -> SplitTower:
+    answers = list(get_registry().answers("spcore_wrap", tower=tower))
+    answers = [(plugin, wrap) for plugin, wrap in answers if plugin.name == tower.plugin] or answers
+    if len(answers) > 1 or not all(isinstance(wrap, Wrap) for _, wrap in answers):
+        raise PluginError(
+            f"{' and '.join(plugin.name for plugin, _ in answers)} answered spcore_wrap for `{tower.name}` with "
+            f"{[wrap for _, wrap in answers]}. One plugin at most may answer, with a spcore.Wrap."
+        )
+    steps = tower.layers.split(".")
+    around = [tower.module, *(locate(tower.module, ".".join(steps[: depth + 1]))[0] for depth in range(len(steps)))]
+    inside = [module for _, layer in found.layers(tower) for module in layer.modules()]
+    routed = [module for module in (*around, *inside) if "config" in vars(module)]
+    recovers = [[Recover() for _ in mixers(tower, layer)] for _, layer in found.layers(tower)]
+    record = Record(tower.name or type(tower.module).__name__, tower.plugin, group.rank)
+    return SplitTower(tower, answers[0][1] if answers else Wrap(), routed, recovers, record)
+
+
+def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
+    yield from parallel.patches.override_methods()
+    for projector in found.projectors:
+        if projector.tokenwise:
+            owner, name = locate(projector.module, projector.path)
+            yield Override(unwrapped(getattr(owner, name)), "forward", run_projector)
+    entries = [unwrapped(parallel.root)]
+    for tower in parallel.towers:
+        for layer, recovers in zip(tower.layers, tower.recovers, strict=True):
+            for (_, mixer), recover in zip(mixers(tower.spec, layer), recovers, strict=True):
+                yield Override(mixer, "forward", recover)
+        steps = tower.spec.name.split(".")
+        around = (parallel.root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+        entries += [*(module for module in around if isinstance(module, PreTrainedModel)), tower.spec.module]
+    for module in dict.fromkeys(entries):
+        methods = filter(_FEATURE_METHODS.fullmatch, dir(type(module))) if isinstance(module, PreTrainedModel) else ()
+        for method in ("forward", *methods):
+            yield Override(module, method, Entry(parallel, method))

@@ -1,0 +1,163 @@
+"""One call of a parallel model, from whichever of its modules the caller enters by."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from spcore.attention.mask import Mask
+from spcore.distributed.agreement import agree, describe
+from spcore.distributed.collectives import with_mean_gradient
+from spcore.errors import SpcoreError
+from spcore.model import compat, documents, head
+from spcore.model.cut import Cut
+from spcore.model.lazy import Lazy, Sharded, map_tensors
+from spcore.model.overrides import by_name, by_position, parameter_names, shadowed
+from spcore.model.randomness import Randomness, offer_seed
+from spcore.model.scope import scope
+from spcore.model.state import Parallel, SplitTower
+
+
+class Call:
+    """masks: built by transformers, and not yet taken by a tower. given: the caller's packing and padding."""
+
+    def __init__(self, parallel: Parallel, split: bool, randomness: Randomness) -> None:
+        self.parallel, self.split, self.randomness = parallel, split, randomness
+        self.tracks_gradients = torch.is_grad_enabled()
+        self.masks: list[Mask] = []
+        self.given: dict[str, Any] = {}
+        self.parameters: set[str] = set()
+        self.past_length = 0
+        self.lazy_outputs = False
+
+    def assemble(self, tensor: Tensor) -> Tensor:
+        return tensor.whole() if isinstance(tensor, Lazy) else tensor
+
+    def cut(self, tower: SplitTower, arguments: dict[str, Any]) -> Cut:
+        return Cut(self, tower, arguments)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The override of a method by which a call may enter: on a tower's module, or on a model around it."""
+
+    parallel: Parallel
+    method: str = "forward"
+
+    def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        parallel, call = self.parallel, scope.call
+        arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
+        if call is not None and call.parallel is parallel:
+            return self._run(call, module, original, arguments, len(args))
+        call = self._begin(module, arguments)
+        if call.split and call.tracks_gradients and parallel.group.size > 1:
+            arguments = map_tensors(arguments, self._with_true_gradient)
+        with ExitStack() as stack:
+            stack.enter_context(scope.bound(call=call, parallel=parallel if call.split else None, shard=None))
+            if call.split:
+                stack.enter_context(parallel.patches.applied())
+                stack.enter_context(call.randomness.shared())
+            output = self._run(call, module, original, arguments, len(args))
+        if call.tracks_gradients and not parallel.alone:
+            parallel.gradients.watch(output)
+        return output
+
+    def _begin(self, module: nn.Module, arguments: Mapping[str, Any]) -> Call:
+        parallel, group = self.parallel, self.parallel.group
+        split, seed = not parallel.alone and not _wants_cache(arguments), None
+        if not parallel.alone and group.size > 1:
+            contents = parallel.options.check_inputs
+            facts = {name: describe(value, contents=contents) for name, value in arguments.items() if value is not None}
+            facts["the method"] = f"{type(module).__name__}.{self.method}"
+            facts["the mode"] = _mode(module, parallel)
+            remedy = "Give every rank of the group the same, whole batch, or run one rank alone in spcore.unsplit."
+            seed = agree(group, facts, what="batches", remedy=remedy, offer=offer_seed())
+        if not split and torch.is_grad_enabled():
+            parallel.note_unsplit_graph()
+        return Call(parallel, split, Randomness(seed if split else None, group.rank, _device(module)))
+
+    def _with_true_gradient(self, tensor: Tensor) -> Tensor:
+        return with_mean_gradient(tensor, self.parallel.group) if tensor.requires_grad else tensor
+
+    def _run(
+        self, call: Call, module: nn.Module, original: Callable[..., Any], arguments: dict[str, Any], positional: int
+    ) -> Any:
+        tower = self.parallel.tower_of(module) if self.method == "forward" else None
+        head_name = head.head_name(module) if self.method == "forward" else None
+        # Lazy tensors pass only through transformers' own code, never into the caller's or a wrapper's.
+        outermost = call.split and not call.lazy_outputs and (tower is not None or isinstance(module, PreTrainedModel))
+        with ExitStack() as stack:
+            if call.split:
+                self._prepare(call, module, arguments)
+                stack.enter_context(shadowed({(call, "given"): {**call.given, **_packing(arguments)}}))
+                changes = compat.routed_configs([module], only=self.parallel.tower_configs())
+                if head_name is not None:
+                    changes.update(head.head_changes(call, module, head_name, arguments))
+                stack.enter_context(shadowed({**changes, **({(call, "lazy_outputs"): True} if outermost else {})}))
+                if tower is not None:
+                    stack.enter_context(call.cut(tower, dict(arguments)).running())
+            args, kwargs = by_position(arguments, positional)
+            output = original(*args, **kwargs)
+        if head_name is not None:
+            output = head.finish_logits(call, output, arguments)
+        return map_tensors(output, call.assemble) if outermost else output
+
+    def _prepare(self, call: Call, module: nn.Module, arguments: dict[str, Any]) -> None:
+        names = parameter_names(type(module), self.method)
+        call.parameters.update(names)
+        wanted = arguments.get("output_attentions")
+        if getattr(getattr(module, "config", None), "output_attentions", False) if wanted is None else wanted:
+            raise SpcoreError(
+                "output_attentions asks for length x length weights, which a split model never builds. "
+                "Leave it out, or make that call inside spcore.unsplit(model)."
+            )
+        if isinstance(module, PreTrainedModel) and "use_cache" in names:
+            if _wants_cache(arguments):
+                raise SpcoreError(
+                    f"{type(self.parallel.root).__name__} asks {type(module).__name__} for a cache in the middle of "
+                    "a split call. Pass use_cache=True to the outer call too, or parallelize the inner model alone."
+                )
+            arguments["use_cache"] = False
+
+
+def run_projector(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The override of a token-wise projector's `forward`: each rank projects a share of the tokens."""
+    call = scope.call
+    if call is None or not call.split or len(args) != 1 or kwargs or not args[0].numel():
+        return original(*args, **kwargs)
+    features = Sharded.evenly(args[0], call.parallel.group)
+    with call.randomness.own():
+        local = original(features.local[None]).squeeze(0)
+    return Sharded.of(local, features.tokens, features.leading).whole()
+
+
+def _wants_cache(arguments: Mapping[str, Any]) -> bool:
+    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in compat.CACHE_ARGUMENTS)
+
+
+def _packing(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: arguments[name] for name in documents.ARGUMENTS if isinstance(arguments.get(name), Tensor)}
+    return {name: value for name, value in given.items() if name != "attention_mask" or value.ndim == 2}
+
+
+def _device(module: nn.Module) -> torch.device:
+    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+
+
+def _mode(module: nn.Module, parallel: Parallel) -> str:
+    """All else that decides which collectives run, and on what sizes."""
+    kind = _device(module).type
+    autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    checkpointed = sum(
+        bool(getattr(layer, "gradient_checkpointing", False)) for t in parallel.towers for layer in t.layers
+    )
+    return (
+        f"training={module.training}, grad={torch.is_grad_enabled()}, autocast={autocast}, "
+        f"checkpointed_layers={checkpointed}, reduce_logits={parallel.reducer is not None}"
+    )

@@ -1,0 +1,90 @@
+"""All that the core takes from transformers' internals, and where its versions differ."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.utils import output_capturing
+
+IMPLEMENTATION = "spcore"
+# The cache argument is `past_key_values` in 5.17 and `cache` in 5.27; some layers have a name of their own.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "cache_params")
+
+
+def has_stock_loss(module: Any) -> bool:
+    return module.loss_function is ForCausalLMLoss
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+@functools.lru_cache(maxsize=1024)
+def calls_attention_interface(cls: type) -> bool:
+    functions = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
+    return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions)
+
+
+def captured_outputs() -> list[list[Any]]:
+    """The lists into which transformers' hooks are collecting hidden states, router logits and the like."""
+    collected = output_capturing._active_collector.get() or {}
+    return [values for values in collected.values() if isinstance(values, list)]
+
+
+def routed_configs(modules: Iterable[nn.Module], only: Collection[int] | None = None) -> dict[tuple[object, str], Any]:
+    """For `shadowed`: give each module a config that names spcore's attention, and is the real one in all else.
+
+    The real config may be shared with other models, and is saved with this one, so it never changes. With `only`,
+    just the configs and sub-configs with those ids are routed.
+    """
+    views: dict[int, Any] = {}
+    changes: dict[tuple[object, str], Any] = {}
+    for module in modules:
+        config = module.__dict__.get("config")
+        if isinstance(config, PreTrainedConfig):
+            if id(config) not in views:
+                views[id(config)] = _view(config, only)
+            changes[module, "config"] = views[id(config)]
+    return changes
+
+
+def real_config(config: Any) -> Any:
+    return getattr(config, "_spcore_real", config)
+
+
+def _view(config: Any, only: Collection[int] | None) -> Any:
+    config = real_config(config)
+    own = only is None or id(config) in only
+    inner = tuple(name for name in config.sub_configs if only is not None and id(vars(config).get(name)) in only)
+    if not own and not inner:
+        return config
+    view: Any = object.__new__(_view_class(type(config), own, inner))
+    object.__setattr__(view, "__dict__", config.__dict__)
+    object.__setattr__(view, "_spcore_real", config)
+    return view
+
+
+@functools.cache
+def _view_class(cls: type, own: bool, inner: tuple[str, ...]) -> type:
+    view = type(cls.__name__, (_Slot, cls), {"__module__": cls.__module__})
+    if own:
+        view._attn_implementation = property(lambda self: IMPLEMENTATION)  # type: ignore[attr-defined]
+    for name in inner:
+        setattr(view, name, property(lambda self, name=name: _view(self.__dict__[name], None)))  # type: ignore[misc]
+    return view
+
+
+class _Slot:
+    """Room for the real config outside the shared `__dict__`. It also keeps transformers' subclass hook from running."""
+
+    __slots__ = ("_spcore_real",)
+
+    def __init_subclass__(cls) -> None:
+        pass

@@ -1,0 +1,75 @@
+"""Runs a causal LM's head on the shard, and keeps its logits lazy when the caller does not need them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from spcore.model import compat
+from spcore.model.lazy import Sharded, map_tensors
+from spcore.model.logits import LazyLogits, Reduce
+from spcore.model.loss import causal_lm_loss
+from spcore.model.overrides import StandIn
+
+if TYPE_CHECKING:
+    from spcore.model.call import Call
+
+_FEW_ROWS = 8  # for each rank; fewer are cheaper to compute everywhere than to gather
+
+
+def head_name(module: nn.Module) -> str | None:
+    """The name of the child that gives this model's logits over the vocabulary."""
+    head = module.get_output_embeddings() if isinstance(module, PreTrainedModel) else None
+    return next((name for name, child in module._modules.items() if child is head is not None), None)
+
+
+def head_changes(call: Call, module: Any, name: str, arguments: Mapping[str, Any]) -> dict[tuple[object, str], Any]:
+    """For `shadowed`: the stand-ins for the head and the loss."""
+    drops_logits = arguments.get("labels") is not None and not call.parallel.options.keep_logits
+    lazy = drops_logits or call.parallel.reducer is not None
+    changes: dict[tuple[object, str], Any] = {(module, name): StandIn(module._modules[name], partial(_run, call, lazy))}
+    if lazy and arguments.get("labels") is not None:
+        loss = partial(causal_lm_loss if compat.has_stock_loss(module) else _with_whole_logits, module.loss_function)
+        changes[module, "_loss_function"] = loss
+    return changes
+
+
+def _with_whole_logits(loss_function: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_tensors((args, kwargs), lambda t: t.whole() if isinstance(t, LazyLogits) else t)
+    return loss_function(*args, **kwargs)
+
+
+def _run(call: Call, lazy: bool, head: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    group = call.parallel.group
+    rows = math.prod(args[0].shape[:-1]) if len(args) == 1 and not kwargs else 0
+    lazy = lazy and isinstance(getattr(head, "out_features", None), int)
+    if rows == 0 or (not lazy and rows < _FEW_ROWS * group.size):
+        return head(*map_tensors(args, call.assemble), **kwargs)
+    hidden = Sharded.evenly(args[0], group)
+    if lazy:
+        return LazyLogits.of(hidden, head)
+    with call.randomness.own():
+        return Sharded.of(head(hidden.local), hidden.tokens, hidden.leading)
+
+
+def finish_logits(call: Call, output: Any, arguments: Mapping[str, Any]) -> Any:
+    """Put None, or what the caller's reducer makes of them, in the place of the logits."""
+    reducer, has_labels = call.parallel.reducer, arguments.get("labels") is not None
+    if reducer is None and (call.parallel.options.keep_logits or not has_labels or not call.split):
+        return output
+    logits = output.get("logits") if isinstance(output, Mapping) else output[int(has_labels)]
+    kept = None if reducer is None else _reduce(logits, reducer)
+    return map_tensors(output, lambda tensor: kept if tensor is logits else tensor)
+
+
+def _reduce(logits: Tensor, reducer: Reduce) -> Tensor:
+    if isinstance(logits, LazyLogits) and logits.assembled is None:
+        return Sharded.of(logits.reduce(reducer), logits.hidden.tokens, logits.hidden.leading)
+    flat = logits.flatten(0, -2)
+    return reducer(flat, torch.arange(len(flat), device=flat.device)).unflatten(0, logits.shape[:-1])

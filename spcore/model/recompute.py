@@ -1,0 +1,72 @@
+"""Binds a layer's shard again when checkpointing recomputes it: later, maybe on another thread, after other calls.
+
+transformers' and torch's checkpoint functions are wrapped to do so. Under any other kind of checkpoint, the shard
+is found on the mask that the attention module is given; failing that, the recomputation is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from spcore.errors import SpcoreError
+from spcore.model import compat
+from spcore.model.overrides import shadowed
+from spcore.model.scope import scope
+from spcore.model.shard import Shard
+
+_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+
+
+def checkpoint_changes(layer: nn.Module, shard: Shard) -> dict[tuple[object, str], Any]:
+    """For `shadowed`: make the layer's checkpoint functions remember the shard."""
+    if not torch.is_grad_enabled():
+        return {}
+    found = ((module, name) for module in layer.modules() for name in _CHECKPOINT_FUNCTIONS if name in vars(module))
+    return {(module, name): partial(_checkpoint, vars(module)[name], shard) for module, name in found}
+
+
+def _checkpoint(checkpoint: Callable[..., Any], shard: Shard, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(partial(_call_bound, shard, function), *args, **kwargs)
+
+
+def _call_bound(shard: Shard, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if scope.shard is shard:
+        return function(*args, **kwargs)
+    with _rebound(shard):
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def _rebound(shard: Shard) -> Iterator[None]:
+    cut = shard.cut
+    layer = cut.tower.layers[shard.index]
+    changes = {**compat.routed_configs(layer.modules()), **checkpoint_changes(layer, shard)}
+    with scope.bound(call=None, parallel=cut.parallel, shard=shard), shadowed(changes), cut.parallel.patches.applied():
+        yield
+
+
+class Recover:
+    """The override of a token mixer's `forward`. It does nothing unless a recomputation arrives without its shard."""
+
+    def __init__(self) -> None:
+        self.last_graph_is_split = False
+
+    def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if scope.shard is not None:
+            return original(*args, **kwargs)
+        carried = (getattr(value, "spcore_shard", None) for value in (*args, *kwargs.values()))
+        shard = next(filter(None, carried), None)
+        if shard is not None:
+            return _call_bound(shard, original, *args, **kwargs)
+        if scope.call is None and self.last_graph_is_split and torch._C._current_graph_task_id() != -1:
+            raise SpcoreError(
+                f"{type(module).__name__} is recomputed by a kind of checkpoint that spcore cannot follow. "
+                "Use the model's own gradient checkpointing, or torch's checkpoint_wrapper."
+            )
+        return original(*args, **kwargs)

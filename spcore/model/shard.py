@@ -1,0 +1,128 @@
+"""What a layer, and the patches that run in it, know about this rank's tokens."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from spcore.attention.config import AttentionConfig
+from spcore.attention.engine import Latent
+from spcore.attention.kernel import Kernel
+from spcore.attention.mask import Mask
+from spcore.distributed.layout import Layout
+from spcore.errors import SpcoreError
+from spcore.model.lazy import Sharded, is_shard
+from spcore.model.logits import compute_dtype
+from spcore.model.wrap import Forward
+
+if TYPE_CHECKING:
+    from spcore.model.cut import Cut
+
+
+class Shard:
+    """This rank's part in one call of one layer.
+
+    The layer sees the rank's tokens, from all batch rows, as one row: `[1, layout.rows, ...]`, or
+    `[layout.rows, ...]` in a tower without a batch dimension.
+    """
+
+    def __init__(self, cut: Cut, index: int, given_mask: Mask | None) -> None:
+        self.cut, self.index, self.given_mask = cut, index, given_mask
+        self.in_layer = True
+        self.mixed = False  # whether anything in the layer has taken notice of the split
+
+    @property
+    def layout(self) -> Layout:
+        return self.cut.layout
+
+    @property
+    def forward(self) -> Forward:
+        return self.cut.forward
+
+    @property
+    def mask(self) -> Mask:
+        """The layer's mask. Without one: each document, causal in a text tower, less the padding."""
+        return self.given_mask or self.forward.default_mask(causal=self.forward.tower.kind == "text", padding=True)
+
+    def split(self, whole: Tensor, dim: int = 0) -> Tensor:
+        """This rank's part of a tensor whose `(rows or 1, length)` dimensions start at `dim`. They become `(1, n)`.
+
+        In a tower without a batch dimension, `dim` alone counts the tokens.
+        """
+        layout, leading = self.layout, self.cut.leading
+        if is_shard(whole) and whole.tokens is layout and dim == 0:  # type: ignore[attr-defined]
+            local = whole.local  # type: ignore[attr-defined]
+        elif len(leading) == 1 or whole.shape[dim] == leading[0]:
+            local = layout.split(whole.flatten(dim, dim + len(leading) - 1).movedim(dim, 0)).movedim(0, dim)
+        else:
+            local = whole.squeeze(dim).index_select(dim, layout.tokens(whole.device) % leading[1])
+        return local if len(leading) == 1 else local.unsqueeze(dim)
+
+    def split_if_tokens(self, tensor: Tensor) -> Tensor:
+        """`split`, if the tensor's shape shows an entry for each token; otherwise the tensor itself."""
+        if isinstance(tensor, Sharded):
+            return self.split(tensor)
+        if id(tensor) not in self.cut.splits:
+            self.cut.splits[id(tensor)] = tensor, self._split_by_shape(tensor)
+        return self.cut.splits[id(tensor)][1]
+
+    def gather(self, local: Tensor) -> Tensor:
+        """The inverse of `split`. Nothing travels unless the result is read, and `split` does not read it."""
+        return Sharded.of(local if len(self.cut.leading) == 1 else local.squeeze(0), self.layout, self.cut.leading)
+
+    def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
+        """The kernel that the backends offer, for a token mixer with an exchange of its own."""
+        return self.cut.parallel.engine.kernel(config, device)
+
+    @torch.compiler.disable
+    def attention(
+        self,
+        q: Tensor,
+        keys: tuple[Tensor, Tensor] | Latent,
+        *,
+        mask: Mask | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Attention over all ranks' tokens: `q [n, H, D]` and `(k [n, G, D], v [n, G, Dv])` -> `[n, H, Dv]`."""
+        self.mixed = True
+        mask, dtype = mask or self.mask, compute_dtype(q)
+        keys = _cast(keys, dtype)
+        with torch.no_grad():
+            k, v = keys.expand(keys.values[:1], *keys.weights) if isinstance(keys, Latent) else keys
+        if sinks is not None and sinks.numel() != q.shape[1]:
+            raise SpcoreError(f"There are {sinks.numel()} attention sinks for {q.shape[1]} heads. Give one for each.")
+        config = AttentionConfig(
+            q.shape[1],
+            q.shape[2],
+            kv_heads=k.shape[1],
+            value_size=v.shape[2],
+            scale=None if scale is None else float(scale),
+            dtype=dtype,
+            softcap=softcap or None,
+            sinks=sinks is not None,
+            bias=mask.bias is not None,
+            **mask.nearest_config,
+        )
+        return self.cut.attend(self, q.to(dtype), keys, mask, config, None if sinks is None else sinks.reshape(-1))
+
+    def _split_by_shape(self, tensor: Tensor) -> Tensor:
+        shape, leading = tensor.shape, self.cut.leading
+        if len(leading) == 1:
+            return self.split(tensor) if shape[:1] == leading else tensor
+        # Features end a float tensor, as in [3, rows, length, size]; an integer one may end at the tokens.
+        likeliest = tensor.ndim - (3 if tensor.is_floating_point() else 2)
+        for dim in (likeliest, *range(tensor.ndim - 1)):
+            if dim >= 0 and shape[dim] in (1, leading[0]) and shape[dim + 1] == leading[1]:
+                return self.split(tensor, dim)
+        return self.split(tensor[None])[0] if shape[:1] == leading[1:] else tensor
+
+
+def _cast(keys: Any, dtype: torch.dtype) -> Any:
+    """As autocast does for stock attention, whose rotated queries and keys may be wider than its values."""
+    if isinstance(keys, Latent):
+        return Latent(keys.values.to(dtype), keys.expand, tuple(weight.to(dtype) for weight in keys.weights))
+    return keys[0].to(dtype), keys[1].to(dtype)

@@ -1,0 +1,95 @@
+"""What `parallelize` attaches to a model. A deep copy of the model gets its own, on the same group."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+from torch import nn
+
+from spcore.attention.engine import Engine
+from spcore.distributed.group import Group
+from spcore.errors import SpcoreError
+from spcore.family import Tower
+from spcore.model import compat
+from spcore.model.overrides import Override, handlers, locate
+
+if TYPE_CHECKING:
+    from spcore.model.gradients import GradientSync
+    from spcore.model.logits import Reduce
+    from spcore.model.patches import Patches
+    from spcore.model.recompute import Recover
+    from spcore.model.record import Record
+    from spcore.model.wrap import Wrap
+
+
+@dataclass(frozen=True)
+class Options:
+    strategy: str
+    ulysses_size: int | None
+    backend: str | None
+    keep_logits: bool
+    sync_gradients: bool | Literal["auto"]
+    check_inputs: bool
+
+
+@dataclass(eq=False)
+class SplitTower:
+    """routed: the modules that must see spcore's attention in their config. recovers: each layer's mixers' overrides."""
+
+    spec: Tower
+    wrap: Wrap
+    routed: list[nn.Module]
+    recovers: list[list[Recover]]
+    record: Record
+
+    @property
+    def label(self) -> str:
+        return self.spec.name or type(self.spec.module).__name__
+
+    @property
+    def layers(self) -> Any:
+        """Looked up at each use, since checkpointing and compiling may put wrappers in the list."""
+        owner, name = locate(self.spec.module, self.spec.layers)
+        return owner._modules[name]
+
+
+@dataclass(eq=False)
+class Parallel:
+    root: nn.Module
+    engine: Engine
+    options: Options
+    patches: Patches
+    gradients: GradientSync
+    towers: list[SplitTower] = field(default_factory=list)
+    overrides: list[Override] = field(default_factory=list)
+    reducer: Reduce | None = None
+    alone: bool = False  # inside `unsplit`
+
+    @property
+    def group(self) -> Group:
+        return self.engine.group
+
+    def tower_of(self, module: nn.Module) -> SplitTower | None:
+        return next((tower for tower in self.towers if tower.spec.module is module), None)
+
+    def tower_configs(self) -> set[int]:
+        configs = (getattr(tower.spec.module, "config", None) for tower in self.towers)
+        return {id(compat.real_config(config)) for config in configs if config is not None}
+
+    def note_unsplit_graph(self) -> None:
+        for recover in (recover for tower in self.towers for layer in tower.recovers for recover in layer):
+            recover.last_graph_is_split = False
+
+
+def find_parallel(model: nn.Module) -> Parallel | None:
+    """The state of `model`, or of the parallel model that it wraps or is part of."""
+    found = (getattr(handler, "parallel", None) for module in model.modules() for handler in handlers(module))
+    return next((parallel for parallel in found if parallel is not None), None)
+
+
+def parallel_of(model: nn.Module) -> Parallel:
+    parallel = find_parallel(model) if isinstance(model, nn.Module) else None
+    if parallel is None:
+        raise SpcoreError(f"This {type(model).__name__} is not parallel. Call spcore.parallelize on it first.")
+    return parallel
