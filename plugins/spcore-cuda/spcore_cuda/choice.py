@@ -1,0 +1,96 @@
+"""Which ops serve a config: those that torch offers on the device, and that pass a trial there."""
+
+from __future__ import annotations
+
+import logging
+from functools import cache
+
+import torch
+
+import spcore
+from spcore import AttentionConfig, Kernel, Tile
+from spcore_cuda.cudnn import CudnnKernel, WithCudnn
+from spcore_cuda.flex import FlexKernel
+from spcore_cuda.ragged import EfficientKernel, FlashKernel
+from spcore_cuda.tensors import padded_size
+
+log = logging.getLogger("spcore.cuda")
+
+_DENSE_TRIAL = (Tile(0, 256, 0, 256, None, 0), Tile(128, 256, 256, 512))
+# Every kind of band, with lengths that show the alignment of the diagonal and the layout of the statistics.
+_RAGGED_TRIAL = (
+    Tile(0, 70, 0, 70, None, 0),
+    Tile(70, 103, 20, 120, None, 0),
+    Tile(0, 45, 120, 150),
+    Tile(50, 53, 150, 160),
+    Tile(103, 250, 70, 230, 80, 0),
+    Tile(103, 150, 230, 242, 3, None),
+    Tile(160, 200, 0, 40, 5, 7),
+)
+_TRIALS = {
+    CudnnKernel: [_DENSE_TRIAL],
+    FlashKernel: [_RAGGED_TRIAL, (Tile(0, 1, 0, 600),), (Tile(0, 1, 0, 9), Tile(1, 2, 9, 30))],
+    EfficientKernel: [_RAGGED_TRIAL],
+    FlexKernel: [_RAGGED_TRIAL],
+}
+
+
+def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | None:
+    if config.dtype == torch.float64 or not config.needs <= {"softcap", "bias", "allow"}:
+        return None
+    # Only what picks an op's code is kept, so that layers and models share a trial.
+    small = AttentionConfig(
+        2 if config.heads == config.kv_heads else 4,
+        config.head_size,
+        kv_heads=2,
+        value_size=config.value_size,
+        dtype=config.dtype,
+        softcap=config.softcap,
+        bias="bias" in config.needs,
+        masking="asymmetric" if "allow" in config.needs else "causal",
+    )
+    if config.needs:
+        return FlexKernel(may_fall_back=True) if _passes(FlexKernel, small, device) else None
+    offered = offered_ops(small, device)
+    usable = (kind for kind in (FlashKernel, EfficientKernel) if kind in offered and _passes(kind, small, device))
+    ragged = next(usable, None)
+    if ragged is None:
+        return None
+    return WithCudnn(ragged()) if CudnnKernel in offered and _passes(CudnnKernel, small, device) else ragged()
+
+
+def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
+    """torch knows which GPUs, versions and head sizes each op is broken on, and which ops the user switched off."""
+    backends = torch.backends.cuda
+
+    def layer(head_size: int, value_size: int) -> torch.backends.cuda.SDPAParams:
+        q, k, v = (
+            torch.empty(1, 2, 256, padded_size(size), dtype=config.dtype, device=device, requires_grad=True)
+            for size in (head_size, head_size, value_size)
+        )
+        return backends.SDPAParams(q, k, v, None, 0.0, True, False)
+
+    with torch.cuda.device(device), torch.inference_mode(False), torch.enable_grad():
+        sizes = config.head_size, config.value_size
+        offers = {
+            FlashKernel: backends.can_use_flash_attention(layer(max(sizes), max(sizes))),
+            EfficientKernel: backends.can_use_efficient_attention(layer(*sizes)),
+            # Its lead over flash comes from Hopper's instructions.
+            CudnnKernel: torch.cuda.get_device_capability(device) >= (9, 0)
+            and backends.can_use_cudnn_attention(layer(*sizes)),
+        }
+    return {kind for kind, offered in offers.items() if offered}
+
+
+@cache
+def _passes(kind: type, config: AttentionConfig, device: torch.device) -> bool:
+    """The ops are private to torch and free to change, so each proves itself on a small input first."""
+    try:
+        for tiles in _TRIALS[kind]:
+            spcore.testing.check_kernel(kind(), config, device=device, tiles=tiles)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning("%s failed its trial on %s, so a slower kernel takes its place: %s", kind.__name__, device, error)
+        return False
+    return True

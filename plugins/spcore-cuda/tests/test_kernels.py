@@ -1,0 +1,153 @@
+"""The kernels against dense attention, and the choice between them."""
+
+import logging
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import spcore_cuda
+import torch
+from spcore_cuda import choice, cudnn, flex, ragged
+from torch.nn.attention import flex_attention
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import spcore
+from spcore import AttentionConfig, Mask, Tile, Work
+from spcore.testing import check_kernel
+
+CPU = torch.device("cpu")
+HALF = AttentionConfig(4, 16, kv_heads=2, dtype=torch.bfloat16)
+SINGLE = replace(HALF, dtype=torch.float32, output_dtype=None)
+CAPPED = replace(SINGLE, softcap=2.0, bias=True, masking="asymmetric")
+DOCUMENTS = Mask.sequences([70, 3, 41, 9], causal=True).tiles
+
+
+def run(kernel, config, work, queries, keys=None):
+    q, grad = torch.randn(2, queries, config.heads, config.head_size, dtype=config.dtype)
+    k, v = torch.randn(2, keys or queries, config.kv_heads, config.head_size, dtype=config.dtype)
+    list(kernel.forward(q, k, v, work))
+    list(kernel.backward(grad, q, k, v, q, torch.zeros(q.shape[:2]), work))
+
+
+def test_every_accepted_config_is_exact(device, caplog):
+    checked = check_kernel("cuda", device=device)
+    assert {config.dtype for config in checked} == {torch.float16, torch.bfloat16, torch.float32}
+    assert {need for config in checked for need in config.needs} == {"softcap", "bias", "allow"}
+    assert not [record for record in caplog.records if record.name == "spcore.cuda"], "an op was replaced"
+
+
+def test_long_caches_and_large_heads(device):
+    rows = [Tile(0, 1, 0, 700), Tile(1, 2, 750, 1400), Tile(2, 3, 1400, 1410), Tile(3, 4, 1410, 1430)]
+    check_kernel("cuda", HALF, SINGLE, device=device, tiles=rows)
+    latent = AttentionConfig(2, 192, value_size=128, dtype=torch.bfloat16)
+    check_kernel("cuda", latent, AttentionConfig(1, 320, dtype=torch.float16), device=device, tiles=DOCUMENTS)
+
+
+@pytest.mark.skipif(spcore_cuda.probe() is not None, reason="needs a GPU")
+def test_a_tile_large_enough_for_cudnn(monkeypatch):
+    monkeypatch.setattr(cudnn, "LEAST_SCORES", 0)  # the oracle could not hold 16 heads
+    config = AttentionConfig(2, 128, kv_heads=1, dtype=torch.bfloat16)
+    check_kernel("cuda", config, device="cuda", tiles=[Tile(0, 4200, 0, 8400, None, 0)])
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        (HALF, "cudnn+flash"),
+        (SINGLE, "efficient"),
+        (AttentionConfig(2, 512, dtype=torch.bfloat16), "efficient"),
+        (replace(HALF, positions="alibi"), "flex"),
+        (AttentionConfig(2, 16, dtype=torch.float64), None),
+        (replace(HALF, top_k=4), None),
+    ],
+)
+def test_choice(doubles, config, name):
+    assert getattr(spcore_cuda.spcore_kernel(config, CPU), "name", None) == name
+
+
+@pytest.mark.parametrize(
+    ("broken", "name"),
+    [("_scaled_dot_product_cudnn_attention", "flash"), ("_flash_attention_forward", "cudnn+efficient")],
+)
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_an_op_that_fails_its_trial_is_replaced(doubles, monkeypatch, caplog, broken, name, fault):
+    original = getattr(doubles, broken)
+
+    def faulty(*args, **kwargs):
+        if fault == "raises":
+            raise RuntimeError("no execution plan")
+        out, lse, *rest = original(*args, **kwargs)
+        return out, lse * 1.44, *rest
+
+    monkeypatch.setattr(doubles, broken, faulty)
+    assert spcore_cuda.spcore_kernel(HALF, CPU).name == name
+    assert "failed its trial" in caplog.text
+    check_kernel("cuda", HALF, tiles=DOCUMENTS)
+
+
+def test_layers_share_one_trial(doubles):
+    spcore_cuda.spcore_kernel(HALF, CPU)
+    doubles.calls.clear()
+    spcore_cuda.spcore_kernel(replace(HALF, heads=32, masking="local", window=5, scale=0.1), CPU)
+    assert not doubles.calls
+
+
+def test_cudnn_sees_the_same_few_layouts_at_any_length(doubles):
+    kernel = spcore_cuda.spcore_kernel(HALF, CPU)
+    doubles.calls.clear()
+    for length in range(20, 130, 7):
+        run(kernel, HALF, Work(Mask.sequences([5, length], causal=True).tiles, 0.25), length + 5)
+    assert 0 < len({call for call in doubles.calls if call[0] == "cudnn"}) <= 6
+    assert sum(call[0] == "flash" for call in doubles.calls) == 16
+
+
+@pytest.mark.parametrize("config", [HALF, SINGLE, replace(SINGLE, softcap=2.0)], ids=["half", "single", "flex"])
+def test_later_layers_neither_plan_nor_read_from_the_device(doubles, monkeypatch, config):
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.add(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    kernel, work, seen = spcore_cuda.spcore_kernel(config, CPU), Work(DOCUMENTS, 0.25, config.softcap), set()
+    run(kernel, config, work, 123)
+    for owner, name in ((spcore.TileBatch, "pack"), (ragged, "upload"), (flex, "upload")):
+        monkeypatch.setattr(owner, name, None)
+    monkeypatch.setattr(doubles, "flex", lambda q, k, v, *_: (q + k.sum() + v.sum(), q.sum(-1)))
+    with Record():
+        run(kernel, config, work, 123)
+    assert seen and not seen & {"_local_scalar_dense", "nonzero", "lift_fresh"}
+
+
+def test_decoding_compiles_nothing(doubles):
+    kernel = spcore_cuda.spcore_kernel(CAPPED, CPU)
+    doubles.calls.clear()
+    check_kernel(kernel, CAPPED, tiles=[Tile(0, 1, 0, 50), Tile(1, 2, 50, 90)])
+    assert not doubles.calls
+
+
+def test_a_mask_that_does_not_compile_goes_to_the_portable_kernel(doubles, monkeypatch, caplog):
+    kernel = spcore_cuda.spcore_kernel(CAPPED, CPU)
+    monkeypatch.setattr(doubles, "flex", None)
+    with caplog.at_level(logging.WARNING):
+        check_kernel(kernel, CAPPED, tiles=DOCUMENTS)
+    assert caplog.text.count("FlexAttention failed") == 1
+
+
+@pytest.mark.slow
+def test_torchs_own_flex_traces_and_agrees(monkeypatch):
+    """The real op, traced as on a GPU but run by its reference implementation, with lengths that change."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    traced = torch.compile(flex.call_flex, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(flex, "compiled", lambda: traced)
+    for tiles in (choice._RAGGED_TRIAL, Mask.sequences([130, 45], causal=True).tiles):
+        assert check_kernel(flex.FlexKernel(), CAPPED, tiles=tiles) == [CAPPED]
+
+
+def test_it_is_idle_on_the_host():
+    assert spcore_cuda.spcore_kernel(HALF, CPU) is None
+    assert (spcore_cuda.probe() is None) == (torch.cuda.is_available() and torch.version.hip is None)
+
+
+def test_the_entry_module_imports_no_torch():
+    subprocess.run([sys.executable, "-c", "import spcore_cuda, sys; assert 'torch' not in sys.modules"], check=True)

@@ -1,0 +1,136 @@
+"""Tiles on `npu_fusion_attention` and its gradient op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spcore import TileBatch, Work
+
+MAX_SEQUENCES, MAX_ROWS = 1024, 1_000_000
+_LANES = 8  # the statistics repeat each value this often
+_CAUSAL_FROM_BOTTOM_RIGHT, _BAND = 3, 4
+
+
+class FusionKernel:
+    name = "npu-fusion"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
+        import torch_npu
+
+        heads, size = q.shape[1], max(q.shape[-1], v.shape[-1])
+        for call in plan_calls(work, q.device):
+            queries, keys = call.batch.queries, call.batch.keys
+            inputs = [call.to_layout(tensor, size) for tensor in (q[queries], k[keys], v[keys])]
+            out, peak, total, *_ = torch_npu.npu_fusion_attention(
+                *inputs, heads, call.layout, scale=work.scale, **call.arguments
+            )
+            lse = (peak[..., 0] + total[..., 0].log()).flatten()[call.places(heads)]
+            yield queries, _from_layout(out, v), lse
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
+    ) -> Iterator[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+        import torch_npu
+
+        heads, size = q.shape[1], max(q.shape[-1], v.shape[-1])
+        for call in plan_calls(work, q.device):
+            queries, keys = call.batch.queries, call.batch.keys
+            *inputs, merged = (
+                call.to_layout(t, size) for t in (q[queries], k[keys], v[keys], grad[queries], out[queries])
+            )
+            # The op's weights are exp(score - peak) / total, so the log-sum-exp is a peak with a total of 1.
+            peak = call.to_statistics(lse[queries])
+            dq, dk, dv, *_ = torch_npu.npu_fusion_attention_grad(
+                *inputs,
+                heads,
+                call.layout,
+                softmax_max=peak,
+                softmax_sum=torch.ones_like(peak),
+                attention_in=merged,
+                scale_value=work.scale,
+                **call.arguments,
+            )
+            yield queries, keys, _from_layout(dq, q), _from_layout(dk, k), _from_layout(dv, v)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A batch in the op's terms: dense ("BSND") if its tiles have one shape, else ragged ("TND")."""
+
+    batch: TileBatch
+    device: torch.device
+
+    @cached_property
+    def layout(self) -> str:
+        return "BSND" if len({tile.shape for tile in self.batch.tiles}) == 1 else "TND"
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """The lengths and the mask. The op reads lengths on the host, where the tiles already are."""
+        batch = self.batch
+        arguments: dict[str, Any] = {}
+        if self.layout == "TND":
+            arguments |= {"actual_seq_qlen": list(batch.q_offsets[1:]), "actual_seq_kvlen": list(batch.k_offsets[1:])}
+        if (batch.left, batch.right) == (None, None):
+            return arguments
+        arguments["atten_mask"] = _compressed_mask(self.device)  # without it, the op silently ignores the mode
+        if (batch.left, batch.right) == (None, 0):
+            return arguments | {"sparse_mode": _CAUSAL_FROM_BOTTOM_RIGHT}
+        unlimited = max(max(tile.shape) for tile in batch.tiles)
+        left, right = (unlimited if limit is None else limit for limit in (batch.left, batch.right))
+        return arguments | {"sparse_mode": _BAND, "pre_tockens": left, "next_tockens": right}
+
+    def to_layout(self, tensor: Tensor, size: int) -> Tensor:
+        """`[T, H, D]` as the op takes it. Zero channels give keys and values one size, and change no score."""
+        padded = (tensor if tensor.shape[-1] == size else F.pad(tensor, (0, size - tensor.shape[-1]))).contiguous()
+        return padded if self.layout == "TND" else padded.unflatten(0, (len(self.batch.tiles), -1))
+
+    def places(self, heads: int) -> Tensor:
+        """Where each `[query, head]` is in the statistics' memory.
+
+        In both layouts, each sequence is one `[heads, length]` block, although ragged ones claim the shape `[T, H]`.
+        """
+        start, position, length = self._sequences
+        return start * heads + position + length * torch.arange(heads, device=self.device)
+
+    def to_statistics(self, values: Tensor) -> Tensor:
+        queries, heads = values.shape
+        memory = values.new_empty(queries * heads)
+        memory[self.places(heads)] = values
+        shape = (queries, heads) if self.layout == "TND" else (len(self.batch.tiles), heads, -1)
+        return memory.view(shape).unsqueeze(-1).repeat(*(1 for _ in shape), _LANES)
+
+    @cached_property
+    def _sequences(self) -> Tensor:
+        """For each query, its sequence's start, its position in it and its length, as `[3, T, 1]`."""
+        offsets = np.array(self.batch.q_offsets, dtype=np.int64)
+        lengths = np.diff(offsets)
+        start, length = np.repeat([offsets[:-1], lengths], lengths, axis=1)
+        table = np.stack([start, np.arange(offsets[-1]) - start, length])
+        return torch.from_numpy(table[..., None]).to(self.device, non_blocking=True)
+
+
+def plan_calls(work: Work, device: torch.device) -> list[Call]:
+    key = (FusionKernel.name, device)
+    if key not in work.cache:
+        batches = TileBatch.pack(work.tiles, device, max_tiles=MAX_SEQUENCES, max_rows=MAX_ROWS)
+        work.cache[key] = [Call(batch, device) for batch in batches]
+    return work.cache[key]
+
+
+def _from_layout(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.flatten(0, -3)[..., : like.shape[-1]]
+
+
+@cache
+def _compressed_mask(device: torch.device) -> Tensor:
+    """The one mask that stands for causal and banded attention at any length. True hides a key."""
+    return torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu_(1).to(device)

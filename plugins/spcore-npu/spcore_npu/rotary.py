@@ -1,0 +1,23 @@
+"""The vision rotary embedding of Qwen2-VL and Qwen2.5-VL, on `npu_rotary_mul`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+_MAX_HEADS, _MAX_HEAD_SIZE = 999, 895
+
+
+def vision_rotary(
+    original: Callable[..., tuple[Tensor, Tensor]], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`q` and `k` are `[T, H, D]`, `cos` and `sin` are `[T, D]`. Like the original, it rotates in float32."""
+    import torch_npu
+
+    tokens, heads, size = q.shape
+    if not tokens or heads > _MAX_HEADS or size > _MAX_HEAD_SIZE or size % 2 or cos.shape != (tokens, size):
+        return original(q, k, cos, sin)
+    tables = [table.float().reshape(1, tokens, 1, size).contiguous() for table in (cos, sin)]
+    q, k = (torch_npu.npu_rotary_mul(x.float().contiguous()[None], *tables)[0].to(x.dtype) for x in (q, k))
+    return q, k
