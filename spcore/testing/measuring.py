@@ -1,0 +1,94 @@
+"""The time and the memory that steps take on one rank."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from spcore.model.overrides import parameter_names
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Wall and processor time of each step, and the peak of memory above what was in use before the first."""
+
+    seconds: tuple[float, ...]
+    cpu_seconds: tuple[float, ...]
+    memory: int
+
+
+def measure(step: Callable[[], Any], device: torch.device, steps: int = 1, *, together: bool = True) -> Measurement:
+    """Run `step` several times. With `together`, all ranks of the world start each step at once."""
+    seconds, cpu_seconds = [], []
+    before = reset_peak_memory(device)
+    for _ in range(steps):
+        if together and dist.is_initialized() and dist.get_world_size() > 1:
+            dist.barrier()
+        synchronize(device)
+        start, cpu_start = time.perf_counter(), time.process_time()
+        step()
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+        cpu_seconds.append(time.process_time() - cpu_start)
+    return Measurement(tuple(seconds), tuple(cpu_seconds), max(peak_memory(device) - before, 0))
+
+
+def worst(ranks: Sequence[Measurement]) -> Measurement:
+    """A step lasts as long as its slowest rank, and has to fit on its fullest."""
+    return Measurement(
+        tuple(map(max, zip(*(rank.seconds for rank in ranks), strict=True))),
+        tuple(map(max, zip(*(rank.cpu_seconds for rank in ranks), strict=True))),
+        max(rank.memory for rank in ranks),
+    )
+
+
+def train_step(model: nn.Module, batch: Mapping[str, Any]) -> torch.Tensor:
+    """Forward and backward, from no gradients and with no cache. A model without a loss gets its first output's mean."""
+    model.zero_grad(set_to_none=True)
+    no_cache = {"use_cache": False} if "use_cache" in parameter_names(type(model)) else {}
+    loss = model(**batch, **no_cache)[0].float().mean()
+    loss.backward()
+    return loss.detach()
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize()
+
+
+def reset_peak_memory(device: torch.device) -> int:
+    """Start a new peak, and return the bytes in use: the allocator's on an accelerator, resident ones on the host."""
+    gc.collect()
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        module.reset_peak_memory_stats()
+        return module.memory_allocated()
+    if sys.platform == "linux":
+        # Freed memory that stays resident would hide the growth that reuses it.
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        with contextlib.suppress(OSError):  # in a sandbox, only growth past the old peak shows
+            Path("/proc/self/clear_refs").write_text("5")
+    return peak_memory(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated()
+    if sys.platform == "linux":
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
