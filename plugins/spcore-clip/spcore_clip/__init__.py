@@ -1,0 +1,23 @@
+"""Vision towers with a class token, CLIP's text tower, and LLaVA's projector."""
+
+from typing import Any
+
+import spcore
+from spcore import Projector, Tower
+from spcore_clip._examples import examples
+
+__all__ = ["examples"]
+
+_FAMILY = spcore.Family(
+    {
+        "CLIPVisionModel": Tower(layers="encoder.layers", kind="vision", class_token=True),
+        "CLIPTextModel": Tower(layers="encoder.layers", tokenwise=("final_layer_norm",)),
+        "ViTModel": Tower(kind="vision", class_token=True, tokenwise=("layernorm",)),
+        "LlavaModel": Projector(path="multi_modal_projector", tokenwise=True),
+    }
+)
+
+
+@spcore.hookimpl
+def spcore_detect(model: Any) -> list[Tower | Projector]:
+    return _FAMILY.detect(model)
