@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from spcore.model.api import unsplit as unsplit
     from spcore.model.autosp import auto_wrap_model_for_sp as auto_wrap_model_for_sp
     from spcore.model.autosp import detect_model_sp_info as detect_model_sp_info
+    from spcore.model.cached import LayerCache as LayerCache
     from spcore.model.detect import Detection as Detection
     from spcore.model.detect import detect as detect
     from spcore.model.explain import explain as explain
@@ -66,6 +67,7 @@ _MODULES = {
     "hookspecs": "hookimpl",
     "model.api": "no_sync parallelize restore unsplit",
     "model.autosp": "auto_wrap_model_for_sp detect_model_sp_info",
+    "model.cached": "LayerCache",
     "model.detect": "Detection detect",
     "model.explain": "explain",
     "model.logprobs": "reduce_logits token_logprobs",

@@ -23,6 +23,7 @@ class Tower:
     merge: how many consecutive tokens the `tokenwise` modules may join into one. Shards are cut at multiples of it.
     replicated: the stack is small, and every rank runs it whole.
     fallback: this claim yields to any other claim on the same layers.
+    note: what `spcore inspect` should tell the user, such as which layers use an exchange of their own.
     name, plugin, model_type: filled in by `detect`.
     """
 
@@ -35,6 +36,7 @@ class Tower:
     class_token: bool = False
     replicated: bool = False
     fallback: bool = False
+    note: str = ""
     name: str = ""
     plugin: str = ""
     model_type: str = ""

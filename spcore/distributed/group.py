@@ -120,6 +120,12 @@ class Group:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        """Overwrite a contiguous tensor with the first rank's."""
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.process_group, group_src=0)
+        return tensor
+
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one shape, as `[size, ...]`. Not differentiable."""
         if self.size == 1:

@@ -21,6 +21,7 @@ from spcore.log import get_logger
 from spcore.model import bridge, guard
 from spcore.model.call import Entry, run_projector
 from spcore.model.detect import Detection, detect, mixers
+from spcore.model.generation import generation_overrides
 from spcore.model.gradients import GradientSync
 from spcore.model.overrides import Override, locate, shadowed, unwrapped
 from spcore.model.patches import Patches
@@ -183,3 +184,4 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
         methods = filter(_FEATURE_METHODS.fullmatch, dir(type(module))) if isinstance(module, PreTrainedModel) else ()
         for method in ("forward", *methods):
             yield Override(module, method, Entry(parallel, method))
+        yield from generation_overrides(parallel, module)

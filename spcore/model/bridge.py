@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from spcore.attention.engine import Latent
 from spcore.attention.mask import Mask
 from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.model import compat
@@ -47,6 +48,7 @@ def describe_mask(
     kv_length: int,
     mask_function: Any,
     attention_mask: Tensor | None = None,
+    q_offset: int = 0,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **_: Any,
@@ -54,14 +56,14 @@ def describe_mask(
     call = scope.call
     if call is None:
         raise UnsupportedModelError("A layer builds an attention mask of its own. A plugin has to patch it.")
-    past = call.past_length
+    past = int(q_offset)
     if kv_length != past + q_length or (attention_mask is not None and attention_mask.shape != (batch_size, kv_length)):
         shape = [batch_size, kv_length] if attention_mask is None else list(attention_mask.shape)
         raise SpcoreError(
             f"The attention mask has shape {shape}, but there are {batch_size} rows of {past + q_length} tokens. "
             "Pass a mask with one entry for each token; spcore does not split cross-attention."
         )
-    mask = mask_from_predicate(mask_function, batch_size, kv_length, first=past, use_vmap=use_vmap)
+    mask = mask_from_predicate(mask_function, batch_size, kv_length, use_vmap=use_vmap)
     if attention_mask is not None:
         mask = mask.with_keys(attention_mask.bool().flatten())
     call.masks.append(mask)
@@ -72,7 +74,7 @@ def describe_mask(
 def attention(
     module: nn.Module,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | Latent,
     value: Tensor,
     attention_mask: Any = None,
     dropout: float = 0.0,
@@ -82,7 +84,10 @@ def attention(
     is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """`[1, heads, rows, size]` in, `[1, rows, heads, value size]` out."""
+    """`[1, heads, rows, size]` in, `[1, rows, heads, value size]` out.
+
+    A patch may pass a `Latent` as `key`; `value` is then not read.
+    """
     shard, name = scope.shard, type(module).__name__
     if shard is None or not shard.in_layer:
         raise UnsupportedModelError(f"{name} was called outside its tower's layers. A plugin has to cover that use.")
@@ -98,17 +103,19 @@ def attention(
                 f"{name} was given the attention argument `{argument}`, which spcore does not implement. "
                 "If you passed it to the model, leave it out; if the model did, it needs a plugin that handles it."
             )
-    if any(t.ndim != 4 or (len(t), t.shape[2]) != (1, shard.layout.rows) for t in (query, key, value)):
+    tensors = (query,) if isinstance(key, Latent) else (query, key, value)
+    if any(t.ndim != 4 or (len(t), t.shape[2]) != (1, shard.layout.rows) for t in tensors):
         raise UnsupportedModelError(
-            f"{name} attends with queries {list(query.shape)} and keys {list(key.shape)}, which are not the layer's "
+            f"{name} attends with tensors of shapes {[list(t.shape) for t in tensors]}, which are not the layer's "
             f"{shard.layout.rows} tokens. Cross-attention and regrouped tokens need a plugin that handles them."
         )
     if attention_mask is not None and (shard.given_mask is None or not _looks_like_carrier(attention_mask)):
         raise UnsupportedModelError(f"{name} makes or changes its attention mask itself. A plugin has to patch it.")
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     mask = shard.given_mask or shard.cut.forward.default_mask(causal=bool(causal))
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    return shard.attention(q, (k, v), mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)[None], None
+    q, *kv = (tensor[0].transpose(0, 1) for tensor in tensors)
+    keys = key if isinstance(key, Latent) else (kv[0], kv[1])
+    return shard.attention(q, keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)[None], None
 
 
 def _looks_like_carrier(value: Any) -> bool:

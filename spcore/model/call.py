@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from spcore.attention.mask import Mask
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.collectives import with_mean_gradient
 from spcore.errors import SpcoreError
 from spcore.model import compat, documents, head
+from spcore.model.cache import SplitCache
+from spcore.model.cached import CachedCut
 from spcore.model.cut import Cut
+from spcore.model.generation import new_cache
 from spcore.model.lazy import Lazy, Sharded, map_tensors
 from spcore.model.overrides import by_name, by_position, parameter_names, shadowed
 from spcore.model.randomness import Randomness, offer_seed
@@ -33,14 +36,14 @@ class Call:
         self.masks: list[Mask] = []
         self.given: dict[str, Any] = {}
         self.parameters: set[str] = set()
-        self.past_length = 0
         self.lazy_outputs = False
 
     def assemble(self, tensor: Tensor) -> Tensor:
         return tensor.whole() if isinstance(tensor, Lazy) else tensor
 
     def cut(self, tower: SplitTower, arguments: dict[str, Any]) -> Cut:
-        return Cut(self, tower, arguments)
+        cache = _cache(arguments)
+        return Cut(self, tower, arguments) if cache is None else CachedCut(self, tower, arguments, cache)
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,13 @@ class Entry:
         return output
 
     def _begin(self, module: nn.Module, arguments: Mapping[str, Any]) -> Call:
-        parallel, group = self.parallel, self.parallel.group
-        split, seed = not parallel.alone and not _wants_cache(arguments), None
+        parallel, group, cache = self.parallel, self.parallel.group, _cache(arguments)
+        split, seed = not parallel.alone and isinstance(cache, SplitCache | None), None
         if not parallel.alone and group.size > 1:
             contents = parallel.options.check_inputs
             facts = {name: describe(value, contents=contents) for name, value in arguments.items() if value is not None}
             facts["the method"] = f"{type(module).__name__}.{self.method}"
+            facts["the cache's length"] = str(cache.get_seq_length() if isinstance(cache, Cache) else 0)
             facts["the mode"] = _mode(module, parallel)
             remedy = "Give every rank of the group the same, whole batch, or run one rank alone in spcore.unsplit."
             seed = agree(group, facts, what="batches", remedy=remedy, offer=offer_seed())
@@ -94,7 +98,7 @@ class Entry:
         outermost = call.split and not call.lazy_outputs and (tower is not None or isinstance(module, PreTrainedModel))
         with ExitStack() as stack:
             if call.split:
-                self._prepare(call, module, arguments)
+                self._prepare(call, module, arguments, tower)
                 stack.enter_context(shadowed({(call, "given"): {**call.given, **_packing(arguments)}}))
                 changes = compat.routed_configs([module], only=self.parallel.tower_configs())
                 if head_name is not None:
@@ -108,7 +112,7 @@ class Entry:
             output = head.finish_logits(call, output, arguments)
         return map_tensors(output, call.assemble) if outermost else output
 
-    def _prepare(self, call: Call, module: nn.Module, arguments: dict[str, Any]) -> None:
+    def _prepare(self, call: Call, module: nn.Module, arguments: dict[str, Any], tower: SplitTower | None) -> None:
         names = parameter_names(type(module), self.method)
         call.parameters.update(names)
         wanted = arguments.get("output_attentions")
@@ -117,12 +121,21 @@ class Entry:
                 "output_attentions asks for length x length weights, which a split model never builds. "
                 "Leave it out, or make that call inside spcore.unsplit(model)."
             )
-        if isinstance(module, PreTrainedModel) and "use_cache" in names:
-            if _wants_cache(arguments):
-                raise SpcoreError(
-                    f"{type(self.parallel.root).__name__} asks {type(module).__name__} for a cache in the middle of "
-                    "a split call. Pass use_cache=True to the outer call too, or parallelize the inner model alone."
-                )
+        cache = _cache(arguments)
+        if not isinstance(cache, SplitCache | None):
+            raise SpcoreError(
+                f"{type(module).__name__} is handed a {type(cache).__name__} in the middle of a split call. "
+                "Pass that cache to the outer call, or make the call inside spcore.unsplit(model)."
+            )
+        if cache is not None or not isinstance(module, PreTrainedModel):
+            return
+        cache_name = next((name for name in compat.CACHE_ARGUMENTS if name in names), None)
+        if arguments.get("use_cache") and cache_name is not None:
+            for name in compat.CACHE_ARGUMENTS:
+                if name not in names[: names.index(cache_name) + 1]:
+                    arguments.pop(name, None)  # the other version's name for it, passed as None
+            arguments[cache_name] = cache = new_cache(self.parallel, module)
+        if cache is None and "use_cache" in names and (tower is not None or not arguments.get("use_cache")):
             arguments["use_cache"] = False
 
 
@@ -137,8 +150,8 @@ def run_projector(module: nn.Module, original: Callable[..., Any], /, *args: Any
     return Sharded.of(local, features.tokens, features.leading).whole()
 
 
-def _wants_cache(arguments: Mapping[str, Any]) -> bool:
-    return bool(arguments.get("use_cache")) or any(arguments.get(name) is not None for name in compat.CACHE_ARGUMENTS)
+def _cache(arguments: Mapping[str, Any]) -> Any:
+    return next((arguments[name] for name in compat.CACHE_ARGUMENTS if arguments.get(name) is not None), None)
 
 
 def _packing(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from spcore.model.shard import Shard
 from spcore.model.wrap import Forward
 
 if TYPE_CHECKING:
+    from spcore.model.cached import LayerCache
     from spcore.model.call import Call
     from spcore.model.state import SplitTower
 
@@ -36,6 +37,7 @@ class Cut:
     forward: Forward
     layout: Layout
     leading: tuple[int, ...]  # the dimensions of the hidden states that count tokens
+    past = 0
 
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any]) -> None:
         self.parallel, self.tower = call.parallel, tower
@@ -65,6 +67,9 @@ class Cut:
             self._masks.clear()
             del self._call
 
+    def layer_cache(self, index: int) -> LayerCache | None:
+        return None
+
     def attend(
         self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
@@ -92,7 +97,8 @@ class Cut:
         arguments = self._split(shard, arguments, first, holders)
         for recover in self.tower.recovers[index]:
             recover.last_graph_is_split |= self._call.tracks_gradients
-        guard.check_layer(shard, layer, arguments, len(args))
+        if not self.past:
+            guard.check_layer(shard, layer, arguments, len(args))
 
         captured = [(values, len(values)) for values in compat.captured_outputs()]
         args, kwargs = by_position(arguments, len(args))
@@ -117,7 +123,7 @@ class Cut:
         return map_tensors(output, join)
 
     def _describe(self, hidden: Tensor) -> None:
-        call, spec = self._call, self.tower.spec
+        call, spec, past = self._call, self.tower.spec, self.past
         self.leading = tuple(hidden.shape[:-1])
         if len(self.leading) not in (1, 2):
             raise UnsupportedModelError(
@@ -127,25 +133,22 @@ class Cut:
         if 0 in self.leading:
             raise SpcoreError(f"{self.tower.label} was given no tokens. Pass at least one, or leave that input out.")
         rows, length = (1, *self.leading)[-2:]
-        past = call.past_length if spec.kind == "text" else 0
         masks = [mask for mask in call.masks if len(mask) == rows * (past + length)]
         call.masks.clear()
-        given = dict(call.given) if spec.kind == "text" else {}
-        self.forward = Forward(spec, self._arguments, (rows, past + length), past, masks, given)
+        self.forward = Forward(spec, self._arguments, (rows, past + length), past, masks, self._given())
+
+    def _given(self) -> dict[str, Any]:
+        return dict(self._call.given) if self.tower.spec.kind == "text" else {}
 
     def _lay_out(self, first: Mask | None, width: int) -> None:
         forward, spec = self.forward, self.tower.spec
         masks = [*map(self._within_documents, forward.masks), *([first] if first else [])]
         masks = list({mask.key: mask for mask in masks}.values()) or [forward.default_mask(causal=spec.kind == "text")]
-        self.layout = self._choose_layout(masks, width)
-        self.tower.record.start(self.layout)
-        self.started = True
-
-    def _choose_layout(self, masks: list[Mask], width: int) -> Layout:
-        spec = self.tower.spec
         merge = spec.merge if len(masks[0]) % spec.merge == 0 else 1
         planner = self.parallel.engine.planner
-        return planner.layout(masks, merge=merge, slack=_SLACK[spec.kind], token_cost=_TOKEN_COST * width)
+        self.layout = planner.layout(masks, merge=merge, slack=_SLACK[spec.kind], token_cost=_TOKEN_COST * width)
+        self.tower.record.start(self.layout)
+        self.started = True
 
     def _mask(self, arguments: dict[str, Any], holders: list[str]) -> Mask | None:
         mask = self.tower.wrap.mask(self.forward, arguments)

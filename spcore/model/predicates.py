@@ -39,15 +39,11 @@ class _Ranges(NamedTuple):
     exact: bool = True
 
 
-def mask_from_predicate(
-    predicate: Predicate, rows: int, length: int, *, first: int = 0, use_vmap: bool = False
-) -> Mask:
-    """The mask over `rows * length` tokens. Queries before `first` in their row see nothing."""
+def mask_from_predicate(predicate: Predicate, rows: int, length: int, *, use_vmap: bool = False) -> Mask:
+    """The mask over `rows * length` tokens."""
     query = np.arange(length)[None]
     lo, hi, exact = _ranges(predicate, query, length, remapped=False)
     offsets = np.arange(rows)[:, None] * length
-    if first:
-        hi = np.where(query >= first, hi, 0)
     lo, hi = (np.broadcast_to(np.clip(edge, 0, length) + offsets, (rows, length)).ravel() for edge in (lo, hi))
     return Mask(lo, hi, None if exact else _pointwise(predicate, length, use_vmap))
 

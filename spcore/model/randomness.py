@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from spcore.distributed.agreement import checksum
+from spcore.distributed.group import Group
 
 
 def offer_seed() -> int:
@@ -25,7 +26,7 @@ class Randomness:
 
     def __init__(self, seed: int | None, rank: int, device: torch.device) -> None:
         self._seed, self._rank = seed, rank
-        self._devices = [torch.device("cpu"), *([device] if device.type not in ("cpu", "meta") else [])]
+        self._devices = _generators(device)
         self._own: list[Tensor] = []
 
     @contextmanager
@@ -34,12 +35,12 @@ class Randomness:
             yield
             return
         self._own = self._seeded(self._seed + 1 + self._rank)
-        callers = self._swap(self._seeded(self._seed))
-        fresh = [*self._states(), *self._own]
+        callers = _swap(self._devices, self._seeded(self._seed))
+        fresh = [*_states(self._devices), *self._own]
         try:
             yield
         finally:
-            used = [*self._swap(callers), *self._own]
+            used = [*_swap(self._devices, callers), *self._own]
             if not all(map(torch.equal, fresh, used)):
                 torch.rand((), device="cpu")
 
@@ -48,21 +49,40 @@ class Randomness:
         if not self._own:
             yield
             return
-        shared = self._swap(self._own)
+        shared = _swap(self._devices, self._own)
         try:
             yield
         finally:
-            self._own = self._swap(shared)
+            self._own = _swap(self._devices, shared)
 
     def _seeded(self, seed: int) -> list[Tensor]:
         return [torch.Generator(device).manual_seed(seed).get_state() for device in self._devices]
 
-    def _states(self) -> list[Tensor]:
-        return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self._devices[1:])]
 
-    def _swap(self, states: list[Tensor]) -> list[Tensor]:
-        before = self._states()
-        torch.set_rng_state(states[0])
-        for device, state in zip(self._devices[1:], states[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
-        return before
+@contextmanager
+def first_ranks_draws(group: Group, device: torch.device) -> Iterator[None]:
+    """Inside, every rank draws what the first would. Afterwards the others go on with their own generators."""
+    devices = _generators(device)
+    first = [group.broadcast_(state.to(group.control_device)).cpu() for state in _states(devices)]
+    own = _swap(devices, first)
+    try:
+        yield
+    finally:
+        if not all(map(torch.equal, own, first)):  # ranks that were seeded alike stay alike
+            _swap(devices, own)
+
+
+def _generators(device: torch.device) -> list[torch.device]:
+    return [torch.device("cpu"), *([device] if device.type not in ("cpu", "meta") else [])]
+
+
+def _states(devices: list[torch.device]) -> list[Tensor]:
+    return [torch.get_rng_state(), *(torch.get_device_module(device).get_rng_state(device) for device in devices[1:])]
+
+
+def _swap(devices: list[torch.device], states: list[Tensor]) -> list[Tensor]:
+    before = _states(devices)
+    torch.set_rng_state(states[0])
+    for device, state in zip(devices[1:], states[1:], strict=True):
+        torch.get_device_module(device).set_rng_state(state, device)
+    return before

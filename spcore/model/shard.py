@@ -11,6 +11,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
 from spcore.attention.kernel import Kernel
 from spcore.attention.mask import Mask
+from spcore.attention.sparse import attend_sparse, sparse_config
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.model.lazy import Sharded, is_shard
@@ -18,6 +19,7 @@ from spcore.model.logits import compute_dtype
 from spcore.model.wrap import Forward
 
 if TYPE_CHECKING:
+    from spcore.model.cached import LayerCache
     from spcore.model.cut import Cut
 
 
@@ -45,6 +47,11 @@ class Shard:
     def mask(self) -> Mask:
         """The layer's mask. Without one: each document, causal in a text tower, less the padding."""
         return self.given_mask or self.forward.default_mask(causal=self.forward.tower.kind == "text", padding=True)
+
+    @property
+    def cache(self) -> LayerCache | None:
+        """In a call that builds or extends a cache. `attention` stores its own keys there."""
+        return self.cut.layer_cache(self.index)
 
     def split(self, whole: Tensor, dim: int = 0) -> Tensor:
         """This rank's part of a tensor whose `(rows or 1, length)` dimensions start at `dim`. They become `(1, n)`.
@@ -108,6 +115,19 @@ class Shard:
             **mask.nearest_config,
         )
         return self.cut.attend(self, q.to(dtype), keys, mask, config, None if sinks is None else sinks.reshape(-1))
+
+    @torch.compiler.disable
+    def sparse_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *, scale: float | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`q [n, H, D]` on the rows `indices [n, top_k]` (-1: none) of this rank's `k [m, G, D]` and `v [m, G, Dv]`.
+
+        Nothing travels. Returns `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
+        """
+        dtype = compute_dtype(q)
+        q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
+        config = sparse_config(q, k, v, indices, scale)
+        return attend_sparse(self.kernel(config, q.device), config, q, k, v, indices)
 
     def _split_by_shape(self, tensor: Tensor) -> Tensor:
         shape, leading = tensor.shape, self.cut.leading

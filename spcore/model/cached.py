@@ -1,0 +1,163 @@
+"""A pass through a decoder that fills or extends a split cache.
+
+The layers are given no cache, so attention receives only the new keys, and stores them itself. A prompt is split as
+in training. A decoding step is too short to split: every rank runs it, and only the attention is shared.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from spcore.attention.config import AttentionConfig
+from spcore.attention.decoding import Turn, as_part, merge_parts
+from spcore.attention.engine import Latent
+from spcore.attention.mask import Mask
+from spcore.attention.store import Store
+from spcore.distributed.group import Group
+from spcore.distributed.layout import Layout
+from spcore.errors import SpcoreError
+from spcore.model.cache import SplitCache
+from spcore.model.cut import Cut
+from spcore.model.shard import Shard
+
+if TYPE_CHECKING:
+    from spcore.model.call import Call
+    from spcore.model.state import SplitTower
+
+_FEW_TOKENS = 8  # new tokens a row, up to which reading the weights costs more than computing with them
+
+
+class LayerCache:
+    """`Shard.cache`: what a token mixer with an exchange of its own keeps between calls.
+
+    With tokens cached already (`Forward.past`) and only a few new ones, every rank runs all of those: the shard's
+    layout then has one rank. The methods here always work over the model's whole group, and take no gradient.
+    """
+
+    def __init__(self, cut: CachedCut, index: int) -> None:
+        self._cut, self._layer = cut, cut.cache.layers[index]
+        self.rank, self.ranks = cut.cache.rank, cut.cache.ranks
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """Small tensors, equal on all ranks, with the batch rows first (beam search reorders them)."""
+        return self._layer.state
+
+    def numbers(self, tokens: Tensor) -> Tensor:
+        """Turn the layout's numbers, which count only new tokens, into the mask's, which count cached ones too."""
+        return self._cut.turn.numbers(tokens)  # type: ignore[arg-type,return-value]
+
+    def append(self, name: str, local: Tensor) -> tuple[Tensor, Tensor]:
+        """Store the shard's `[n, heads, size]`. Returns all this rank's entries and their numbers; -1 marks no token."""
+        store = self._cut.append(self._layer, name, local)
+        return store.flat, store.numbers(self._cut.forward.shape[1])
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, of one shape, as `[ranks, ...]`."""
+        return self._cut.parallel.group.stack(tensor.detach())
+
+    def merge(self, out: Tensor, lse: Tensor) -> Tensor:
+        """Attention over all entries, from each rank's `out [n, H, Dv]` and `lse [n, H]` for the same queries."""
+        return merge_parts(self.stack(as_part(out, lse)))[0]
+
+
+class CachedCut(Cut):
+    turn: Turn
+
+    def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any], cache: SplitCache) -> None:
+        super().__init__(call, tower, arguments)
+        group = self.parallel.group
+        if (cache.rank, cache.ranks, len(cache.layers)) != (group.rank, group.size, len(tower.layers)):
+            raise SpcoreError("The cache was made by another model, group or rank. Start from a new one.")
+        if not cache.intact:
+            raise SpcoreError("A call failed while it was extending this cache. Start from a new one.")
+        self.cache, self.past = cache, cache.get_seq_length()
+        self._uses: Counter[int] = Counter()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running():
+            yield
+        if self.started:
+            self.cache.rows, length = self.forward.shape
+            for layer in self.cache.layers:
+                layer.length = length
+            self.cache.intact = True
+
+    def layer_cache(self, index: int) -> LayerCache:
+        return LayerCache(self, index)
+
+    def append(self, layer: Any, name: Hashable, local: Tensor, keep_from: int = 0) -> Store:
+        store = layer.stores.setdefault(name, Store(self.cache.rank, self.cache.ranks))
+        if store.stop != self.past:
+            raise SpcoreError("A layer ran on other tokens than the cache holds (LayerDrop?). Call model.eval() first.")
+        store.append(local.detach(), self.layout, self.turn.rows, keep_from)
+        return store
+
+    def attend(
+        self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None
+    ) -> Tensor:
+        carried = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
+        if torch._C._current_graph_task_id() != -1:  # recomputed by a checkpoint: the tokens are stored already
+            return super().attend(shard, q, keys, mask, config, sinks)
+        layer, use = self.cache.layers[shard.index], self._uses[shard.index]
+        self._uses[shard.index] += 1
+        keep_from = max(self.forward.shape[1] - layer.window + 1, 0) if layer.window else 0
+        stores = [self.append(layer, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried)]
+        if not self.past:
+            return super().attend(shard, q, keys, mask, config, sinks)
+        with torch.no_grad():
+            if isinstance(keys, Latent):
+                k, v = keys.expand(stores[0].flat.reshape(-1, *keys.values.shape[1:]), *keys.weights)
+            else:
+                k, v = (store.flat for store in stores)
+            out = self.turn.attend(q, k, v, stores[0], mask, config, shard.kernel(config, q.device), sinks)
+        for store in stores:
+            store.forget(keep_from)
+        return out
+
+    def _describe(self, hidden: Tensor) -> None:
+        super()._describe(hidden)
+        if self.past and self.forward.shape[0] != self.cache.rows:
+            raise SpcoreError(
+                f"The cache has {self.cache.rows} rows and the batch {self.forward.shape[0]}. Make them equal."
+            )
+
+    def _given(self) -> dict[str, Any]:
+        # As in transformers, a cached call is never packed: the next step could not tell the documents apart.
+        return {name: value for name, value in super()._given().items() if name == "attention_mask"}
+
+    def _lay_out(self, first: Mask | None, width: int) -> None:
+        group, (rows, length) = self.parallel.group, self.forward.shape
+        count = length - self.past
+        if self.past:  # the cache, not the layout, balances the attention
+            self.layout = Layout.contiguous(Group(None) if count <= _FEW_TOKENS else group, rows * count)
+            self.started = True
+        else:
+            super()._lay_out(first, width)
+        self.turn = Turn(group, self.layout, rows, self.past, count)
+        self.cache.intact = False
+
+    def _dense(self, value: Any) -> Mask:
+        if self.past:
+            raise SpcoreError("A 4-D mask cannot be used to continue from a split cache. Pass a 2-D mask.")
+        return super()._dense(value)
+
+    def _split(self, shard: Shard, arguments: dict[str, Any], first: str, holders: list[str]) -> dict[str, Any]:
+        without = {name: None if value is self.cache else value for name, value in arguments.items()}
+        return super()._split(shard, without, first, holders)
+
+    def _join(self, shard: Shard, tensor: Tensor) -> Tensor:
+        if self.past and tensor.grad_fn is not None:
+            tensor.register_hook(_refuse_gradient)
+        return tensor if self.layout.size == 1 and self.turn.rows == 1 else super()._join(shard, tensor)
+
+
+def _refuse_gradient(grad: Tensor) -> NoReturn:
+    raise SpcoreError("No gradient flows through a split cache. Train on the whole sequence, without a cache.")

@@ -1,0 +1,109 @@
+"""Overrides around stock `generate`, which give it a split cache and keep the ranks on the same tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, StoppingCriteriaList
+
+from spcore.distributed.agreement import agree, describe
+from spcore.distributed.group import Group
+from spcore.model import compat
+from spcore.model.cache import SplitCache
+from spcore.model.overrides import Override, by_name, parameter_names
+from spcore.model.randomness import first_ranks_draws
+from spcore.model.state import Parallel
+
+_SPLIT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+_OWN_TO_A_RANK = ("streamer", "tokenizer")
+
+
+def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Override]:
+    if isinstance(module, GenerationMixin):
+        for method, handler in (
+            ("generate", _generate),
+            ("_prepare_cache_for_generation", _prepare_cache),
+            ("_get_logits_processor", _logits_processor),
+            ("_get_stopping_criteria", _stopping_criteria),
+        ):
+            yield Override(module, method, _UnlessAlone(parallel, handler))
+
+
+def new_cache(parallel: Parallel, module: nn.Module) -> SplitCache | None:
+    """An empty cache for the decoder inside `module`; None unless it has exactly one."""
+    decoders = [
+        t for t in parallel.towers if t.spec.kind == "text" and any(m is t.spec.module for m in module.modules())
+    ]
+    if len(decoders) != 1:
+        return None
+    config = compat.real_config(decoders[0].spec.module.config)
+    return SplitCache(config, len(decoders[0].layers), parallel.group.rank, parallel.group.size)
+
+
+@dataclass(frozen=True)
+class _UnlessAlone:
+    parallel: Parallel
+    handler: Callable[..., Any]
+
+    def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.parallel.alone:
+            return original(*args, **kwargs)
+        return self.handler(self.parallel, module, original, args, kwargs)
+
+
+def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    arguments = by_name(parameter_names(type(module), "generate"), args, kwargs)
+    arguments["the model's generation_config"] = module.generation_config
+    contents = parallel.options.check_inputs
+    facts = {
+        name: describe(value.to_diff_dict() if isinstance(value, GenerationConfig) else value, contents=contents)
+        for name, value in arguments.items()
+        if value is not None and name not in _OWN_TO_A_RANK
+    }
+    remedy = "Call generate alike on every rank of the group, or on one rank alone inside spcore.unsplit(model)."
+    agree(parallel.group, facts, what="arguments to generate", remedy=remedy)
+    with first_ranks_draws(parallel.group, module.device):
+        return original(*args, **kwargs)
+
+
+def _prepare_cache(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    arguments = by_name(parameter_names(type(module), "_prepare_cache_for_generation"), args, kwargs)
+    settings, inputs = arguments["generation_config"], arguments["model_kwargs"]
+    passed = any(inputs.get(name) is not None for name in compat.CACHE_ARGUMENTS)
+    result = original(*args, **kwargs)
+    if not passed and arguments["generation_mode"] in _SPLIT_MODES and not settings.is_assistant:
+        for name in compat.CACHE_ARGUMENTS:
+            if type(inputs.get(name)) is DynamicCache and not inputs[name].offloading:
+                split = new_cache(parallel, module)
+                inputs[name] = inputs[name] if split is None else split
+    return result
+
+
+def _logits_processor(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    group = parallel.group
+
+    def first_ranks_scores(input_ids: Tensor, scores: Tensor) -> Tensor:
+        # Replicated code may round differently on each rank, and one flipped token would part them for good.
+        return group.broadcast_(scores.contiguous())
+
+    processors = original(*args, **kwargs)
+    return type(processors)([*processors, first_ranks_scores]) if group.size > 1 else processors
+
+
+def _stopping_criteria(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return _StopTogether(original(*args, **kwargs), parallel.group)
+
+
+class _StopTogether(StoppingCriteriaList):
+    """A row ends when any rank says so: a clock, or a flag set by the user's program, differs between ranks."""
+
+    def __init__(self, criteria: Any, group: Group) -> None:
+        super().__init__(criteria)
+        self.group = group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.group.sum_(super().__call__(*args, **kwargs).to(torch.int32)) > 0
