@@ -23,7 +23,7 @@ class AttentionConfig:
         `heads`, `head_size`, `head_size ** -0.5`, `dtype` and `head_size`.
     max_sequences: a bound on the number of sequences in a ragged batch.
     masking: "local" is causal with a `window` of that many keys, the query's own included. "symmetric" takes a mask
-        over tokens, and "asymmetric" any mask over (query, key).
+        over tokens, which hides them as queries and as keys, and "asymmetric" any mask over (query, key).
     positions: rotary kinds turn the first `rotary_size` channels, at frequencies that come from `rotary_theta` or,
         with `trained_frequencies`, from the caller. "alibi" adds `-slope * distance` to the scores.
     softcap: scaled scores become `softcap * tanh(score / softcap)`, before any bias.
@@ -66,8 +66,12 @@ class AttentionConfig:
             object.__setattr__(self, "scale", self.head_size**-0.5)
         for name in ("scale", "rotary_theta", "softcap"):
             value = getattr(self, name)
-            valid = value is None or (isinstance(value, int | float) and 0 < value < math.inf)
-            _require(valid, f"{name} must be a positive, finite number, not {value!r}")
+            valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
+            optional = value is None and name == "softcap"
+            _require(optional or valid, f"{name} must be a positive, finite number, not {value!r}")
+        for name in ("trained_frequencies", "sinks", "bias"):
+            kind = type(getattr(self, name))
+            _require(kind is bool, f"{name} must be True or False, not a {kind.__name__}")
         for name, choices in (
             ("masking", get_args(Masking)),
             ("positions", get_args(Positions)),
