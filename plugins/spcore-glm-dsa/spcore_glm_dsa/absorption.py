@@ -1,0 +1,39 @@
+"""Finds the matrix of `kv_b_proj`, so that it can be folded into the queries and the output."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+# Their hooks only bring the weights in and move tensors; any other hook may change the result.
+_WEIGHT_SHARDERS = ("deepspeed.", "torch.distributed.")
+_CONTAINERS = (nn.Identity, nn.ModuleDict, nn.ParameterDict)
+
+
+def matrix_of(projection: nn.Module, latent: Tensor) -> Tensor | None:
+    """The differentiable `[outputs, inputs]` matrix; None unless `projection` is known to be one matrix product.
+
+    Probing could not tell: an adapter that starts at zero looks linear, whatever its gradient.
+    """
+    if not all(_is_linear(module) and _is_unhooked(module) for module in projection.modules()):
+        return None
+    if type(projection) is nn.Linear and not projection._forward_pre_hooks:
+        return projection.weight
+    return projection(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)[None])[0].T
+
+
+def _is_linear(module: nn.Module) -> bool:
+    forward = type(module).forward
+    if forward is nn.Linear.forward:
+        return module.bias is None
+    if isinstance(module, nn.Dropout):
+        return not (module.training and module.p)
+    if (forward.__module__, forward.__qualname__) == ("peft.tuners.lora.layer", "Linear.forward"):
+        return not module.lora_variant
+    return type(module) in _CONTAINERS
+
+
+def _is_unhooked(module: nn.Module) -> bool:
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    known = all(getattr(hook, "__module__", "").startswith(_WEIGHT_SHARDERS) for hook in hooks)
+    return known and "forward" not in vars(module)

@@ -1,0 +1,47 @@
+"""Which keys the indexer may choose from. The two versions of transformers say so in different ways."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from spcore import Forward, Mask, SpcoreError, Wrap
+
+
+class SparseWrap(Wrap):
+    """5.17 passes an ordinary mask, which the core reads. 5.27 passes a running count of the real tokens."""
+
+    def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
+        given = arguments.get("attention_mask")
+        if not isinstance(given, Tensor):
+            return None
+        if given.ndim == 4 and given.shape[1] > 1:
+            raise SpcoreError(
+                f"The attention mask has {given.shape[1]} heads, but sparse attention picks the same keys for all "
+                "heads. Pass a mask of shape [batch, 1, length, length]."
+            )
+        if given.ndim > 2:
+            return None
+        if SparseWrap not in forward.memo:
+            forward.memo[SparseWrap] = _from_counts(forward, given)
+        return forward.memo[SparseWrap]
+
+
+def _from_counts(forward: Forward, counts: Tensor) -> Mask:
+    mask = forward.default_mask(causal=True)
+    if counts.ndim == 1:  # made from `cu_seq_lens_q`, which the core has read too
+        return mask
+    rows, length = forward.shape
+    steps = counts[:, -length - 1 :].diff(dim=1)
+    if steps.shape != (rows, length) or bool(((steps != 0) & (steps != 1)).any()):
+        raise SpcoreError(
+            f"Sparse attention needs an attention mask of zeros and ones, of shape [{rows}, {length}]. "
+            "Mark packed documents with position_ids or cu_seq_lens_q."
+        )
+    real = steps.bool().flatten()
+    mask = mask.with_keys(real)
+    return replace(mask, hi=np.where(real.cpu().numpy(), mask.hi, mask.lo))  # as in stock, padding attends to nothing
