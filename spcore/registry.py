@@ -62,8 +62,7 @@ class Registry:
 
     def discover(self) -> None:
         # The file system's order differs between hosts, and ranks must agree on who answers first.
-        entries = sorted(importlib_metadata.entry_points(group="spcore"), key=lambda e: (e.name, _dist(e).name))
-        found = [(entry, _describe(entry)) for entry in entries]
+        found = sorted(self._installed(), key=lambda pair: (pair[1].entry, pair[1].name))
         allowed = os.environ.get(ALLOW_LIST)
         if allowed is not None:
             names = [name.strip() for name in allowed.split(",") if name.strip()]
@@ -128,7 +127,31 @@ class Registry:
             if answer is not None:
                 yield plugin, answer
 
+    def _installed(self) -> Iterator[tuple[importlib_metadata.EntryPoint, Plugin]]:
+        """Read one distribution at a time: `entry_points()` fails whole if any package's metadata is damaged."""
+        seen = set()
+        for dist in importlib_metadata.distributions():
+            name = "a plugin with unreadable metadata"
+            try:
+                if "[spcore]" not in (dist.read_text("entry_points.txt") or ""):
+                    continue
+                metadata: Any = dist.metadata
+                name = metadata["Name"]
+                if canonicalize_name(name) in seen:
+                    continue  # a copy later on the path, which imports never reach
+                seen.add(canonicalize_name(name))
+                for entry in dist.entry_points.select(group="spcore"):
+                    yield entry, Plugin(name, entry.name, metadata["Version"], metadata.get("Summary") or "")
+            except Exception as error:
+                self.plugins.append(Plugin(name, name, error=f"its metadata is damaged ({error!r}); reinstall it"))
+                log.warning("plugin_broken", plugin=name, error=self.plugins[-1].error)
+
     def _add(self, plugin: Plugin, target: object) -> None:
+        if isinstance(target, type):
+            raise PluginError(f"{target.__name__} is a class; give an instance of it, or a module")
+        examples = getattr(target, "examples", {})
+        if not isinstance(examples, Mapping) or not all(isinstance(item, Example) for item in examples.values()):
+            raise PluginError("its `examples` must be a dict from model type to spcore.Example")
         try:
             self._manager.register(target, plugin.entry)
             self._manager.check_pending()
@@ -145,18 +168,9 @@ class Registry:
         plugin.target, plugin.hooks = target, tuple(sorted(caller.name for caller in callers))
 
 
-def _dist(entry: importlib_metadata.EntryPoint) -> importlib_metadata.Distribution:
-    assert entry.dist is not None
-    return entry.dist
-
-
-def _describe(entry: importlib_metadata.EntryPoint) -> Plugin:
-    metadata: Any = _dist(entry).metadata
-    return Plugin(metadata["Name"], entry.name, metadata["Version"], metadata.get("Summary") or "")
-
-
 def _check_core_version(entry: importlib_metadata.EntryPoint) -> None:
-    for requirement in map(Requirement, _dist(entry).requires or []):
+    assert entry.dist is not None
+    for requirement in map(Requirement, entry.dist.requires or []):
         applies = canonicalize_name(requirement.name) == "spcore" and requirement.marker is None
         if applies and not requirement.specifier.contains(__version__, prereleases=True):
             raise PluginError(
@@ -173,8 +187,12 @@ def get_registry() -> Registry:
     global _registry
     with _lock:
         if _registry is None:
-            _registry = Registry()
-            _registry.discover()
+            _registry = Registry()  # set first, since a plugin may use the registry while it is imported
+            try:
+                _registry.discover()
+            except BaseException:
+                _registry = None  # after Ctrl-C in a notebook, do not carry on with half of the plugins
+                raise
         return _registry
 
 

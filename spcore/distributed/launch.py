@@ -12,7 +12,8 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -22,6 +23,7 @@ import torch.distributed as dist
 
 from spcore.errors import SpcoreError
 
+_POLL_SECONDS = 0.2
 _parent: Connection | None = None
 
 
@@ -49,6 +51,8 @@ def run_ranks(
     The first exception is raised here, with the rank's traceback as a note. Host ranks are forked, so they share the
     caller's imports and may be closures. Accelerator ranks are spawned, so `function` and `args` must pickle.
     """
+    if ranks < 1:
+        raise SpcoreError(f"There must be at least one rank, not {ranks}.")
     can_fork = device == "cpu" and sys.platform == "linux"
     context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
     processes, pipes = [], {}
@@ -58,18 +62,24 @@ def run_ranks(
                 receiver, sender = context.Pipe(duplex=False)
                 settings = (rank, ranks, folder, device, threads, timeout, os.getpid())
                 process = context.Process(target=_rank_main, args=(sender, function, args, *settings))
-                process.start()
-                sender.close()
                 processes.append(process)
                 pipes[receiver] = rank
+                process.start()
+                sender.close()
             return _collect(pipes, processes, timeout, on_report)
         finally:
-            for process in processes:
-                process.kill()
-            for process in processes:
-                process.join()
+            _stop([process for process in processes if process.pid is not None])
             for pipe in pipes:
                 pipe.close()
+
+
+def _stop(processes: list[Any]) -> None:
+    for process in processes:
+        process.kill()
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # it had no group yet, or the group has ended
+            os.killpg(process.pid, signal.SIGKILL)
+    for process in processes:
+        process.join()
 
 
 def _collect(
@@ -79,20 +89,22 @@ def _collect(
     deadline = None if timeout is None else time.monotonic() + timeout
     while len(results) < len(pipes):
         waiting = [pipe for pipe, rank in pipes.items() if rank not in results]
-        ready: list[Any] = wait(waiting, None if deadline is None else max(deadline - time.monotonic(), 0))
+        ready: list[Any] = wait(waiting, _POLL_SECONDS)
         if not ready:
+            _raise_if_dead(processes)  # a dead rank's pipe stays open while a child of that rank lives
+        if deadline is not None and time.monotonic() > deadline:
             raise RankFailure(f"Ranks {[pipes[pipe] for pipe in waiting]} did not finish within {timeout:g} s.")
         for pipe in ready:
             rank = pipes[pipe]
             try:
                 kind, value = pickle.loads(pipe.recv_bytes())
-            except EOFError:
+            except (EOFError, OSError):  # the second, if it died in the middle of a message
                 raise _death(rank, processes[rank]) from None
             if kind == "error":
                 # A peer's death reaches the others as a connection error; name the cause, not the symptom.
-                gone = wait([process.sentinel for process in processes], 0.05)
-                dead = next((r for r, process in enumerate(processes) if process.sentinel in gone), None)
-                raise value if dead is None else _death(dead, processes[dead])
+                gone = wait([process.sentinel for process in processes], _POLL_SECONDS)
+                _raise_if_dead(processes, gone)
+                raise value
             if kind == "result":
                 results[rank] = value
             elif on_report is not None:
@@ -100,8 +112,15 @@ def _collect(
     return [results[rank] for rank in range(len(pipes))]
 
 
+def _raise_if_dead(processes: list[Any], gone: Collection[Any] = ()) -> None:
+    for rank, process in enumerate(processes):
+        if process.sentinel in gone or process.exitcode is not None:
+            raise _death(rank, process)
+
+
 def _death(rank: int, process: Any) -> RankFailure:
-    process.join(5)
+    if process.exitcode is None:
+        process.join(5)
     code = process.exitcode or 0
     cause = f"signal {signal.Signals(-code).name}" if code < 0 else f"exit code {code}"
     hint = " It may have run out of memory: try a shorter length or fewer ranks." if code == -9 else ""
@@ -115,11 +134,19 @@ def _rank_main(
     _parent = pipe
     ranks, folder, device, threads, timeout, parent = settings
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.setpgid(0, 0)  # so that whatever this rank starts, such as a data loader's workers, ends with it
     watcher = threading.Thread(target=_exit_with, args=(parent,), daemon=True)
     watcher.start()
-    try:
+
+    def run() -> Any:
         _join_world(rank, ranks, folder, device, threads, timeout)
-        message = pickle.dumps(("result", function(*args)))
+        return function(*args)
+
+    try:
+        # After a fork, this thread's OpenMP workers are gone, and it would wait for them. A new thread gets its own.
+        result = ThreadPoolExecutor(1).submit(run).result() if threads > 1 else run()
+        message = pickle.dumps(("result", result))
     except BaseException as error:
         message = _pickled_error(error, rank)
     sys.stdout.flush()
@@ -139,8 +166,8 @@ def _pickled_error(error: BaseException, rank: int) -> bytes:
 
 def _exit_with(parent: int) -> None:
     while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
+        time.sleep(_POLL_SECONDS)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _join_world(rank: int, ranks: int, folder: str, device: str, threads: int, timeout: float | None) -> None:

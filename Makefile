@@ -1,0 +1,67 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= 2
+
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.ready
+PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
+# A file's tests stay together, since they share launches of ranks.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+# The oldest transformers that pyproject.toml admits, and the hub client that it needs.
+OLDEST := $(abspath $(VENV))/oldest-transformers
+OLDEST_PACKAGES := 'transformers==5.17.0' 'huggingface-hub<2'
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: help setup demo test test-all test-oldest lint catalog sweep dist clean
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+setup: $(READY) ## Install spcore, every plugin and the development tools
+
+# torch comes first: DeepSpeed's build looks for it. Building without isolation saves a minute over the plugins.
+$(READY): requirements-dev.txt pyproject.toml $(PLUGINS:%=%pyproject.toml)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q --upgrade pip
+	$(BIN)/python -m pip install -q 'flit_core>=3.11' setuptools wheel numpy psutil $$(grep '^torch==' requirements-dev.txt)
+	DS_BUILD_OPS=0 DS_ACCELERATOR=cpu $(BIN)/python -m pip install -q --no-build-isolation -r requirements-dev.txt
+	touch $@
+
+$(OLDEST)/.ready: Makefile | $(READY)
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install -q --no-deps --target $(OLDEST) $(OLDEST_PACKAGES)
+	touch $@
+
+demo: $(READY) ## Check a published checkpoint on 2 ranks (downloads 270 MB)
+	$(BIN)/spcore check HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2
+
+test: $(READY) ## Run the tests, less the slow ones
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-all: $(READY) ## Run every test
+	$(PYTEST) $(ARGS)
+
+test-oldest: $(OLDEST)/.ready ## Run the plugins' tests on the oldest supported transformers
+	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import transformers as t; assert t.__file__.startswith("$(OLDEST)")'
+	PYTHONPATH=$(OLDEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(filter-out plugins/spcore-train/,$(PLUGINS)))
+
+lint: $(READY) ## Run ruff, mypy and import-linter
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy spcore $(dir $(wildcard plugins/*/spcore_*/__init__.py))
+	$(BIN)/lint-imports
+
+catalog: $(READY) ## Regenerate spcore/catalog.py from the bundled plugins' examples
+	$(BIN)/python .ci/catalog.py
+
+sweep: $(READY) ## Check every causal LM type in transformers, and rewrite the table in docs/
+	$(BIN)/python plugins/spcore-generic/tests/sweep.py $(ARGS)
+
+dist: $(READY) ## Build all wheels in dist/
+	rm -rf dist
+	$(BIN)/python -m pip wheel -q --no-deps --no-build-isolation -w dist . $(PLUGINS)
+
+clean: ## Remove the environment, the wheels and the tools' caches
+	rm -rf $(VENV) dist .*_cache .hypothesis

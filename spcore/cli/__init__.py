@@ -1,0 +1,60 @@
+"""The `spcore` command. Commands import torch only when they run, so that listing and help are quick."""
+
+import functools
+import signal
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from spcore import __version__
+from spcore.cli.check import check
+from spcore.cli.inspection import inspect
+from spcore.cli.listing import plugins
+from spcore.cli.output import say
+from spcore.cli.scaffold import new_plugin
+from spcore.errors import SpcoreError
+
+REFUSED = 2  # the exit status of a usage error too; 1 is kept for a check that ran and failed
+INTERRUPTED = 130
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"spcore {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Sequence parallelism for unmodified Hugging Face models."""
+
+
+def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except SpcoreError as error:
+            say(f"Error: {error}", style="red", stderr=True)
+            raise typer.Exit(REFUSED) from error
+        except KeyboardInterrupt:
+            say("Interrupted.", stderr=True)
+            raise typer.Exit(INTERRUPTED) from None
+
+    return run
+
+
+for _command in (plugins, inspect, check, new_plugin):
+    app.command()(_without_traceback(_command))
+
+
+def main() -> None:
+    # Unwind, so that ranks are stopped and temporary files removed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    app(prog_name="spcore")

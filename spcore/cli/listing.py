@@ -1,0 +1,69 @@
+"""`spcore plugins`."""
+
+import os
+from typing import Annotated, Any
+
+import typer
+
+from spcore.cli.output import Json, guarding_stdout, print_json, print_table, say
+from spcore.registry import ALLOW_LIST, Plugin, get_registry
+
+
+def plugins(
+    probe: Annotated[bool, typer.Option("--probe", help="Also ask each backend whether it is usable here.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the installed plugins."""
+    with guarding_stdout():
+        listed = [_describe(plugin, probe) for plugin in get_registry().plugins]
+    if as_json:
+        print_json(listed)
+        return
+    if listed:
+        print_table(("Name", "Version", "Kind", "Hooks", "Covers"), map(_row, listed))
+    else:
+        say("No plugins are loaded. Install the one for your model, such as spcore-llama.")
+    notes = [note for plugin in listed if (note := _note(plugin))]
+    if ALLOW_LIST in os.environ:
+        notes.append(f"{ALLOW_LIST}={os.environ[ALLOW_LIST]} is set, so no other plugin is loaded.")
+    if notes:
+        say("\n".join(["", *notes]))
+
+
+def _describe(plugin: Plugin, probe: bool) -> dict[str, Any]:
+    described: dict[str, Any] = {
+        "name": plugin.name,
+        "version": plugin.version,
+        "entry_point": plugin.entry,
+        "summary": plugin.summary,
+        "kind": plugin.kind,
+        "models": list(plugin.examples),
+        "hooks": list(plugin.hooks),
+        "error": plugin.error,
+    }
+    if probe and "spcore_kernel" in plugin.hooks:
+        reason = _why_idle(plugin)
+        described |= {"usable": reason is None, "reason": reason}
+    return described
+
+
+def _why_idle(plugin: Plugin) -> str | None:
+    try:
+        reason = getattr(plugin.target, "probe", lambda: None)()
+    except (Exception, SystemExit) as error:
+        return f"its probe failed with {type(error).__name__}: {error}"
+    return None if reason is None else str(reason)
+
+
+def _row(plugin: dict[str, Any]) -> tuple[str, ...]:
+    hooks = ", ".join(hook.removeprefix("spcore_") for hook in plugin["hooks"])
+    covers = ", ".join(plugin["models"]) or plugin["summary"]
+    return plugin["name"], plugin["version"], plugin["kind"] or "broken", hooks, covers
+
+
+def _note(plugin: dict[str, Any]) -> str | None:
+    if plugin["error"]:
+        return f"{plugin['name']} did not load: {plugin['error']}"
+    if "usable" not in plugin:
+        return None
+    return f"{plugin['name']} is usable here." if plugin["usable"] else f"{plugin['name']} is idle: {plugin['reason']}"
