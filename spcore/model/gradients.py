@@ -1,79 +1,253 @@
-"""Averages the ranks' gradients, whose mean is the unsplit model's gradient."""
+"""Sees to it that each gradient is averaged over the group, since the ranks' mean is the unsplit model's gradient.
+
+There are three ways. A wrapper that covers the group does it anyway. A gradient that something consumes during the
+backward pass is averaged *early*, as it arrives. All others are averaged *late*, in buckets, after any wrapper has
+finished. What earlier passes left in `.grad` is equal on all ranks or still awaits this, so accumulation is exact.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from spcore.distributed.agreement import agree, digest
 from spcore.distributed.collectives import mean_over_ranks
 from spcore.distributed.group import Group
+from spcore.errors import SpcoreError
+from spcore.family import Tower
 from spcore.model.lazy import map_tensors
+from spcore.model.overrides import Override, locate, shadowed
+from spcore.model.stacks import ddp, fsdp, zero
+from spcore.model.stacks.averaging import average_parameters, reached_from
+from spcore.model.stacks.lockstep import Lockstep, batches_differ
+from spcore.model.stacks.survey import Survey, compare_new_weights, survey, whole_tensors
 
-_BUCKET_ELEMENTS = 1 << 23
+_AUTOGRAD = torch.autograd.Variable._execution_engine
+Named = dict[str, nn.Parameter]
+
+
+@dataclass
+class _Duties:
+    """What a backward pass through one call has to do. `task` is the last pass that has been told."""
+
+    trainable: Named = field(default_factory=dict)
+    early: Named = field(default_factory=dict)
+    late: Named = field(default_factory=dict)
+    postponed: bool = False
+    engine: Any = None
+    task: int = -1
+
+
+class _Pass:
+    """One backward pass. Only autograd holds it, so its hooks go when the pass ends, by an error too."""
+
+    def __init__(self) -> None:
+        self.averages = False
+        self.hooked: set[int] = set()
+        self.hooks = ExitStack()
+        self.close = weakref.finalize(self, self.hooks.close)
 
 
 class GradientSync:
     def __init__(self, root: nn.Module, group: Group, mode: bool | Literal["auto"]) -> None:
         self.root, self.group, self.mode = root, group, mode
         self.postponed = False
-        self._task = -1
+        self._reset(set(whole_tensors(survey(root, group))))
+
+    def _reset(self, compared: set[str]) -> None:
+        self._compared = compared
+        self._unaveraged: dict[int, nn.Parameter] = {}
+        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
+        self._reductions = fsdp.Reductions(self.group, bool(self.mode))
+        self._overrides: dict[Any, list[Override]] = {}
+        self._lockstep: Lockstep | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
+        twin = memo[id(self)] = object.__new__(GradientSync)
+        twin.group, twin.mode, twin.postponed = self.group, self.mode, False
+        twin._reset(set(self._compared))
+        twin.root = copy.deepcopy(self.root, memo)
+        return twin
+
+    def undo(self) -> None:
+        for override in (override for overrides in self._overrides.values() for override in overrides):
+            override.undo()
+        self._reset(self._compared)
+
+    def run(
+        self,
+        forward: Callable[[], Any],
+        arguments: Mapping[str, Any],
+        towers: Sequence[Tower],
+        found: Survey,
+        check_weights: bool,
+    ) -> Any:
+        """Make one call of the model, and arrange for its backward passes."""
+        if check_weights and self.group.size > 1:
+            compare_new_weights(found, self.group, self._compared)
+        duties = self._duties(found) if torch.is_grad_enabled() else None
+        for state in found.states:
+            self._attach(state)
+        optional = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
+        if optional and found.engine is not None:
+            zero.check_same_inputs(found.engine, arguments)
+        if optional and found.states and batches_differ(found.states, arguments):
+            lockstep = Lockstep(found.states, *_decoder(towers), self._reductions.due)
+            with shadowed({(self, "_lockstep"): lockstep}):
+                output = lockstep.finish(forward())
+        else:
+            output = forward()
+        if duties is not None and (duties.trainable or found.states):
+            map_tensors(output, partial(self._watch, duties))
+        return output
 
     def watch(self, output: Any) -> None:
-        """Have the gradients averaged in any backward pass through a call's `output`."""
+        map_tensors(output, partial(self._watch, self._duties(self.survey())))
 
-        def hook(tensor: Tensor) -> Tensor:
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._on_backward)
-            return tensor
+    def survey(self) -> Survey:
+        return survey(self.root, self.group)
 
-        if self.mode and self.group.size > 1:
-            map_tensors(output, hook)
+    def _duties(self, found: Survey) -> _Duties:
+        if not self.mode or self.group.size == 1:
+            return _Duties()
+        zero.check_engine(found.engine, self.group, found.parameters)
+        for unit in (unit for state in found.states for unit in fsdp.units(state)):
+            self._reductions.check(unit)
+        trainable = {name: parameter for name, parameter in found.parameters.items() if parameter.requires_grad}
+        if found.engine is not None:
+            covered = self.mode == "auto" and zero.averages_over(found.engine, self.group)
+            return _Duties(trainable, {} if covered else trainable, engine=found.engine)
+        wrapper = ddp.running()
+        done = ddp.averaged_by(wrapper, self.group) if self.mode == "auto" else set()
+        duties = _Duties(trainable, postponed=wrapper is not None and not wrapper.require_backward_grad_sync)
+        for name, parameter in trainable.items():
+            # A communication hook may step the optimiser before the pass ends.
+            if _is_read_early(parameter) or (id(parameter) not in done and getattr(wrapper, "_comm_hooks", None)):
+                duties.early[name] = parameter
+            elif id(parameter) not in done:
+                duties.late[name] = parameter
+        return duties
 
-    def _on_backward(self, grad: Tensor) -> None:
+    def _watch(self, duties: _Duties, tensor: Tensor) -> Tensor:
+        # A view that is changed in place loses its hooks; its base does not.
+        for watched in (tensor, tensor._base):
+            if watched is not None and watched.grad_fn is not None:
+                watched.register_hook(partial(self._on_backward, duties))
+        return tensor
+
+    def _on_backward(self, duties: _Duties, grad: Tensor) -> None:
         task = torch._C._current_graph_task_id()
-        if task == self._task or self.postponed:
+        if task == duties.task:
             return
-        self._task = task
-        engine = torch.autograd.Variable._execution_engine
-        if torch.autograd._is_checkpoint_valid():  # a plain backward(), which ends in `.grad`
-            engine.queue_callback(self.average)
-            return
-        handles = [p.register_hook(lambda g: mean_over_ranks(g, self.group)) for p in self._parameters()]
-        engine.queue_callback(lambda: [handle.remove() for handle in handles])
+        duties.task = task
+        current = self._passes.get(task)
+        if current is None:
+            current = self._passes[task] = _Pass()
+            # Queued from a callback, it runs after those that DDP and FSDP2 have yet to queue.
+            _AUTOGRAD.queue_callback(partial(_AUTOGRAD.queue_callback, partial(self._finish, task, current)))
+        # `autograd.grad` and `backward(inputs=...)` are not whole: no wrapper reduces what the former returns.
+        whole = torch.autograd._is_checkpoint_valid()
+        early = duties.early if whole else duties.trainable
+        if early or duties.engine is not None:
+            self._check_same_gradients(duties.engine if whole else None, early)
+        if duties.engine is not None and zero.sums_over(duties.engine, self.group):
+            if not whole:
+                raise SpcoreError(
+                    "DeepSpeed sums gradients over the group here, which spcore corrects only in a whole backward "
+                    "pass. Use engine.backward(loss), or give DeepSpeed no sequence-parallel size and let it average."
+                )
+            current.hooks.enter_context(zero.divided(duties.engine, self.group))
+        for parameter in early.values():
+            if id(parameter) not in current.hooked and parameter.requires_grad:
+                current.hooked.add(id(parameter))
+                current.hooks.enter_context(_hook_first(parameter, self._mean))
+        if whole:
+            self._unaveraged.update({id(parameter): parameter for parameter in duties.late.values()})
+        current.averages |= not (self.postponed or duties.postponed)
 
-    def _parameters(self) -> list[nn.Parameter]:
-        return [parameter for parameter in self.root.parameters() if parameter.requires_grad]
+    def _check_same_gradients(self, engine: Any, early: Named) -> None:
+        reached = reached_from(torch._C._current_autograd_node())
+        if engine is not None:
+            zero.check_same_gradients(engine, reached)
+        if early:
+            remedy = (
+                "Their gradients are read during the backward pass (by autograd.grad, a hook or DeepSpeed), and so "
+                "are averaged one by one. Use a plain backward(), and read `.grad` after it."
+            )
+            facts = {name: "used" for name, parameter in early.items() if id(parameter) in reached}
+            agree(self.group, facts, what="parameters in use", remedy=remedy)
 
-    @torch.no_grad()
-    def average(self) -> None:
-        """What earlier passes left in `.grad` is equal on all ranks, or still awaits this, so accumulation is exact."""
-        parameters = self._parameters()
-        present = [parameter.grad is not None for parameter in parameters]
-        counts = self.group.sum_(torch.tensor(present, dtype=torch.int32, device=self.group.control_device)).tolist()
-        grads = []
-        for parameter in (parameter for parameter, count in zip(parameters, counts, strict=True) if count):
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            grads.append(parameter.grad)
-        for bucket in _buckets(grads):
-            exact = torch.promote_types(bucket[0].dtype, torch.float32)
-            flat = self.group.sum_(torch.cat([grad.reshape(-1) for grad in bucket]).to(exact)).div_(self.group.size)
-            for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
-                grad.copy_(mean.view(grad.shape))
+    def _mean(self, grad: Tensor | None) -> Tensor | None:
+        if grad is not None and grad.is_sparse:
+            return mean_over_ranks(grad.to_dense(), self.group).to_sparse(grad.sparse_dim())
+        return None if grad is None else mean_over_ranks(grad, self.group)
+
+    def _finish(self, task: int, current: _Pass) -> None:
+        current.close()
+        self._passes.pop(task, None)
+        self._reductions.settle()
+        if current.averages:
+            parameters, self._unaveraged = list(self._unaveraged.values()), {}
+            average_parameters(parameters, self.group)
+
+    def _attach(self, state: Any) -> None:
+        if state not in self._overrides:
+            units = fsdp.units(state)
+            self._overrides[state] = [
+                *(Override(unit, "post_backward", self._post_backward) for unit in units),
+                Override(units[0], "pre_forward", partial(self._pre_forward, state)),
+                Override(units[0], "post_forward", partial(self._post_forward, state)),
+            ]
+
+    def _post_backward(self, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
+        if self._passes:
+            self._reductions.prepare(unit)
+        return original(*args)
+
+    def _pre_forward(self, state: Any, unit: Any, original: Callable[..., Any], /, module: Any, *inputs: Any) -> Any:
+        if self._lockstep is not None:
+            self._lockstep.enter(state, inputs)
+        return original(module, *inputs)
+
+    def _post_forward(self, state: Any, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
+        if self._lockstep is not None:
+            self._lockstep.leave(state, args[-1])
+        return original(*args)
 
 
-def _buckets(grads: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    size = 0
-    for grad in grads:
-        if bucket and (
-            size + grad.numel() > _BUCKET_ELEMENTS or (grad.dtype, grad.device) != (bucket[0].dtype, bucket[0].device)
-        ):
-            yield bucket
-            bucket, size = [], 0
-        bucket.append(grad)
-        size += grad.numel()
-    if bucket:
-        yield bucket
+def describe_weights(found: Survey) -> str:
+    """For the ranks to compare at each call: which weights there are, and which of them train."""
+    tensors = {**found.parameters, **found.buffers, **{n: shard.sharded_param for n, shard in found.shards.items()}}
+    flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
+    return f"{sum(flag[1] for flag in flags)} of {len(flags)} tensors #{digest(repr(flags)):014x}"
+
+
+def _is_read_early(parameter: nn.Parameter) -> bool:
+    """By a hook that clips it, say, or an optimiser that steps during the backward pass."""
+    hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return bool(hooks) or hasattr(parameter, "_in_backward_optimizers")
+
+
+def _hook_first(parameter: nn.Parameter, hook: Callable[..., Any]) -> Any:
+    earlier = list(parameter._backward_hooks or ())
+    handle = parameter.register_hook(hook)
+    hooks: Any = parameter._backward_hooks
+    for key in earlier:  # autograd goes by the order of insertion, whatever `move_to_end` says
+        hooks[key] = hooks.pop(key)
+    return handle
+
+
+def _decoder(towers: Sequence[Tower]) -> tuple[set[nn.Module], set[nn.Module]]:
+    """The text towers' modules; and their layers, if there is just one such tower."""
+    texts = [tower for tower in towers if tower.kind == "text"]
+    owner, name = locate(texts[0].module, texts[0].layers)
+    layers = set(getattr(owner, name).modules()) if len(texts) == 1 else set()
+    return {module for tower in texts for module in tower.module.modules()}, layers

@@ -1,0 +1,66 @@
+"""The mean of the ranks' gradients, and the check that ranks have gradients for the same parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spcore.distributed.group import Group
+
+_BUCKET_ELEMENTS = 1 << 23
+
+
+@torch.no_grad()
+def average_parameters(parameters: Sequence[nn.Parameter], group: Group) -> None:
+    """Average `.grad`. One that is None on some ranks counts as zero there; one that is None on all stays None."""
+    if not parameters:
+        return
+    kinds = [(p.grad is not None, p.grad is not None and not p.grad.is_sparse) for p in parameters]
+    counts = group.sum_(torch.tensor(kinds, dtype=torch.int32, device=group.control_device)).tolist()
+    used = [(parameter, dense) for parameter, (present, dense) in zip(parameters, counts, strict=True) if present]
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used]
+    average_(grads, group)
+    for (parameter, dense), grad in zip(used, grads, strict=True):
+        parameter.grad = grad if dense else grad.to_sparse(1)
+
+
+@torch.no_grad()
+def average_(grads: Iterable[Tensor], group: Group) -> None:
+    """In place, in buckets, summed in at least float32."""
+    for bucket in _buckets(grads):
+        flat = bucket[0].reshape(-1) if len(bucket) == 1 else torch.cat([grad.reshape(-1) for grad in bucket])
+        flat = group.sum_(flat.to(torch.promote_types(flat.dtype, torch.float32)).contiguous()).div_(group.size)
+        for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
+            grad.copy_(mean.view(grad.shape))
+
+
+def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    bucket: list[Tensor] = []
+    size = 0
+    for grad in grads:
+        if bucket and (
+            size + grad.numel() > _BUCKET_ELEMENTS or (grad.dtype, grad.device) != (bucket[0].dtype, bucket[0].device)
+        ):
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(grad)
+        size += grad.numel()
+    if bucket:
+        yield bucket
+
+
+def reached_from(node: Any) -> set[int]:
+    """The ids of the leaf tensors to which an autograd node passes gradients."""
+    leaves, seen, waiting = set(), {node}, [node]
+    while waiting:
+        node = waiting.pop()
+        if (leaf := getattr(node, "variable", None)) is not None:
+            leaves.add(id(leaf))
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                waiting.append(child)
+    return leaves

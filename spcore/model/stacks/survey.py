@@ -1,0 +1,104 @@
+"""Finds out, at each call, what has been wrapped around the model or added to it since the last."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from spcore.distributed.agreement import describe
+from spcore.distributed.group import Group
+from spcore.errors import RankMismatchError, SpcoreError
+from spcore.model.overrides import unwrapped
+from spcore.model.stacks import fsdp, zero
+
+
+@dataclass(frozen=True)
+class Survey:
+    """states: FSDP2's. parameters, buffers: by name, less those that FSDP2 shards. engine: DeepSpeed's, or None."""
+
+    states: list[Any]
+    parameters: dict[str, nn.Parameter]
+    buffers: dict[str, Tensor]
+    shards: dict[str, Any]
+    engine: Any
+
+
+def inner_model(model: nn.Module) -> nn.Module:
+    """The model inside DDP or a DeepSpeed engine. They are found again at each call, and so need no change."""
+    while isinstance(model, nn.Module) and (
+        isinstance(wrapper := unwrapped(model), DistributedDataParallel) or zero.is_engine(wrapper)
+    ):
+        model = wrapper.module  # type: ignore[assignment]
+    return model
+
+
+def survey(root: nn.Module, group: Group) -> Survey:
+    """Refuses wrappers whose results spcore cannot make exact."""
+    named = dict(root.named_modules())
+    modules = list(named.values())
+    states = fsdp.find_states(modules)
+    sharded = {id(getattr(s._module_info.module, s._module_info.param_name)): s for s in fsdp.shards(*states)}
+    parameters, buffers, shards, seen = {}, {}, {}, set()
+    for prefix, module in named.items():
+        # ZeRO-3's dict gathers a parameter that is looked up by name, but not one that is iterated over.
+        for name, parameter in module._parameters.items():
+            if parameter is None or id(parameter) in seen:
+                continue
+            seen.add(id(parameter))
+            if id(parameter) in sharded:
+                shards[f"{prefix}.{name}".lstrip(".")] = sharded[id(parameter)]
+            else:
+                parameters[f"{prefix}.{name}".lstrip(".")] = parameter
+        buffers.update({f"{prefix}.{n}".lstrip("."): b for n, b in module._buffers.items() if b is not None})
+    found = Survey(states, parameters, buffers, shards, zero.find_engine(modules))
+    if group.size > 1:
+        _refuse_inexact(found, modules)
+    return found
+
+
+def _refuse_inexact(found: Survey, modules: list[nn.Module]) -> None:
+    if not found.states and any(vars(module).get("_is_fsdp_managed_module") for module in modules):
+        raise SpcoreError(
+            "The model is wrapped in FullyShardedDataParallel (FSDP1), which spcore does not support. "
+            "Use torch.distributed.fsdp.fully_shard (FSDP2; fsdp_version 2 in accelerate and Trainer)."
+        )
+    home = sys.modules.get("torch.distributed.tensor")
+    split = [name for name, parameter in found.parameters.items() if home and isinstance(parameter, home.DTensor)]
+    for name in (*split, *(name for name, shard in found.shards.items() if shard.is_dtensor)):
+        raise SpcoreError(
+            f"`{name}` is a DTensor that FSDP2 did not make, as under tensor or expert parallelism, which spcore "
+            "does not support. Shard the weights with fully_shard alone."
+        )
+
+
+def whole_tensors(found: Survey) -> dict[str, Tensor]:
+    """Those that must be equal on the group's ranks, and have values to compare."""
+    tensors = {**found.parameters, **found.buffers}.items()
+    plain = ((name, t) for name, t in tensors if type(t) in (nn.Parameter, Tensor) and t.layout == torch.strided)
+    return {name: tensor for name, tensor in plain if not tensor.is_meta and "ds_id" not in vars(tensor)}
+
+
+def compare_new_weights(found: Survey, group: Group, compared: set[str]) -> None:
+    """Check the weights that `parallelize` could not: those added since, still on the meta device then, or sharded."""
+    mine = {name: (None, tensor) for name, tensor in whole_tensors(found).items() if name not in compared}
+    for name, shard in found.shards.items():
+        if name not in compared:
+            mine[name] = getattr(shard.mesh_info, "shard_mesh_rank", None), shard.sharded_param._local_tensor
+    if not mine:
+        return
+    everyone = group.gather_objects({name: (part, describe(t.detach())) for name, (part, t) in mine.items()})
+    first: dict[tuple[str, Any], tuple[int, str]] = {}
+    for rank, theirs in enumerate(everyone):
+        for name, (part, text) in theirs.items():
+            other, expected = first.setdefault((name, part), (rank, text))
+            if text != expected:
+                raise RankMismatchError(
+                    f"The ranks have different weights: {name} is {expected} on rank {other} but {text} on rank "
+                    f"{rank}. Set the same seed on the group's ranks before creating or initialising weights."
+                )
+    compared.update(mine)

@@ -1,0 +1,141 @@
+"""DeepSpeed's engine, ZeRO stages 0 to 3.
+
+It takes each gradient during the backward pass, and averages over `seq_data_parallel_group`, with two exceptions: it
+sums over the ranks of its own `sequence_parallel_size`, and over all ranks under `"gradient_allreduce_op": "sum"`.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from spcore.distributed.agreement import agree
+from spcore.distributed.group import Group
+from spcore.errors import SpcoreError
+from spcore.model.stacks.ddp import covers
+
+_scaled: WeakSet[Any] = WeakSet()
+_accumulated: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+
+
+def is_engine(value: Any) -> bool:
+    home = sys.modules.get("deepspeed.runtime.engine")
+    return home is not None and isinstance(value, home.DeepSpeedEngine)
+
+
+def find_engine(modules: Iterable[nn.Module]) -> Any:
+    """The engine that trains these modules, or None. A model holds no reference to it but inside a hook."""
+    if "deepspeed.runtime.engine" not in sys.modules:
+        return None
+    modules = list(modules)
+    hooked = next(filter(None, map(_hooked_engine, modules)), None)
+    return hooked or next((engine for engine in _calling_engines() if modules[0] in engine.module.modules()), None)
+
+
+def _hooked_engine(module: nn.Module) -> Any:
+    for hook in module._forward_pre_hooks.values():
+        if getattr(hook, "__module__", None) == "deepspeed.runtime.engine":
+            for cell in getattr(hook, "__closure__", None) or ():
+                if is_engine(cell.cell_contents):
+                    return cell.cell_contents
+    return None
+
+
+def _calling_engines() -> Iterator[Any]:
+    """Those of the modules further up the call stack: the engine may wrap a module that wraps the model."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code is nn.Module._call_impl.__code__ and (engine := _hooked_engine(frame.f_locals["self"])):
+            yield engine
+
+
+def check_engine(engine: Any, group: Group, parameters: Mapping[str, nn.Parameter]) -> None:
+    if engine is None:
+        if any("param_idx_in_group" in vars(p) or "_z3_optimizer" in vars(p) for p in parameters.values()):
+            raise SpcoreError(
+                "ZeRO owns the model's gradients, but the call bypasses the module given to deepspeed.initialize. "
+                "Call the engine."
+            )
+        return
+    features = {
+        "pipeline parallelism": engine.pipeline_parallelism,
+        "tensor parallelism": getattr(engine, "autotp_size", int)() > 1,
+        "expert parallelism": engine.has_moe_layers,
+        "DeepCompile": getattr(engine, "is_deepcompile_active", bool)(),
+    }
+    for feature in (feature for feature, used in features.items() if used):
+        raise SpcoreError(f"spcore cannot make DeepSpeed's {feature} exact. Turn it off, and use ZeRO alone.")
+    if engine.sequence_parallel_size > 1:
+        theirs, mine = map(dist.get_process_group_ranks, (engine.seq_parallel_group, group.process_group))
+        if sorted(theirs) != sorted(mine):
+            raise SpcoreError(
+                f"DeepSpeed sums gradients over its sequence-parallel ranks {theirs}, but the model is split over "
+                f"{mine}. Pass engine.seq_parallel_group to spcore.parallelize, or give DeepSpeed no such size."
+            )
+        if not averages_over(engine, group):
+            raise SpcoreError(
+                "DeepSpeed has a sequence-parallel size, but does not reduce over those ranks. "
+                "Give the mpu a get_sequence_data_parallel_group that includes them."
+            )
+
+
+def averages_over(engine: Any, group: Group) -> bool:
+    return covers(group, engine.seq_data_parallel_group)
+
+
+def _sums(engine: Any) -> bool:
+    return engine.sequence_parallel_size > 1 or not getattr(engine, "gradient_average", True)
+
+
+def sums_over(engine: Any, group: Group) -> bool:
+    return _sums(engine) and averages_over(engine, group)
+
+
+@contextmanager
+def divided(engine: Any, group: Group) -> Iterator[None]:
+    """Inside, the engine's sum over `group` comes out as the mean, also for parameters outside the parallel model."""
+    if engine in _scaled:
+        yield
+        return
+    _scaled.add(engine)
+    handles = [
+        parameter.register_hook(lambda grad: None if grad is None else grad / group.size)
+        for parameter in engine.module.parameters()
+        if parameter.requires_grad
+    ]
+    try:
+        yield
+    finally:
+        _scaled.discard(engine)
+        for handle in handles:
+            handle.remove()
+
+
+def check_same_inputs(engine: Any, arguments: Mapping[str, Any]) -> None:
+    """ZeRO-3 gathers each module's weights, so a tower that one data-parallel group skips would hang the others."""
+    if engine.zero_optimization_stage() == 3:
+        media = (name for name, value in arguments.items() if isinstance(value, Tensor) and value.is_floating_point())
+        facts = {name: "given" for name in media if name != "attention_mask"}
+        remedy = "ZeRO-3 needs the same towers to run in all data-parallel groups. Group such batches, or use FSDP2."
+        agree(Group(engine.seq_data_parallel_group), facts, what="kinds of input", remedy=remedy)
+
+
+def check_same_gradients(engine: Any, reached: set[int]) -> None:
+    """ZeRO fills its buckets with the gradients that a rank has, and would add up those of different parameters."""
+    stage = engine.zero_optimization_stage()
+    if stage == 0:
+        return
+    if stage == 1 and not engine.zero_overlap_comm():
+        _accumulated.setdefault(engine, set()).update(reached)
+        if not engine.is_gradient_accumulation_boundary():
+            return
+        reached = _accumulated.pop(engine)
+    facts = {name: "used" for name, parameter in engine.module.named_parameters() if id(parameter) in reached}
+    remedy = "ZeRO needs a gradient for the same parameters on every rank. Use FSDP2, or DDP's find_unused_parameters."
+    agree(Group(engine.seq_data_parallel_group), facts, what="parameters in use", remedy=remedy)
