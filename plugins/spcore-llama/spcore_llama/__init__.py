@@ -4,6 +4,9 @@ from typing import Any
 
 import spcore
 from spcore import Example, Tower
+from spcore_llama.internlm2 import load_internlm2, refuse_internlm2
+
+__all__ = ["examples", "load_internlm2"]
 
 _DECODER = Tower(tokenwise=("norm",))
 _FAMILY = spcore.Family(
@@ -53,4 +56,5 @@ examples = {
 
 @spcore.hookimpl
 def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
+    refuse_internlm2(model)
     return _FAMILY.detect(model)

@@ -1,9 +1,67 @@
 import pytest
 import spcore_llama
+import torch
 
-from spcore.testing import check_family
+import spcore
+from spcore.testing import (
+    assert_same_step,
+    check_family,
+    check_generation,
+    example_batch,
+    example_model,
+    run_ranks,
+    run_step,
+)
+
+QUICK_GENERATION = ("llama", "gemma2")
 
 
 @pytest.mark.parametrize("model_type", spcore_llama.examples)
 def test_family(model_type):
-    check_family(model_type, ranks=2)
+    check_family(model_type, ranks=2, strategies=["ring"], cases=["plain", "packed"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", spcore_llama.examples)
+def test_family_everywhere(model_type):
+    check_family(model_type, ranks=(2, 3, 4), strategies=("ulysses", "ring", "hybrid"))
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        name if name in QUICK_GENERATION else pytest.param(name, marks=pytest.mark.slow)
+        for name in spcore_llama.examples
+    ],
+)
+def test_generation(model_type):
+    check_generation(model_type, ranks=2 if model_type in QUICK_GENERATION else 3)
+
+
+@pytest.mark.parametrize("cap", ["attn_logit_softcapping", "final_logit_softcapping"])
+def test_the_gemma2_example_would_notice_a_dropped_cap(cap):
+    model = example_model("gemma2")
+    batch = example_batch(model)
+    with pytest.raises(AssertionError):
+        assert_same_step(run_step(example_model("gemma2", **{cap: None}), batch), run_step(model, batch))
+
+
+def test_gemma3_with_bidirectional_attention():
+    check_family(example_model("gemma3_text", use_bidirectional_attention=True), ranks=2, cases=["plain"])
+
+
+def test_four_dimensional_masks():
+    model = example_model("qwen2")
+    batch = example_batch(model, 15)
+    torch.manual_seed(0)
+    visible = (torch.rand(2, 6, 15, 15) > 0.5) | torch.eye(15, dtype=torch.bool)
+    masks = [visible[:, :1], torch.randn(2, 6, 15, 15).masked_fill(~visible, torch.finfo(torch.float32).min)]
+    cases = [(given := {**batch, "attention_mask": mask}, run_step(model, given)) for mask in masks]
+
+    def run():
+        for strategy in ("ulysses", "ring"):
+            spcore.parallelize(spcore.restore(model), strategy=strategy)
+            for given, expected in cases:
+                assert_same_step(run_step(model, given), expected)
+
+    run_ranks(run, 2)

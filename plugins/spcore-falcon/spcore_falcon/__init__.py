@@ -1,0 +1,69 @@
+"""Falcon and MPT. Their ALiBi is evaluated tile by tile, and never as a length x length bias."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import spcore
+from spcore import Example, Patch, Tower
+
+_FAMILY = spcore.Family(
+    {
+        "FalconModel": Tower(layers="h", attention=("self_attention",), tokenwise=("ln_f",)),
+        "MptModel": Tower(layers="blocks", attention=("attn",), tokenwise=("norm_f",)),
+    }
+)
+_MODELING = "transformers.models.{model_type}.modeling_{model_type}"
+_PATCHES = spcore.PatchTable(
+    {
+        "falcon": [Patch(f"{_MODELING}.FalconAttention.forward", "spcore_falcon.attention:falcon_forward")],
+        "mpt": [Patch(f"{_MODELING}.MptAttention.forward", "spcore_falcon.attention:mpt_forward")],
+    }
+)
+
+_TINY: dict[str, Any] = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+examples = {
+    "falcon": Example(
+        config={
+            **_TINY,
+            "hidden_size": 48,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 6,
+            "num_kv_heads": 2,
+            "new_decoder_architecture": True,
+            "alibi": True,
+        },
+        reference="sdpa",  # in transformers 5.17, eager adds the bias twice
+    ),
+    "mpt": Example(config={**_TINY, "d_model": 48, "n_layers": 2, "n_heads": 6, "attn_config": {"clip_qkv": 2.0}}),
+}
+
+
+@spcore.hookimpl
+def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
+    return _FAMILY.detect(model)
+
+
+@spcore.hookimpl
+def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
+    if tower.model_type not in examples or not _FAMILY.detect(tower.module):  # remote code uses these types too
+        return None
+    from spcore_falcon.alibi import FalconWrap, MptWrap
+
+    if tower.model_type == "mpt":
+        return MptWrap()
+    return FalconWrap() if tower.module.config.alibi else None
+
+
+@spcore.hookimpl
+def spcore_patch(tower: Tower) -> list[Patch]:
+    return [] if tower.model_type == "falcon" and _falcon_uses_the_interface() else _PATCHES.patches(tower)
+
+
+def _falcon_uses_the_interface() -> bool:
+    """True in transformers 5.27. In 5.17 the module takes the bias, and computes the attention itself."""
+    from transformers.models.falcon.modeling_falcon import FalconAttention
+
+    return "alibi" not in inspect.signature(FalconAttention.forward).parameters

@@ -1,0 +1,44 @@
+"""Replacements for the attention modules that bypass transformers' attention interface. The mask holds their bias."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.models.falcon import modeling_falcon
+
+import spcore
+
+
+def falcon_forward(
+    original: Callable[..., Any], self: Any, hidden_states: Tensor, *, position_embeddings: Any, **_: Any
+) -> tuple[Tensor, None]:
+    q, k, v = (tensor[0] for tensor in self._split_heads(self.query_key_value(hidden_states)))
+    repeats = k.shape[1] // self.num_kv_heads  # the model copies each KV head for all of its query heads
+    k, v = k[:, ::repeats], v[:, ::repeats]
+    if self.config.alibi:
+        _refuse_dropout(self, self.attention_dropout.p, "attention_dropout")
+    else:
+        cos, sin = position_embeddings
+        q, k = modeling_falcon.apply_rotary_pos_emb(q, k, cos[0], sin[0])
+    out = spcore.current_shard().attention(q, (k, v), scale=self.inv_norm_factor)
+    return self.dense(out.flatten(1)[None]), None
+
+
+def mpt_forward(original: Callable[..., Any], self: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+    _refuse_dropout(self, self.attn_dropout_p, "attn_config.attn_pdrop")
+    fused = self.Wqkv(hidden_states)
+    if self.clip_qkv:
+        fused = fused.clamp(-self.clip_qkv, self.clip_qkv)
+    q, k, v = fused[0].unflatten(1, (3, self.n_heads, self.head_dim)).unbind(1)
+    out = spcore.current_shard().attention(q, (k, v), scale=self.softmax_scale)
+    return self.out_proj(out.flatten(1)[None]), None
+
+
+def _refuse_dropout(module: nn.Module, probability: float, setting: str) -> None:
+    if module.training and probability:
+        raise spcore.SpcoreError(
+            f"{type(module).__name__} asks for attention dropout of {probability}, which spcore does not implement. "
+            f"Load the model with `{setting}` set to 0, or call model.eval()."
+        )

@@ -1,0 +1,118 @@
+import pytest
+import torch
+
+import spcore
+from spcore.testing import (
+    assert_same_step,
+    check_family,
+    check_generation,
+    example_batch,
+    example_model,
+    run_ranks,
+    run_step,
+)
+
+CLASSIC = {"new_decoder_architecture": False, "num_kv_heads": 6}
+VARIANTS = {
+    "falcon-grouped-alibi": ("falcon", {}),
+    "falcon-grouped": ("falcon", {"alibi": False}),
+    "falcon-multi-query": ("falcon", {**CLASSIC, "alibi": False, "multi_query": True}),
+    "falcon-rw": ("falcon", {**CLASSIC, "multi_query": False, "parallel_attn": False, "bias": True}),
+    "mpt": ("mpt", {}),
+    "mpt-scaled": ("mpt", {"n_heads": 4, "attn_config": {"softmax_scale": 1.0, "clip_qkv": None}}),
+}
+QUICK_GENERATION = ("falcon-grouped-alibi", "mpt")
+
+
+def build(variant, **changes):
+    model_type, config = VARIANTS[variant]
+    return example_model(model_type, **{**config, **changes})
+
+
+def check(model, batch, expected=None, **options):
+    expected = expected or run_step(model, batch)
+
+    def run():
+        for strategy in ("ulysses", "ring"):
+            spcore.parallelize(spcore.restore(model), strategy=strategy, keep_logits=True)
+            assert_same_step(run_step(model, batch), expected, **options)
+
+    run_ranks(run, 2)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_family(variant):
+    check_family(build(variant), ranks=2, strategies=["ring"], cases=["padded", "packed", "reentrant"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_family_everywhere(variant):
+    check_family(build(variant), ranks=(2, 3, 4), strategies=("ulysses", "ring", "hybrid"))
+
+
+@pytest.mark.parametrize(
+    "variant", [name if name in QUICK_GENERATION else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
+)
+def test_generation(variant):
+    check_generation(build(variant), ranks=2 if variant in QUICK_GENERATION else 3)
+
+
+@pytest.mark.parametrize("variant", ["falcon-rw", "mpt"])
+@pytest.mark.parametrize("dtype", [torch.long, torch.float32])
+def test_long_rows_with_a_hole(variant, dtype):
+    """Falcon rounds positions past 256 unless the mask is float, and does not count the hole. MPT counts it."""
+    model = build(variant)
+    batch, mask = example_batch(model, 300), torch.ones(2, 300, dtype=dtype)
+    mask[0, 100:130] = mask[1, 290:] = 0
+    scored = mask.bool() & mask.roll(1, 1).bool()
+    check(model, {**batch, "attention_mask": mask, "labels": batch["labels"].masked_fill(~scored, -100)})
+
+
+@pytest.mark.parametrize("variant", ["falcon-grouped-alibi", "mpt"])
+def test_packed_and_padded_rows_equal_separate_runs(variant):
+    model = build(variant, **({"max_seq_len": 32} if variant == "mpt" else {})).eval()
+    tokens, lengths = example_batch(model, 40)["input_ids"], [(3, 25, 12), (0, 9, 31)]  # padding, then two documents
+    mask = torch.stack([torch.arange(40) >= row[0] for row in lengths])
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in lengths]) * mask
+    documents = [part for row, sizes in zip(tokens, lengths, strict=True) for part in row.split(sizes)[1:]]
+    expected = torch.cat([model(document[None]).logits[0] for document in documents]).detach()
+
+    def run():
+        logits = spcore.parallelize(model)(tokens, attention_mask=mask.long(), position_ids=positions).logits
+        torch.testing.assert_close(logits[mask], expected, atol=1e-4, rtol=1e-4)
+
+    run_ranks(run, 2)
+
+
+@pytest.mark.parametrize("variant", ["falcon-multi-query", "mpt"])
+def test_a_four_dimensional_mask(variant):
+    model = build(variant)
+    hidden = (torch.rand(2, 1, 15, 15, generator=torch.Generator().manual_seed(0)) > 0.5) & ~torch.eye(15).bool()
+    check(model, {**example_batch(model, 15), "attention_mask": hidden * torch.finfo(torch.float32).min})
+
+
+def test_only_the_kv_heads_travel():
+    def sent(kv_heads):
+        model = spcore.parallelize(build("falcon-grouped", num_kv_heads=kv_heads), strategy="ring")
+        run_step(model, {name: tensor.view(1, -1) for name, tensor in example_batch(model).items()})
+        return spcore.explain(model).sent_bytes
+
+    for few, all_six in run_ranks(lambda: (sent(2), sent(6)), 2):
+        assert few < all_six / 2
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"), [("falcon-rw", {"attention_dropout": 0.1}), ("mpt", {"attn_config": {"attn_pdrop": 1}})]
+)
+def test_attention_dropout_is_refused_in_training(variant, changes):
+    model = build(variant, **changes).eval()
+    batch = example_batch(model)
+    expected = run_step(model, batch)
+
+    def run():
+        with pytest.raises(spcore.SpcoreError, match="attention dropout"):
+            spcore.parallelize(model).train()(**batch)
+        assert_same_step(run_step(model.eval(), batch), expected)
+
+    run_ranks(run, 2)
