@@ -106,11 +106,10 @@ class GradientSync:
         else:
             output = forward()
         if duties is not None and (duties.trainable or found.states):
+            if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
+                output = map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
             map_tensors(output, partial(self._watch, duties))
         return output
-
-    def watch(self, output: Any) -> None:
-        map_tensors(output, partial(self._watch, self._duties(self.survey())))
 
     def survey(self) -> Survey:
         return survey(self.root, self.group)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from spcore.model import compat
+from spcore.model import compat, guard
 from spcore.model.lazy import Sharded, map_tensors
 from spcore.model.logits import LazyLogits, Reduce
 from spcore.model.loss import causal_lm_loss
@@ -52,10 +52,11 @@ def _run(call: Call, lazy: bool, head: nn.Module, *args: Any, **kwargs: Any) -> 
     if rows == 0 or (not lazy and rows < _FEW_ROWS * group.size):
         return head(*map_tensors(args, call.assemble), **kwargs)
     hidden = Sharded.evenly(args[0], group)
-    if lazy:
-        return LazyLogits.of(hidden, head)
-    with call.randomness.own():
-        return Sharded.of(head(hidden.local), hidden.tokens, hidden.leading)
+    with guard.tokenwise(call.parallel, head, hidden.local):
+        if lazy:
+            return LazyLogits.of(hidden, head)
+        with call.randomness.own():
+            return Sharded.of(head(hidden.local), hidden.tokens, hidden.leading)
 
 
 def finish_logits(call: Call, output: Any, arguments: Mapping[str, Any]) -> Any:

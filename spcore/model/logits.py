@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from spcore.errors import SpcoreError
 from spcore.model.lazy import Lazy, Sharded
+from spcore.model.stacks.gathering import as_one_call, without_gathering
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
 # reduce(logits [n, vocabulary], token numbers [n]) -> [n, ...]
@@ -46,14 +48,24 @@ class LazyLogits(Lazy):
 
     def reduce(self, function: Reduce) -> Tensor:
         """Apply `function` to this rank's logits, a tile at a time; the backward pass computes each tile again."""
+        return as_one_call(self.head, self.hidden.local, partial(self.reduce_gathered, function))
+
+    def reduce_gathered(self, function: Reduce, local: Tensor) -> Tensor:
+        """`reduce`, from inside `as_one_call`."""
 
         def tile(hidden: Tensor, tokens: Tensor) -> Tensor:
-            return function(_replay(steps, head(hidden)), tokens)
+            with without_gathering(head):
+                return function(_replay(steps, head(hidden)), tokens)
 
         head, steps, layout = self.head, self.steps, self.hidden.tokens
-        count = self.tiles(max(layout.counts))  # the same on all ranks, in case the head's hooks communicate
-        parts = zip(self.hidden.local.tensor_split(count), layout.tokens(self.device).tensor_split(count), strict=True)
-        return torch.cat([checkpoint(tile, *part, use_reentrant=False) for part in parts])
+        count = self.tiles(max(layout.counts))  # the same on all ranks, in case the user's hooks communicate
+        # A rank with fewer rows than tiles repeats one, since not every head takes an empty input.
+        rows = torch.arange(max(len(local), count), device=self.device) % len(local)
+        padded = local if len(local) >= count else local[rows]
+        tokens = layout.tokens(self.device)[rows].tensor_split(count)
+        parts = zip(padded.split([len(part) for part in tokens]), tokens, strict=True)
+        values = torch.cat([checkpoint(tile, *part, use_reentrant=False) for part in parts])
+        return values if len(local) >= count else values[: len(local)].clone()
 
     def _assemble(self) -> Tensor:
         local = _replay(self.steps, self.head(self.hidden.local))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from spcore.distributed.agreement import describe
 from spcore.errors import SpcoreError
 from spcore.model.head import head_name
 from spcore.model.logits import Reduce
@@ -43,12 +44,16 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
     tokens = labels if batch.get("input_ids") is None else batch["input_ids"]
     if tokens is None:
         raise SpcoreError("token_logprobs needs the tokens to score. Pass input_ids, or labels beside inputs_embeds.")
+    if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_floating_point() or not tokens.numel():
+        raise SpcoreError(
+            f"The tokens to score are {describe(tokens, contents=False)}. Pass integers as [rows, length]."
+        )
     if not temperature > 0:
         raise SpcoreError(f"temperature must be positive, not {temperature}.")
     keep = batch.get("logits_to_keep")
     if isinstance(keep, Tensor) or keep:
         raise SpcoreError("token_logprobs scores every position. Leave logits_to_keep out, and slice the result.")
-    targets = F.pad(tokens[:, 1:], (0, 1)).flatten()
+    targets = F.pad(tokens[:, 1:], (0, 1)).flatten().long()
     largest = int(targets.max())
 
     def pick(logits: Tensor, numbers: Tensor) -> Tensor:
@@ -56,10 +61,16 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
             raise SpcoreError(
                 f"Token {largest} is outside the head's vocabulary of {logits.shape[-1]}. Check the batch."
             )
-        wanted = targets.to(logits.device)[numbers]
+        wanted = targets.to(logits.device)[numbers % len(targets)]  # surplus positions are refused below
         scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
         return -F.cross_entropy(scaled, wanted.clamp_min(-1), ignore_index=-1, reduction="none")
 
     with reduce_logits(model, pick):
         output = model(**batch)
-    return (output["logits"] if isinstance(output, Mapping) else output[0])[:, :-1]
+    values = output["logits"] if isinstance(output, Mapping) else output[0]
+    if values.shape != tokens.shape:
+        raise SpcoreError(
+            f"The model gives logits at {list(values.shape)} positions for {list(tokens.shape)} tokens, as when prompt "
+            "tuning adds some. Use spcore.reduce_logits, with targets that allow for them."
+        )
+    return values[:, :-1]

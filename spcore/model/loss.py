@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from spcore.errors import SpcoreError
 from spcore.model.logits import LazyLogits, compute_dtype
+from spcore.model.stacks.gathering import as_one_call
 
 
 def causal_lm_loss(
@@ -31,27 +33,29 @@ def causal_lm_loss(
     layout = logits.hidden.tokens
     targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
     targets = targets.reshape(-1).to(logits.device)
-    scored = targets != ignore_index
-    count = _check_targets(targets, scored, logits)
-    if _is_plain_linear(logits):
-        mine = layout.split(scored).nonzero().flatten()[: layout.counts[layout.rank]]
-        head: Any = logits.head
-        hidden = logits.hidden.local.index_select(0, mine)
-        tiles, tracks = logits.tiles(len(mine)), torch.is_grad_enabled()
-        total = _LinearCrossEntropy.apply(hidden, head.weight, head.bias, layout.split(targets)[mine], tiles, tracks)
-    else:
-        losses = logits.reduce(
-            lambda tile, tokens: F.cross_entropy(
-                tile.float(), targets[tokens], ignore_index=ignore_index, reduction="none"
-            )
-        )
-        total = losses[: layout.counts[layout.rank]].sum()
-    total = layout.sum(total)
+    count = _check_targets(targets, targets != ignore_index, logits)
+    total = layout.sum(
+        as_one_call(logits.head, logits.hidden.local, partial(_local_sum, logits, targets, ignore_index))
+    )
     if num_items_in_batch is None:
         return total / count if count else total + math.nan
     return total / (
         num_items_in_batch.to(total.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
     )
+
+
+def _local_sum(logits: LazyLogits, targets: Tensor, ignore_index: int, hidden: Tensor) -> Tensor:
+    def losses(tile: Tensor, tokens: Tensor) -> Tensor:
+        return F.cross_entropy(tile.float(), targets[tokens], ignore_index=ignore_index, reduction="none")
+
+    layout, head = logits.hidden.tokens, cast(nn.Linear, logits.head)
+    real = layout.counts[layout.rank]
+    if not _is_plain_linear(logits, hidden):
+        return logits.reduce_gathered(losses, hidden)[:real].sum()
+    own = layout.split(targets)
+    mine = (own[:real] != ignore_index).nonzero().flatten()
+    tiles, tracks = logits.tiles(len(mine)), torch.is_grad_enabled()
+    return _LinearCrossEntropy.apply(hidden.index_select(0, mine), head.weight, head.bias, own[mine], tiles, tracks)
 
 
 def _check_targets(targets: Tensor, scored: Tensor, logits: LazyLogits) -> int:
@@ -68,15 +72,17 @@ def _check_targets(targets: Tensor, scored: Tensor, logits: LazyLogits) -> int:
     return count
 
 
-def _is_plain_linear(logits: LazyLogits) -> bool:
+def _is_plain_linear(logits: LazyLogits, hidden: Tensor) -> bool:
     """Whether the head is a bare matrix product, whose call can be skipped.
 
     float16 is left out, since its gradients need the loss scale that only the backward pass knows.
     """
     head = logits.head
     hooks = head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks
-    bare = type(head) is nn.Linear and "forward" not in vars(head) and not hooks and type(head.weight) is nn.Parameter
-    return bare and logits.only_casts and compute_dtype(logits.hidden.local) != torch.float16
+    bare = type(head).forward is nn.Linear.forward and "forward" not in vars(head) and not hooks
+    # A parametrised weight is computed at each look-up, so it is taken from the parameters alone.
+    bare = bare and type(head._parameters.get("weight")) is nn.Parameter
+    return bare and logits.only_casts and compute_dtype(hidden) != torch.float16
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
