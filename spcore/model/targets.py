@@ -116,8 +116,13 @@ def _owners(path: str) -> tuple[list[Any], str]:
 
 def _mismatch(original: Callable[..., Any], replacement: Callable[..., Any], *, is_method: bool) -> str | None:
     """Why the replacement could not take the calls that the original takes."""
-    theirs = list(inspect.signature(original).parameters.values())[is_method:]
-    ours = list(inspect.signature(replacement).parameters.values())
+    # With the `kernels` package installed, a function that the hub may replace is a module.
+    original = original.forward if isinstance(original, nn.Module) else original
+    try:
+        theirs = list(inspect.signature(original).parameters.values())[is_method:]
+        ours = list(inspect.signature(replacement).parameters.values())
+    except ValueError:  # a built-in, which has no signature to compare
+        return None
     for _ in range(1 + is_method):  # `original`, then the module
         ours = ours[1:] if ours and ours[0].kind != ours[0].VAR_POSITIONAL else ours
     named = [p for p in theirs if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
