@@ -38,7 +38,9 @@ def balance(
         work = np.r_[0, widths.cumsum()][::merge]
         edges = _edges(masks, merge)
         whole = _deal_whole(edges, work, ranks, slack, token_cost * merge * len(masks)) if slack else None
-        owned = whole or _halve(((0, total),), shares, work, edges, slack / 4)
+        # A sequence that has to be cut may still be cut between its windows.
+        windows = [_edges([mask], merge) for mask in masks] if slack and len(masks) > 1 and not whole else []
+        owned = whole or _halve(((0, total),), shares, work, (*windows, edges), slack / 4)
     return [tuple((start * merge, stop * merge) for start, stop in mine) for mine in owned]
 
 
@@ -65,16 +67,17 @@ def _deal_whole(edges: np.ndarray, work: np.ndarray, ranks: int, slack: float, t
     return [runs.union(mine) for mine in owned] if fair else None
 
 
-def _halve(tokens: Runs, shares: list[int], work: np.ndarray, edges: np.ndarray, slack: float) -> list[Runs]:
+def _halve(tokens: Runs, shares: list[int], work: np.ndarray, edges: Sequence[np.ndarray], slack: float) -> list[Runs]:
+    """`edges` are sets of good places to cut, the best last."""
     if len(shares) == 1:
         return [tokens]
     middle = len(shares) // 2
     circle = _Circle(tokens, work)
     size = round(circle.size * sum(shares[:middle]) / sum(shares))
-    start = _find_arc(circle, size, circle.work * middle / len(shares), edges)
+    start = _find_arc(circle, size, circle.work * middle / len(shares), edges[-1])
     stop = start + size
-    if slack:
-        start, stop = (circle.snap(place, edges, int(slack * size)) for place in (start, stop))
+    for places in edges if slack else ():
+        start, stop = (circle.snap(place, places, int(slack * size)) for place in (start, stop))
     return [
         *_halve(circle.arc(start, stop), shares[:middle], work, edges, slack),
         *_halve(circle.arc(stop, start + circle.size), shares[middle:], work, edges, slack),

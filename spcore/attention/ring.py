@@ -99,7 +99,7 @@ class Ring:
         # Half of the own tiles hide the first keys' arrival, and half the last gradients' return.
         own, *others = self.schedule.steps
         early, later = own.halves if others and len(own.tiles) > 1 else (own, None)
-        for step, arrived in self._circulate(payload):
+        for step, arrived in self._circulate(payload, returning=True):
             if step is own:
                 _add_all(d_payload, differentiate(early, arrived) if early.tiles else ())
                 continue
@@ -112,17 +112,23 @@ class Ring:
         collect(keep=0)
         return [total.result() for total in (dq, *d_payload, *d_weights)]
 
-    def _circulate(self, payload: Sequence[Tensor]) -> Iterator[tuple[Step, Sequence[Tensor]]]:
+    def _circulate(self, payload: Sequence[Tensor], returning: bool = False) -> Iterator[tuple[Step, Sequence[Tensor]]]:
+        """Yield each step with its keys. With `returning`, the caller starts a transfer of its own in each."""
         shapes = [tensor.shape[1:] for tensor in payload]
         steps, arrived = self.schedule.steps, payload
         for step, following in pairwise(steps):
+            # All ranks start the gradients of distance d before the keys of d + 2, whichever steps they skip.
+            ahead = not returning or step is steps[0] or (following.target - step.target) % len(self.peers) == 1
+            if not ahead:
+                yield step, arrived
             rows = following.sent.on(payload[0].device)
             outgoing = pack([take(tensor, rows) for tensor in payload])
             buffer = outgoing.new_empty(following.keys.count, outgoing.shape[1])
             transfer = self.group.transfer(
                 {self.peers[following.target]: outgoing}, {self.peers[following.source]: buffer}
             )
-            yield step, arrived
+            if ahead:
+                yield step, arrived
             transfer.wait()
             arrived = unpack(buffer, shapes)
         yield steps[-1], arrived

@@ -54,7 +54,7 @@ def worst(ranks: Sequence[Measurement]) -> Measurement:
 
 
 def train_step(model: nn.Module, batch: Mapping[str, Any]) -> torch.Tensor:
-    """Forward and backward, from no gradients and with no cache. A model without a loss gets its first output's mean."""
+    """Forward and backward, from no gradients and with no cache. Without a loss, the first output's mean is one."""
     model.zero_grad(set_to_none=True)
     no_cache = {"use_cache": False} if "use_cache" in parameter_names(type(model)) else {}
     loss = model(**batch, **no_cache)[0].float().mean()

@@ -122,3 +122,16 @@ def test_a_narrow_latent_travels_in_place_of_the_heads():
         return compare(Engine(Group.of(None)), Mask.sequences([64], causal=True), config, latent=True).estimate.latent
 
     assert run_ranks(main, 2) == [True, True]
+
+
+@pytest.mark.parametrize("ranks", [4, 5])
+def test_ranks_that_skip_different_steps_keep_their_transfers_in_order(ranks):
+    def main():
+        engine = Engine(Group.of(None), "ring")
+        for seed in range(40):
+            rng = np.random.default_rng(seed)
+            torch.manual_seed(seed)
+            mask = Mask.sequences(rng.integers(1, 40, rng.integers(2, 5)), causal=seed % 2 == 0)
+            compare(engine, mask, AttentionConfig(1, 4, dtype=torch.float64))
+
+    run_ranks(main, ranks)
