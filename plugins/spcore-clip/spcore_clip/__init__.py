@@ -8,10 +8,13 @@ from spcore_clip._examples import examples
 
 __all__ = ["examples"]
 
+_IMAGE_EMBEDDING = Projector(path="visual_projection")  # takes one pooled vector an image: nothing to share out
 _FAMILY = spcore.Family(
     {
         "CLIPVisionModel": Tower(layers="encoder.layers", kind="vision", class_token=True),
         "CLIPTextModel": Tower(layers="encoder.layers", tokenwise=("final_layer_norm",)),
+        "CLIPModel": _IMAGE_EMBEDDING,
+        "CLIPVisionModelWithProjection": _IMAGE_EMBEDDING,
         "ViTModel": Tower(kind="vision", class_token=True, tokenwise=("layernorm",)),
         "LlavaModel": Projector(path="multi_modal_projector", tokenwise=True),
     }

@@ -25,7 +25,7 @@ class VisionWrap(spcore.Wrap):
         edges = arguments["cu_seqlens"]
         if id(edges) not in forward.memo:
             # The tensor is kept too, so that no other can take its id.
-            forward.memo[id(edges)] = edges, _segments(forward, np.diff(edges.tolist()), "cu_seqlens")
+            forward.memo[id(edges)] = edges, _segments(forward, edges)
         return forward.memo[id(edges)][1]
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -38,19 +38,41 @@ class VisionWrap(spcore.Wrap):
 
 def _frames(forward: Forward) -> Mask:
     if (edges := forward.arguments.get("cu_seqlens")) is not None:
-        return _segments(forward, np.diff(edges.tolist()), "cu_seqlens")
+        return _segments(forward, edges)
     frames, height, width = np.array(forward.arguments["grid_thw"].tolist()).T
-    return _segments(forward, np.repeat(height * width, frames), "grid_thw")
+    return _segments(forward, np.r_[0, np.repeat(height * width, frames).cumsum()])
 
 
-def _segments(forward: Forward, lengths: np.ndarray, source: str) -> Mask:
-    patches = forward.shape[1]
+def _segments(forward: Forward, edges: Tensor | np.ndarray) -> Mask:
+    lengths, patches = np.diff(edges.tolist()), forward.shape[1]
     if lengths.sum() != patches or (lengths < 0).any():
         raise spcore.SpcoreError(
-            f"The pixel values hold {patches} patches, but `{source}` describes {lengths.sum()}. "
-            "Pass the pixel values and the grids that one call of the processor returned."
+            f"The edges of the frames or windows must rise from 0 to the number of patches ({patches}), but they "
+            f"cover {lengths.sum()}. Pass the grids, and any precomputed cu_seqlens, that belong to these pixel values."
         )
     return Mask.sequences(lengths, causal=False)
+
+
+def encode_checked(
+    original: Callable[..., Any], tower: Any, hidden_states: Tensor, grid_thw: Tensor | None, **kwargs: Any
+) -> Any:
+    """Refuse grids that do not describe the patches. The layout, and the cuts between merge groups, rely on them."""
+    grids = [] if grid_thw is None else grid_thw.tolist()
+    embed, merge = tower.patch_embed, tower.spatial_merge_size
+    patches = hidden_states.numel() // (embed.in_channels * embed.temporal_patch_size * embed.patch_size**2)
+    described = sum(frames * height * width for frames, height, width in grids)
+    if described != patches:
+        raise spcore.SpcoreError(
+            f"The pixel values hold {patches} patches, but their grids describe {described}. "
+            "Pass the pixel values and `image_grid_thw` or `video_grid_thw` from one call of the processor."
+        )
+    for _, height, width in grids:
+        if height % merge or width % merge:
+            raise spcore.SpcoreError(
+                f"A grid of {height} x {width} patches cannot be merged {merge} x {merge}. "
+                "Resize the image with the model's own processor."
+            )
+    return original(tower, hidden_states, grid_thw, **kwargs)
 
 
 def add_deepstack(

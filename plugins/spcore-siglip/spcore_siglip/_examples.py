@@ -116,7 +116,7 @@ examples = {
     ),
     "siglip2_vision_model": Example(config=_FLEXIBLE, model_class="Siglip2VisionModel", batch=_padded_patches),
     "siglip2_text_model": Example(config=_TEXT, model_class="Siglip2TextModel", batch=_captions),
-    # Given no token types and no padding, sdpa skips the causal mask and lets this decoder see the future.
+    # Given no token types, sdpa lets this decoder see the future, but only in a batch with no padding or packing.
     "paligemma": replace(_PALIGEMMA, reference="eager"),
     "gemma3": _language_model(_gemma3, _WINDOWS, _HEADLESS, image_token_index=127, mm_tokens_per_image=4),
     "idefics2": _language_model(

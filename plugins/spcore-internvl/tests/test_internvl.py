@@ -1,0 +1,25 @@
+import pytest
+import spcore_internvl
+
+from spcore.testing import check_family, check_generation, example_model
+
+
+@pytest.mark.parametrize("model_type", spcore_internvl.examples)
+def test_family(model_type):
+    check_family(model_type, ranks=2, cases=["checkpointed"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", spcore_internvl.examples)
+def test_family_in_full(model_type):
+    check_family(model_type, ranks=(2, 3, 4))
+
+
+@pytest.mark.slow
+def test_generation():
+    check_generation("internvl", ranks=(2, 3))
+
+
+def test_features_from_an_earlier_layer():
+    model = example_model("internvl", vision_feature_layer=-2, vision_config={"norm_type": "rms_norm"})
+    check_family(model, ranks=3, cases=["checkpointed"])
