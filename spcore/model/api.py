@@ -27,6 +27,7 @@ from spcore.model.overrides import Override, locate, shadowed, unwrapped
 from spcore.model.patches import Patches
 from spcore.model.recompute import Recover
 from spcore.model.record import Record
+from spcore.model.stacks.survey import inner_model
 from spcore.model.state import Options, Parallel, SplitTower, find_parallel, parallel_of
 from spcore.model.wrap import Wrap
 from spcore.registry import get_registry
@@ -64,13 +65,14 @@ def parallelize(
         with _failing_together(ranks):
             if sync_gradients not in (True, False, "auto"):
                 raise SpcoreError(f'sync_gradients must be True, False or "auto", not {sync_gradients!r}.')
-            engine, found = Engine(ranks, strategy, ulysses_size, backend), detect(model)
+            root = inner_model(model)  # DDP and a DeepSpeed engine are found at each call
+            engine, found = Engine(ranks, strategy, ulysses_size, backend), detect(root)
             if find_parallel(model) is not None:
                 raise SpcoreError(
                     "The model is already parallel. Call spcore.restore(model) before changing the options."
                 )
             parallel = Parallel(
-                model, engine, options, Patches(found.patches), GradientSync(model, ranks, sync_gradients)
+                root, engine, options, Patches(found.patches), GradientSync(root, ranks, sync_gradients)
             )
             parallel.towers = [_split_tower(tower, found, ranks) for tower in found.towers if not tower.replicated]
         _check_ranks_agree(parallel, found)
@@ -110,6 +112,7 @@ def unsplit(model: nn.Module) -> Iterator[None]:
 
 
 def _undo(parallel: Parallel) -> None:
+    parallel.gradients.undo()
     while parallel.overrides:
         parallel.overrides.pop().undo()
 

@@ -25,6 +25,7 @@ _WITHOUT_EFFECT = frozenset(
     "use_cache labels shift_labels ignore_index num_items_in_batch logits_to_keep return_dict deterministic "
     "token_type_ids mm_token_type_ids tie_last_hidden_states".split()
 )
+_PREFIXES = ("output_", "image_", "video_")
 
 
 def register() -> None:
@@ -51,7 +52,7 @@ def describe_mask(
     q_offset: int = 0,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
-    **_: Any,
+    **hints: Any,
 ) -> Tensor:
     call = scope.call
     if call is None:
@@ -67,7 +68,9 @@ def describe_mask(
     if attention_mask is not None:
         mask = mask.with_keys(attention_mask.bool().flatten())
     call.masks.append(mask)
-    return carrier(device, spcore_mask=mask)
+    padded = attention_mask is not None and not bool(attention_mask.all())
+    implied = None if padded or past else compat.left_to_the_module(kv_length, hints)
+    return carrier(device, spcore_mask=mask, spcore_implied=implied)
 
 
 @torch.compiler.disable
@@ -88,6 +91,8 @@ def attention(
 
     A patch may pass a `Latent` as `key`; `value` is then not read.
     """
+    if scope.probe is not None:
+        return scope.probe(query, key, value), None
     shard, name = scope.shard, type(module).__name__
     if shard is None or not shard.in_layer:
         raise UnsupportedModelError(f"{name} was called outside its tower's layers. A plugin has to cover that use.")
@@ -98,7 +103,7 @@ def attention(
         )
     known = _WITHOUT_EFFECT | shard.cut.passed_down
     for argument, given in others.items():
-        if given is not None and given is not False and argument not in known and not argument.startswith("output_"):
+        if given is not None and given is not False and argument not in known and not argument.startswith(_PREFIXES):
             raise UnsupportedModelError(
                 f"{name} was given the attention argument `{argument}`, which spcore does not implement. "
                 "If you passed it to the model, leave it out; if the model did, it needs a plugin that handles it."
@@ -112,7 +117,9 @@ def attention(
     if attention_mask is not None and (shard.given_mask is None or not _looks_like_carrier(attention_mask)):
         raise UnsupportedModelError(f"{name} makes or changes its attention mask itself. A plugin has to patch it.")
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    mask = shard.given_mask or shard.cut.forward.default_mask(causal=bool(causal))
+    mask = shard.given_mask
+    if mask is None or shard.implied_causal not in (None, bool(causal)):
+        mask = shard.forward.default_mask(causal=bool(causal))
     q, *kv = (tensor[0].transpose(0, 1) for tensor in tensors)
     keys = key if isinstance(key, Latent) else (kv[0], kv[1])
     return shard.attention(q, keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)[None], None

@@ -54,7 +54,7 @@ class LayerCache:
         return self._cut.turn.numbers(tokens)  # type: ignore[arg-type,return-value]
 
     def append(self, name: str, local: Tensor) -> tuple[Tensor, Tensor]:
-        """Store the shard's `[n, heads, size]`. Returns all this rank's entries and their numbers; -1 marks no token."""
+        """Store the shard's `[n, heads, size]`. Returns this rank's entries and their numbers (-1: no token)."""
         store = self._cut.append(self._layer, name, local)
         return store.flat, store.numbers(self._cut.forward.shape[1])
 
@@ -104,7 +104,7 @@ class CachedCut(Cut):
         self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
         carried = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
-        if torch._C._current_graph_task_id() != -1:  # recomputed by a checkpoint: the tokens are stored already
+        if shard.cache is None:
             return super().attend(shard, q, keys, mask, config, sinks)
         layer, use = self.cache.layers[shard.index], self._uses[shard.index]
         self._uses[shard.index] += 1

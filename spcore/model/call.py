@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,15 +16,17 @@ from spcore.attention.mask import Mask
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.collectives import with_mean_gradient
 from spcore.errors import SpcoreError
-from spcore.model import compat, documents, head
+from spcore.model import compat, documents, guard, head
 from spcore.model.cache import SplitCache
 from spcore.model.cached import CachedCut
 from spcore.model.cut import Cut
 from spcore.model.generation import new_cache
+from spcore.model.gradients import describe_weights
 from spcore.model.lazy import Lazy, Sharded, map_tensors
 from spcore.model.overrides import by_name, by_position, parameter_names, shadowed
 from spcore.model.randomness import Randomness, offer_seed
 from spcore.model.scope import scope
+from spcore.model.stacks.survey import Survey
 from spcore.model.state import Parallel, SplitTower
 
 
@@ -58,7 +61,8 @@ class Entry:
         arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
         if call is not None and call.parallel is parallel:
             return self._run(call, module, original, arguments, len(args))
-        call = self._begin(module, arguments)
+        found = None if parallel.alone else parallel.gradients.survey()
+        call = self._begin(module, arguments, found)
         if call.split and call.tracks_gradients and parallel.group.size > 1:
             arguments = map_tensors(arguments, self._with_true_gradient)
         with ExitStack() as stack:
@@ -66,20 +70,23 @@ class Entry:
             if call.split:
                 stack.enter_context(parallel.patches.applied())
                 stack.enter_context(call.randomness.shared())
-            output = self._run(call, module, original, arguments, len(args))
-        if call.tracks_gradients and not parallel.alone:
-            parallel.gradients.watch(output)
-        return output
+                stack.enter_context(compat.explaining_unmatched_features())
+            forward = partial(self._run, call, module, original, arguments, len(args))
+            if found is None:
+                return forward()
+            towers = [tower.spec for tower in parallel.towers]
+            return parallel.gradients.run(forward, arguments, towers, found, parallel.options.check_inputs)
 
-    def _begin(self, module: nn.Module, arguments: Mapping[str, Any]) -> Call:
+    def _begin(self, module: nn.Module, arguments: Mapping[str, Any], found: Survey | None) -> Call:
         parallel, group, cache = self.parallel, self.parallel.group, _cache(arguments)
         split, seed = not parallel.alone and isinstance(cache, SplitCache | None), None
-        if not parallel.alone and group.size > 1:
+        if found is not None and group.size > 1:
             contents = parallel.options.check_inputs
             facts = {name: describe(value, contents=contents) for name, value in arguments.items() if value is not None}
             facts["the method"] = f"{type(module).__name__}.{self.method}"
             facts["the cache's length"] = str(cache.get_seq_length() if isinstance(cache, Cache) else 0)
             facts["the mode"] = _mode(module, parallel)
+            facts["the set of trainable weights"] = describe_weights(found)
             remedy = "Give every rank of the group the same, whole batch, or run one rank alone in spcore.unsplit."
             seed = agree(group, facts, what="batches", remedy=remedy, offer=offer_seed())
         if not split and torch.is_grad_enabled():
@@ -145,8 +152,9 @@ def run_projector(module: nn.Module, original: Callable[..., Any], /, *args: Any
     if call is None or not call.split or len(args) != 1 or kwargs or not args[0].numel():
         return original(*args, **kwargs)
     features = Sharded.evenly(args[0], call.parallel.group)
-    with call.randomness.own():
-        local = original(features.local[None]).squeeze(0)
+    given = features.local[None]
+    with guard.tokenwise(call.parallel, module, given, forward=original), call.randomness.own():
+        local = original(given).squeeze(0)
     return Sharded.of(local, features.tokens, features.leading).whole()
 
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Iterable
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -12,6 +15,8 @@ from transformers import PreTrainedConfig
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import output_capturing
+
+from spcore.errors import SpcoreError
 
 IMPLEMENTATION = "spcore"
 # The cache argument is `past_key_values` in 5.17 and `cache` in 5.27; some layers have a name of their own.
@@ -30,6 +35,38 @@ def is_layer(module: nn.Module) -> bool:
 def calls_attention_interface(cls: type) -> bool:
     functions = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
     return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions)
+
+
+@contextmanager
+def explaining_unmatched_features() -> Iterator[None]:
+    """transformers checks that each placeholder token gets one feature, and does so on every rank alike."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, SpcoreError) or not re.search(r"features and \w+ tokens do not match", str(error), re.I):
+            raise
+        raise _UnmatchedFeatures(
+            f"{error}. Pass the text and the images from one call of the processor, and do not truncate image tokens."
+        ) from error
+
+
+class _UnmatchedFeatures(SpcoreError, ValueError):
+    """Still the `ValueError` that code written for the stock model catches."""
+
+
+def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
+    """For a batch without padding: if the stock model would build no mask, whether the one it skips is causal.
+
+    Its attention module's `is_causal` then decides, and a few modules say the opposite of their mask.
+    """
+    config, window = real_config(hints.get("config")), hints.get("local_size")
+    if getattr(config, "_attn_implementation", "eager") in ("eager", "flex_attention") or length >= (
+        window or math.inf
+    ):
+        return None
+    if hints.get("allow_is_causal_skip"):
+        return True
+    return False if hints.get("allow_is_bidirectional_skip") else None
 
 
 def captured_outputs() -> list[list[Any]]:
@@ -82,7 +119,7 @@ def _view_class(cls: type, own: bool, inner: tuple[str, ...]) -> type:
 
 
 class _Slot:
-    """Room for the real config outside the shared `__dict__`. It also keeps transformers' subclass hook from running."""
+    """Room for the real config outside the shared `__dict__`. It also stops transformers' subclass hook."""
 
     __slots__ = ("_spcore_real",)
 

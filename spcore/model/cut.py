@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -94,16 +94,16 @@ class Cut:
         if not self.started:
             self._lay_out(mask, hidden.shape[-1])
         shard = Shard(self, index, mask)
+        shard.implied_causal = getattr(arguments[holders[0]], "spcore_implied", None) if holders else None
         arguments = self._split(shard, arguments, first, holders)
         for recover in self.tower.recovers[index]:
             recover.last_graph_is_split |= self._call.tracks_gradients
-        if not self.past:
-            guard.check_layer(shard, layer, arguments, len(args))
+        guarded = nullcontext() if self.past else guard.layer(shard, layer, arguments, len(args))
 
         captured = [(values, len(values)) for values in compat.captured_outputs()]
         args, kwargs = by_position(arguments, len(args))
         scope.shard = shard
-        with shadowed(recompute.checkpoint_changes(layer, shard)), self._call.randomness.own():
+        with guarded, shadowed(recompute.checkpoint_changes(layer, shard)), self._call.randomness.own():
             output = layer(*args, **kwargs)
         scope.shard = between = Shard(self, index, mask)
         between.in_layer = False
@@ -215,8 +215,9 @@ class Cut:
             return module(*map_tensors(args, self._call.assemble), **kwargs)
         layout, leading, merge = hidden.tokens, hidden.leading, self.tower.spec.merge
         local = hidden.local if layout.counts[layout.rank] else hidden.local.repeat_interleave(merge, 0)
-        with self._call.randomness.own():
-            result = module(local) if len(leading) == 1 else module(local[None]).squeeze(0)
+        given = local if len(leading) == 1 else local[None]
+        with guard.tokenwise(self.parallel, module, given, merge), self._call.randomness.own():
+            result = module(given) if len(leading) == 1 else module(given).squeeze(0)
         if len(result) == len(local):
             return Sharded.of(result[: layout.rows], layout, leading)
         return Sharded.of(result, layout.merged(merge), (*leading[:-1], leading[-1] // merge))

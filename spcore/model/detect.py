@@ -48,6 +48,17 @@ def mixers(tower: Tower, layer: nn.Module) -> list[Named]:
 
 def detect(model: nn.Module) -> Detection:
     """Find the towers, attention modules, projector and patches. Changes nothing, and needs no ranks or weights."""
+    found = find_claims(model)
+    for name in _unclaimed(model, "", {_stack(tower) for tower in found.towers}):
+        _refuse(model, name)
+    split = [tower for tower in found.towers if not tower.replicated]
+    if not split:
+        _refuse(model, None)
+    return replace(found, patches=tuple(resolve_patches(model, split)))
+
+
+def find_claims(model: nn.Module) -> Detection:
+    """What the plugins claim, whether or not it covers the model."""
     if not isinstance(model, nn.Module):
         raise SpcoreError(f"spcore works on a torch.nn.Module, not a {type(model).__name__}. Load the model first.")
     names = {module: name for name, module in model.named_modules()}
@@ -69,12 +80,7 @@ def detect(model: nn.Module) -> Detection:
                 model_type = claim.model_type or getattr(getattr(claim.module, "config", None), "model_type", "")
                 claims.setdefault(_stack(claim), []).append(replace(claim, model_type=model_type))
     towers = tuple(_settle(claims[module]) for module in names if module in claims)
-    for name in _unclaimed(model, "", claims):
-        _refuse(model, name)
-    if all(tower.replicated for tower in towers):
-        _refuse(model, None)
-    patches = resolve_patches(model, [tower for tower in towers if not tower.replicated])
-    return Detection(towers, tuple(sorted(projectors, key=lambda projector: projector.name.count("."))), tuple(patches))
+    return Detection(towers, tuple(sorted(projectors, key=lambda projector: projector.name.count("."))), ())
 
 
 def _join(*parts: str) -> str:

@@ -42,7 +42,8 @@ class Explanation:
                 how = f"hybrid (Ulysses over {plan.ulysses_size})" if plan.strategy == "hybrid" else plan.strategy
                 lines.append(
                     f"  layers {layers}: {how}{' on the latent' * plan.latent}, kernel {plan.kernel}, "
-                    f"{plan.sent_bytes / 2**20:.3g} MiB sent a rank and layer, busiest rank {plan.imbalance:.2f}x the mean"
+                    f"{plan.sent_bytes / 2**20:.3g} MiB sent a rank and layer, "
+                    f"busiest rank {plan.imbalance:.2f}x the mean"
                 )
         return "\n".join(lines)
 

@@ -24,6 +24,7 @@ class Scope(threading.local):
         self.call: Call | None = None
         self.parallel: Parallel | None = None  # set only while the model runs split
         self.shard: Shard | None = None
+        self.probe: Any = None  # stands in for attention while the guard tries a layer out
 
     @contextmanager
     def bound(self, **values: Any) -> Iterator[None]:

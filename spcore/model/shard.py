@@ -32,6 +32,7 @@ class Shard:
 
     def __init__(self, cut: Cut, index: int, given_mask: Mask | None) -> None:
         self.cut, self.index, self.given_mask = cut, index, given_mask
+        self.implied_causal: bool | None = None  # see `compat.left_to_the_module`
         self.in_layer = True
         self.mixed = False  # whether anything in the layer has taken notice of the split
 
@@ -51,7 +52,8 @@ class Shard:
     @property
     def cache(self) -> LayerCache | None:
         """In a call that builds or extends a cache. `attention` stores its own keys there."""
-        return self.cut.layer_cache(self.index)
+        recomputing = torch._C._current_graph_task_id() != -1  # the tokens are stored already
+        return None if recomputing else self.cut.layer_cache(self.index)
 
     def split(self, whole: Tensor, dim: int = 0) -> Tensor:
         """This rank's part of a tensor whose `(rows or 1, length)` dimensions start at `dim`. They become `(1, n)`.

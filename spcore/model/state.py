@@ -35,7 +35,7 @@ class Options:
 
 @dataclass(eq=False)
 class SplitTower:
-    """routed: the modules that must see spcore's attention in their config. recovers: each layer's mixers' overrides."""
+    """routed: the modules whose config must name spcore's attention. recovers: each layer's mixers' overrides."""
 
     spec: Tower
     wrap: Wrap
@@ -63,6 +63,7 @@ class Parallel:
     gradients: GradientSync
     towers: list[SplitTower] = field(default_factory=list)
     overrides: list[Override] = field(default_factory=list)
+    proved: set[Any] = field(default_factory=set)  # what the guard has found token-local
     reducer: Reduce | None = None
     alone: bool = False  # inside `unsplit`
 

@@ -11,17 +11,21 @@ if TYPE_CHECKING:
     from spcore.testing.comparison import Step as Step
     from spcore.testing.comparison import assert_same_step as assert_same_step
     from spcore.testing.comparison import run_step as run_step
+    from spcore.testing.examples import enlarge_weights as enlarge_weights
     from spcore.testing.examples import example_batch as example_batch
     from spcore.testing.examples import example_model as example_model
     from spcore.testing.families import check_family as check_family
     from spcore.testing.generation import check_generation as check_generation
     from spcore.testing.kernels import check_kernel as check_kernel
+    from spcore.testing.shrink import shrink_config as shrink_config
 
 _HOMES = {
     "run_ranks": "distributed.launch",
     "Step": "testing.comparison",
     "assert_same_step": "testing.comparison",
     "run_step": "testing.comparison",
+    "enlarge_weights": "testing.examples",
+    "shrink_config": "testing.shrink",
     "example_batch": "testing.examples",
     "example_model": "testing.examples",
     "check_family": "testing.families",

@@ -1,0 +1,168 @@
+"""`generate` and cached calls on a split cache. Each family's own tests compare its per-step logits."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import spcore
+from spcore.model import compat
+from spcore.model.cache import SplitCache
+from spcore.model.overrides import parameter_names
+from spcore.testing import assert_same_step, check_generation, example_model, run_ranks, run_step
+from spcore.testing.comparison import relative_error
+from spcore.testing.families import enable_checkpointing
+
+CACHE = next(name for name in compat.CACHE_ARGUMENTS if name in parameter_names(transformers.LlamaModel))
+LENGTH = {"min_new_tokens": 12, "max_new_tokens": 12}
+
+
+def pair(model_type="qwen2", **config):
+    stock = example_model(model_type, **config).eval()
+    return stock, spcore.parallelize(copy.deepcopy(stock))
+
+
+@pytest.fixture(autouse=True)
+def imported():
+    example_model("qwen2")
+
+
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (2, "ulysses"), (4, "hybrid")])
+def test_every_strategy(ranks, strategy):
+    check_generation("qwen2", ranks=ranks, strategy=strategy)
+
+
+def test_turns_of_any_length_and_holes_in_the_mask(tokens, monkeypatch):
+    monkeypatch.setattr("spcore.attention.decoding._QUERIES_AT_ONCE", 12)
+
+    @torch.no_grad()
+    def main():
+        stock, model = pair()
+        ids, mask = tokens(2, 70), (tokens(2, 70) % 5 > 0).long()
+        for given in (torch.ones_like(mask), mask):
+            expected, cache, done = stock(ids, given, use_cache=False).logits, None, 0
+            for count in (1, 1, 3, 31, 1, 8, 9, 16):
+                stop = done + count
+                output = model(ids[:, done:stop], given[:, :stop], use_cache=True, **{CACHE: cache})
+                assert relative_error(output.logits, expected[:, done:stop]) < 1e-5
+                cache, done = output[CACHE], stop
+
+    run_ranks(main, 3)
+
+
+def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_layer(tokens):
+    def main():
+        _, model = pair(num_key_value_heads=1)
+        output = model.generate(tokens(1, 300), **LENGTH, return_dict_in_generate=True)
+        window, full = output[CACHE].layers
+        calls, gather = [], dist.all_gather
+        dist.all_gather = lambda *args, **kwargs: calls.append(args[1].numel()) or gather(*args, **kwargs)
+        sent = spcore.explain(model).sent_bytes
+        with torch.no_grad():
+            model(output.sequences[:, -1:], **{CACHE: output[CACHE]})
+        assert calls == [2, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
+        assert spcore.explain(model).sent_bytes == sent
+        return [(layer.keys.shape[2], layer.keys.untyped_storage().nbytes() // (8 * 4)) for layer in (window, full)]
+
+    window, full = zip(*run_ranks(main, 3), strict=True)
+    assert sorted(entries for entries, _ in window) == [1, 2, 2] and max(room for _, room in window) <= 3
+    assert [entries for entries, _ in full] == [104] * 3 and max(room for _, room in full) <= 108
+
+
+def test_sampling_follows_the_first_rank_whatever_the_seeds(tokens):
+    def sample(model, seed):
+        torch.manual_seed(seed)
+        return [model.generate(tokens(2), do_sample=True, num_return_sequences=2, **LENGTH).tolist() for _ in range(2)]
+
+    expected = sample(example_model("qwen2").eval(), 0)
+    assert expected[0] != expected[1]
+    assert run_ranks(lambda: sample(pair()[1], dist.get_rank()), 2) == [expected, expected]
+
+
+def test_one_ranks_stopping_criterion_and_streamer(tokens):
+    class Streamer(list):
+        put = list.append
+
+        def end(self):
+            self.append(None)
+
+    def main():
+        stock, model = pair()
+        streamer = Streamer() if dist.get_rank() == 0 else None
+        stop = [lambda ids, scores, **_: torch.tensor([ids.shape[1] == 20 and dist.get_rank() == 1])]
+        output = model.generate(tokens(), **LENGTH, streamer=streamer, stopping_criteria=stop)
+        assert torch.equal(output, stock.generate(tokens(), **LENGTH)[:, :20])
+        assert streamer is None or torch.cat(streamer[1:-1]).tolist() == output[0, 16:].tolist()
+
+    run_ranks(main, 2)
+
+
+def test_other_modes_and_caches_give_stock_tokens(tokens):
+    def main():
+        stock, model = pair("llama")
+        for settings in (
+            lambda: {"use_cache": False},
+            lambda: {"cache_implementation": "static"},
+            lambda: {CACHE: transformers.DynamicCache()},
+            lambda: {"prompt_lookup_num_tokens": 3},
+            lambda: {"assistant_model": example_model("llama", seed=1).eval()},
+            lambda: {"num_beams": 3, "num_return_sequences": 2},
+            lambda: {"prefill_chunk_size": 10},
+        ):
+            expected = stock.generate(tokens(1, 25), **LENGTH, **settings())
+            assert torch.equal(model.generate(tokens(1, 25), **LENGTH, **settings()), expected), settings()
+
+    run_ranks(main, 2)
+
+
+def test_training_around_generation_and_generating_alone(tokens):
+    def main():
+        (stock, model), batch = pair(), {"input_ids": tokens(), "labels": tokens()}
+        expected, text = run_step(stock.train(), batch), stock.eval().generate(tokens(), **LENGTH)
+        enable_checkpointing(model)
+        for _ in range(2):
+            assert_same_step(run_step(model.train(), batch), expected)
+            assert torch.equal(model.eval().generate(tokens(), **LENGTH), text)
+            if dist.get_rank() == 1:
+                with spcore.unsplit(model):
+                    assert torch.equal(model.generate(tokens(), **LENGTH), text)
+        assert_same_step(run_step(model.train(), {**batch, "use_cache": True}), expected)
+
+    run_ranks(main, 2)
+
+
+def test_a_cache_can_be_copied_and_cropped(tokens):
+    @torch.no_grad()
+    def main():
+        stock, model = pair("llama")
+        ids = tokens(1, 30)
+        with torch.inference_mode():
+            cache = model(ids[:, :20], use_cache=True)[CACHE]
+        assert isinstance(cache, SplitCache)
+        copied = copy.deepcopy(cache)
+        copied.crop(-5)
+        for reused, start in ((copied, 15), (cache, 20)):
+            assert relative_error(model(ids[:, start:], **{CACHE: reused}).logits, stock(ids).logits[:, start:]) < 1e-5
+
+    run_ranks(main, 2)
+
+
+def test_misuse_is_refused(tokens):
+    def main():
+        stock, model = pair()
+        cache = model(tokens(), use_cache=True)[CACHE]
+        with pytest.raises(spcore.RankMismatchError, match="max_new_tokens"):
+            model.generate(tokens(), max_new_tokens=3 + dist.get_rank())
+        with pytest.raises(spcore.SpcoreError, match="one rank's share"):
+            stock(tokens(1, 1), **{CACHE: cache})
+        with pytest.raises(spcore.SpcoreError, match="1 rows and the batch 2"):
+            model(tokens(2, 1), **{CACHE: cache})
+        with pytest.raises(spcore.SpcoreError, match="rolled back"):
+            cache.crop(-3)
+        with pytest.raises(spcore.SpcoreError, match="No gradient flows"):
+            model(tokens(), labels=tokens(), **{CACHE: cache}).loss.backward()
+        assert torch.equal(model.generate(tokens(), **LENGTH), stock.generate(tokens(), **LENGTH))
+
+    run_ranks(main, 2)
