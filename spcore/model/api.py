@@ -79,7 +79,7 @@ def parallelize(
         with _failing_together(ranks):
             bridge.register()
             parallel.overrides.extend(_overrides(parallel, found))
-            guard.check_model(parallel)
+            guard.check_model(parallel, found.projectors)
     except BaseException:
         if parallel is not None:
             _undo(parallel)

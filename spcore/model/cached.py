@@ -95,8 +95,11 @@ class CachedCut(Cut):
 
     def append(self, layer: Any, name: Hashable, local: Tensor, keep_from: int = 0) -> Store:
         store = layer.stores.setdefault(name, Store(self.cache.rank, self.cache.ranks))
-        if store.stop != self.past:
-            raise SpcoreError("A layer ran on other tokens than the cache holds (LayerDrop?). Call model.eval() first.")
+        if store.stop != self.past or (self.past and store.flat.shape[1:] != local.shape[1:]):
+            raise SpcoreError(
+                "A layer's keys do not continue those in the cache: the model has changed, or it skips layers. "
+                "Call model.eval(), and start from a new cache."
+            )
         store.append(local.detach(), self.layout, self.turn.rows, keep_from)
         return store
 

@@ -114,12 +114,13 @@ def test_attention_that_bypasses_the_interface_is_refused(tokens):
 def test_a_missing_plugin_is_named_even_if_one_rank_alone_lacks_it(tokens):
     def main():
         model = example_model("llama")
+        expected = model(tokens()).logits
         if dist.get_rank():
             for plugin in list(get_registry().plugins):
                 spcore.unregister_plugin(plugin.name)
         with pytest.raises(SpcoreError, match=r"No plugin knows .*model\.layers.*Install spcore-llama"):
             spcore.parallelize(model)
-        assert torch.equal(model(tokens()).logits, example_model("llama")(tokens()).logits)
+        assert torch.equal(model(tokens()).logits, expected)
 
     run_ranks(main, 2)
 
