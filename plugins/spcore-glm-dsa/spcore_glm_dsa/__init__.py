@@ -78,4 +78,8 @@ def spcore_wrap(tower: Tower) -> "spcore.Wrap | None":
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch]:
-    return _PATCHES.patches(tower)
+    if tower.model_type not in examples:
+        return []
+    from spcore_glm_dsa.masks import mask_patches
+
+    return _PATCHES.patches(tower) + mask_patches(tower.model_type)

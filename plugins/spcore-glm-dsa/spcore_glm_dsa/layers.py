@@ -86,7 +86,7 @@ def _attention(
         raise SpcoreError("The first layer's indexer type is 'shared', but no layer precedes it. Make it 'full'.")
     assert indices is not None
 
-    matrix = matrix_of(module.kv_b_proj, latent)
+    matrix = matrix_of(module.kv_b_proj, latent[:, : module.kv_lora_rank])
     if matrix is None:
         out = _attend(shard, module, _expanded, torch.cat([q_plain, q_turned], dim=-1), latent, indices[0])
     else:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from spcore import Forward, Mask, SpcoreError, Wrap
+from spcore import Forward, Mask, Patch, SpcoreError, Wrap
 
 
 class SparseWrap(Wrap):
@@ -29,6 +30,22 @@ class SparseWrap(Wrap):
         if SparseWrap not in forward.memo:
             forward.memo[SparseWrap] = _from_counts(forward, given)
         return forward.memo[SparseWrap]
+
+
+def mask_patches(model_type: str) -> list[Patch]:
+    home = f"transformers.models.{model_type}.modeling_{model_type}"
+    counts = hasattr(import_module(home), "create_compression_mask")
+    return [Patch(f"{home}.create_compression_mask", _count_tokens)] if counts else []
+
+
+def _count_tokens(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Stock would fail on a dense mask with an IndexError."""
+    if isinstance(given := kwargs.get("attention_mask"), Tensor) and given.ndim != 2:
+        raise SpcoreError(
+            f"The attention mask has shape {list(given.shape)}, but this version of transformers takes only a 2-D mask "
+            "for sparse attention. Pass [batch, length], and mark packed documents with position_ids."
+        )
+    return original(*args, **kwargs)
 
 
 def _from_counts(forward: Forward, counts: Tensor) -> Mask:

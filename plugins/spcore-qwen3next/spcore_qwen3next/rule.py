@@ -1,0 +1,97 @@
+"""The gated delta rule: tokens are traded for heads, and each rank runs its heads over whole documents."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spcore import Layout
+
+# rule(q, k, v, g=, beta=, initial_state=, output_final_state=) -> (out, state), on [batch, length, heads, ...]
+Rule = Callable[..., tuple[Tensor, Tensor]]
+_PIECE = 512  # tokens
+_SHORTEST = 0.8  # of the longest document in a batch: a bound on the work spent on padding
+
+
+def run_rule(
+    rule: Rule, layout: Layout, documents: Sequence[int], inputs: Sequence[Tensor], kept: dict[str, Tensor] | None
+) -> Tensor:
+    """`q, k [n, Hk, Dk]`, `v [n, H, Dv]` and `g, beta [n, H]` -> `[n, H, Dv]`.
+
+    With a cache, the documents are the batch rows, and `kept` carries their state `[rows, H, Dk, Dv]` between calls.
+    """
+    q, k, v, g, beta = inputs
+    heads, group = v.shape[1], v.shape[1] // k.shape[1]
+    shares = [slice(*ends) for ends in pairwise(heads * rank // layout.size for rank in range(layout.size + 1))]
+    # A key head travels once to each rank that needs it, in one column with its value heads.
+    columns = [slice(s.start // group, -(-s.stop // group)) if s.start < s.stop else slice(0, 0) for s in shares]
+    fused = layout.tokens_to_columns(torch.cat([q, k, v.unflatten(1, (-1, group)).flatten(2)], dim=2), columns)
+    gates = layout.tokens_to_columns(torch.stack([g, beta.to(g.dtype)], dim=2), shares)
+    mine = shares[layout.rank]
+    within = slice(mine.start % group, mine.start % group + mine.stop - mine.start)
+    sizes = [q.shape[2], k.shape[2], group * v.shape[2]]
+
+    def piece(fused: Tensor, gates: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        q, k, v = fused.split(sizes, dim=3)
+        q, k = (tensor.repeat_interleave(group, dim=2)[:, :, within] for tensor in (q, k))
+        v = v.unflatten(3, (group, -1)).flatten(2, 3)[:, :, within]
+        g, strength = gates.unbind(3)
+        return rule(q, k, v, g=g, beta=strength.to(beta.dtype), initial_state=state, output_final_state=True)
+
+    state = kept["recurrent"][:, mine].contiguous() if kept and "recurrent" in kept else None
+    if mine.start == mine.stop:  # nothing to compute, but the backward pass has to reach both exchanges
+        out = fused[..., -v.shape[2] :] * gates[..., :1].to(fused.dtype)
+        state = q.new_zeros(len(documents), 0, k.shape[2], v.shape[2])
+    elif min(documents) == max(documents):
+        out, state = _scan(piece, *(tensor.unflatten(0, (len(documents), -1)) for tensor in (fused, gates)), state)
+        out = out.flatten(0, 1)
+    else:
+        out = _ragged(piece, documents, fused, gates)
+    if kept is not None:
+        assert state is not None
+        kept["recurrent"] = layout.sum(F.pad(state.detach().float(), (0, 0, 0, 0, mine.start, heads - mine.stop)))
+    return layout.columns_to_tokens(out.to(v.dtype), shares, heads)
+
+
+def _ragged(piece: Rule, documents: Sequence[int], fused: Tensor, gates: Tensor) -> Tensor:
+    """Documents of like length run as one batch, filled up with zeros."""
+    parts, outs = (fused.split(list(documents)), gates.split(list(documents))), {}
+    for batch in _batches(documents):
+        out, _ = _scan(piece, *(_filled([part[index] for index in batch]) for part in parts))
+        outs.update({index: row[: documents[index]] for index, row in zip(batch, out.unbind(), strict=True)})
+    return torch.cat([outs[index] for index in range(len(documents))])
+
+
+def _batches(documents: Sequence[int]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    for index in sorted(range(len(documents)), key=lambda index: -documents[index]):
+        if batch and documents[index] < _SHORTEST * documents[batch[0]]:
+            yield batch
+            batch = []
+        batch.append(index)
+    yield batch
+
+
+def _filled(parts: list[Tensor]) -> Tensor:
+    return torch.stack([F.pad(part, (0, 0, 0, 0, 0, len(parts[0]) - len(part))) for part in parts])
+
+
+def _scan(piece: Rule, fused: Tensor, gates: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """transformers' own rule takes time quadratic in the length to differentiate, so it gets short pieces."""
+    length = fused.shape[1] if fused.device.type != "cpu" and _has_fused_rule() else _PIECE
+    outs = []
+    for part in zip(fused.split(length, dim=1), gates.split(length, dim=1), strict=True):
+        out, state = piece(*part, state)
+        outs.append(out)
+    return torch.cat(outs, dim=1) if len(outs) > 1 else outs[0], state
+
+
+@functools.cache
+def _has_fused_rule() -> bool:
+    return importlib.util.find_spec("fla") is not None

@@ -1,0 +1,83 @@
+import math
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from spcore import AttentionConfig, SpcoreError
+from spcore.attention import sparse
+from spcore.attention.backends import select_kernel
+from spcore.attention.sparse import attend_sparse, sparse_config, sparse_kernel
+from spcore.testing import check_kernel
+
+
+def attend(q, k, v, indices):
+    return attend_sparse(sparse_kernel, sparse_config(q, k, v, indices, 0.3), q, k, v, indices)
+
+
+def dense(q, k, v, indices):
+    k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    chosen = (indices[:, :, None] == torch.arange(len(k))).any(1)[:, None]
+    scores = torch.einsum("qhd,khd->qhk", q, k) * 0.3
+    weights = scores.masked_fill(~chosen, -1e30).softmax(-1) * chosen
+    return torch.einsum("qhk,khd->qhd", weights, v), scores.masked_fill(~chosen, -math.inf).logsumexp(-1)
+
+
+def draw_indices(queries, keys, top_k):
+    return torch.rand(queries, keys + 3).argsort()[:, :top_k].sub(3).clamp_min(-1).int()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"kv_heads": 1, "dtype": torch.bfloat16}, {"softcap": 2.0, "bias": True, "masking": "asymmetric"}],
+    ids=["grouped", "bfloat16", "every need"],
+)
+def test_the_kernel_keeps_the_contract(options, monkeypatch):
+    monkeypatch.setattr(sparse, "_HOST_ELEMENTS", 4000)
+    config = AttentionConfig(4, 16, **{"kv_heads": 2, "value_size": 8, "top_k": 6, **options})
+    assert select_kernel(config, torch.device("cpu"), "portable") is sparse_kernel
+    assert check_kernel(sparse_kernel, config) == [config]
+
+
+@pytest.mark.parametrize("values", ["separate", "front of the keys", "back of the keys"])
+def test_outputs_and_gradients_are_those_of_dense_attention(values, monkeypatch):
+    monkeypatch.setattr(sparse, "_HOST_ELEMENTS", 500)
+    torch.manual_seed(0)
+    q, k, own = (
+        torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(19, 6, 8)] + [(23, 2, 8)] * 2
+    )
+    v = {"separate": own, "front of the keys": k[..., :5], "back of the keys": k[..., 3:]}[values]
+    indices = draw_indices(19, 23, 7)
+    indices[4] = -1
+    results = []
+    for function in (attend, dense):
+        out, lse = function(q, k, v, indices)
+        results.append((out, lse, *torch.autograd.grad(out.sin().sum(), (q, k, own), materialize_grads=True)))
+    torch.testing.assert_close(*results)
+
+
+def test_without_keys_the_gradient_still_reaches_them():
+    q, k = torch.randn(3, 2, 4, requires_grad=True), torch.randn(0, 1, 4, requires_grad=True)
+    out, lse = attend(q, k, k, torch.full((3, 2), -1))
+    out.sum().backward()
+    assert not out.any() and lse.isneginf().all()
+    assert not q.grad.any() and k.grad.shape == k.shape
+
+
+def test_work_is_linear_in_the_length_and_no_gathered_key_is_kept():
+    def run(length):
+        q, k = torch.randn(length, 2, 8, requires_grad=True), torch.randn(length, 1, 8, requires_grad=True)
+        kept = []
+        keeping = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()) or t, lambda t: t)
+        with FlopCounterMode(display=False) as counter, keeping:
+            attend(q, k, k, draw_indices(length, length, 16))[0].sum().backward()
+        assert max(kept) <= length * 16
+        return counter.get_total_flops()
+
+    assert run(400) == 4 * run(100) > 0
+
+
+@pytest.mark.parametrize("indices", [torch.zeros(3, 2), torch.zeros(4, 2, dtype=int), torch.zeros(3, dtype=int)])
+def test_bad_indices_are_refused(indices):
+    with pytest.raises(SpcoreError, match=r"int32 or int64 \[n, top_k\]"):
+        attend(torch.randn(3, 2, 4), torch.randn(5, 1, 4), torch.randn(5, 1, 4), indices)
