@@ -131,10 +131,11 @@ def _check_tiles(kernel: Kernel, config: AttentionConfig, device: torch.device, 
     for call, (heads, kv_heads) in enumerate([(config.heads, config.kv_heads), (config.heads // config.kv_heads, 1)]):
         random = torch.Generator().manual_seed(call)
         shapes = [(queries, heads, config.head_size), (keys, kv_heads, config.head_size)]
-        shapes += [(keys, kv_heads, config.value_size), (queries, heads, config.value_size), (queries, heads)]
-        *inputs, elsewhere = (torch.randn(shape, generator=random, device="cpu").to(config.dtype) for shape in shapes)
+        shapes += [(keys, kv_heads, config.value_size), (queries, heads, config.value_size)]
+        inputs = [torch.randn(shape, generator=random, device="cpu").to(config.dtype) for shape in shapes]
+        elsewhere = torch.randn(queries, heads, generator=random, dtype=torch.float64, device="cpu") + 2
         fields = _variant(config, tiles, keys, call, torch.device("cpu"))
-        expected = _oracle(*(tensor.double() for tensor in (*inputs, elsewhere)), work_for(config, **fields))
+        expected = _oracle(inputs, elsewhere, work_for(config, **fields))
         work = work_for(config, **_variant(config, tiles, keys, call, device), cache=cache)
         given = [_strided(tensor.to(device)) if call else tensor.to(device, copy=True) for tensor in inputs]
         _check_call(kernel, given, work, expected)
@@ -200,8 +201,9 @@ def _strided(tensor: Tensor) -> Tensor:
     return buffer[:, 1:-2].unflatten(1, tensor.shape[1:]).copy_(tensor)
 
 
-def _oracle(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, elsewhere: Tensor, work: Work) -> dict[str, Tensor]:
+def _oracle(inputs: list[Tensor], elsewhere: Tensor, work: Work) -> dict[str, Tensor]:
     """`elsewhere [queries, H]` is the log-sum-exp of keys on other ranks, which only the merged results count."""
+    q, k, v, grad = (tensor.double() for tensor in inputs)
     head, query, key = torch.meshgrid(
         *(torch.arange(size, device="cpu") for size in (q.shape[1], len(q), len(k))), indexing="ij"
     )
@@ -221,9 +223,10 @@ def _oracle(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, elsewhere: Tensor, wo
         if work.bias is not None:
             scores = scores + work.bias(head, query, key)
         scores = scores.masked_fill(~visible, -math.inf)
-        wider = torch.cat([scores, elsewhere.T[..., None] + 2], -1)
+        wider = torch.cat([scores, elsewhere.T[..., None]], -1)
         weights = wider.softmax(-1)
-        merged = torch.einsum("hqk,khd->qhd", weights[..., :-1], all_v) + weights[..., -1].T[..., None] * grad.flip(-1)
+        other_keys = weights[..., -1].T[..., None] * grad.flip(-1)  # any values will do for their output
+        merged = torch.einsum("hqk,khd->qhd", weights[..., :-1], all_v) + other_keys
         dq, dk, dv = torch.autograd.grad(merged, leaves, grad)
     return {
         "output": torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(0.0), all_v),

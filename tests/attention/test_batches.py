@@ -41,9 +41,9 @@ def test_random_tiles_are_covered_once():
 
 @pytest.mark.parametrize(("causal", "window"), [(True, None), (False, None), (True, 8)])
 def test_packed_documents_are_one_call_without_a_copy(causal, window):
-    (batch,) = TileBatch.pack(Mask.sequences([30, 2, 4, 8, 9, 47], causal=causal, window=window).tiles, CPU)
+    (batch,) = TileBatch.pack(Mask.sequences([30, 2, 4, 8, 10, 46], causal=causal, window=window).tiles, CPU)
     assert batch.queries == batch.keys == slice(0, 100)
-    assert batch.q_offsets == batch.k_offsets == (0, 30, 32, 36, 44, 53, 100)
+    assert batch.q_offsets == batch.k_offsets == (0, 30, 32, 36, 44, 54, 100)
 
 
 def test_shared_keys_are_not_copied_without_bound():

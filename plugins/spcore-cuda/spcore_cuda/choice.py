@@ -27,7 +27,7 @@ _RAGGED_TRIAL = (
     Tile(103, 150, 230, 242, 3, None),
     Tile(160, 200, 0, 40, 5, 7),
 )
-_TRIALS = {
+_TRIALS: dict[type, list[tuple[Tile, ...]]] = {
     CudnnKernel: [_DENSE_TRIAL],
     FlashKernel: [_RAGGED_TRIAL, (Tile(0, 1, 0, 600),), (Tile(0, 1, 0, 9), Tile(1, 2, 9, 30))],
     EfficientKernel: [_RAGGED_TRIAL],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,15 +59,11 @@ def _inputs(*tensors: Tensor) -> list[Tensor]:
     return [heads_first(tensor, padded_size(tensor.shape[-1])) for tensor in tensors]
 
 
-@dataclass(frozen=True)
 class WithCudnn:
     """cuDNN on the pieces of fixed sizes, and `rest` on all that they leave."""
 
-    rest: Kernel
-
-    @property
-    def name(self) -> str:
-        return f"cudnn+{self.rest.name}"
+    def __init__(self, rest: Kernel) -> None:
+        self.rest, self.name = rest, f"cudnn+{rest.name}"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[Any]:
         for kernel, share in self._shares(q.shape[1], work):

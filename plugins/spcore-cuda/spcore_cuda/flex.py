@@ -94,7 +94,8 @@ def _attend(inputs: Sequence[Tensor], mask: BlockMask, work: Work) -> tuple[Tens
             score = score + bias(head, query, key).float()
         return score if allow is None else torch.where(allow(head, query, key), score, -float("inf"))
 
-    with torch._dynamo.config.patch(recompile_limit=_VARIANTS):
+    # The scale and the cap are constants of the generated kernel; a second value must not make them symbolic.
+    with torch._dynamo.config.patch(recompile_limit=_VARIANTS, specialize_float=True):
         return compiled()(*inputs, score_mod, mask, work.scale)
 
 

@@ -11,6 +11,7 @@ import spcore_cuda
 import torch
 from spcore_cuda import choice, cudnn, flex, ragged
 from torch.library import _scoped_library
+from torch.nn.attention import flex_attention
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -276,6 +277,16 @@ def doubles(monkeypatch):
             library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
         yield ops
     choice._passes.cache_clear()
+
+
+@pytest.fixture
+def traced_flex(doubles, monkeypatch):
+    """torch's own FlexAttention, traced as on a GPU but run by its reference implementation."""
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
+    traced = torch.compile(flex.call_flex, fullgraph=True, backend="aot_eager")
+    monkeypatch.setattr(flex, "compiled", lambda: traced)
+    yield
+    torch.compiler.reset()
 
 
 @pytest.fixture(params=["doubles", "gpu"])

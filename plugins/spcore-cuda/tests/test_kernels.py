@@ -9,7 +9,6 @@ import pytest
 import spcore_cuda
 import torch
 from spcore_cuda import choice, cudnn, flex, ragged
-from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spcore
@@ -135,11 +134,7 @@ def test_a_mask_that_does_not_compile_goes_to_the_portable_kernel(doubles, monke
 
 
 @pytest.mark.slow
-def test_torchs_own_flex_traces_and_agrees(monkeypatch):
-    """The real op, traced as on a GPU but run by its reference implementation, with lengths that change."""
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *tensors: None)
-    traced = torch.compile(flex.call_flex, fullgraph=True, backend="aot_eager")
-    monkeypatch.setattr(flex, "compiled", lambda: traced)
+def test_torchs_own_flex_traces_and_agrees_as_lengths_change(traced_flex):
     for tiles in (choice._RAGGED_TRIAL, Mask.sequences([130, 45], causal=True).tiles):
         assert check_kernel(flex.FlexKernel(), CAPPED, tiles=tiles) == [CAPPED]
 

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from spcore_cuda import choice, flex
 
 import spcore
 from spcore.testing import assert_same_step, check_family, example_batch, example_model, run_ranks, run_step
@@ -44,3 +45,20 @@ def test_a_model_matches_stock(device, check, model_type, request, monkeypatch):
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
 def test_padding_packing_and_checkpointing(doubles, model_type):
     check_family(model_type, ranks=3, backend="cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["alibi", "holes", "dense"])
+def test_the_masks_and_biases_of_models_trace(traced_flex, monkeypatch, variant):
+    monkeypatch.setattr(choice, "choose_kernel", lambda config, device: flex.FlexKernel(may_fall_back=False))
+    stock = example_model("mpt" if variant == "alibi" else "llama")
+    model = spcore.parallelize(copy.deepcopy(stock), backend="cuda")
+    for length in (40, 27):
+        batch = example_batch(stock, length)
+        if variant == "holes":
+            batch["attention_mask"] = (torch.arange(length) % 5 != 3).expand(2, -1).long()
+            batch["labels"][:, 4::5] = -100
+        if variant == "dense":
+            hidden = (torch.rand(2, 1, length, length) < 0.3) & ~torch.eye(length, dtype=torch.bool)
+            batch["attention_mask"] = torch.randn(hidden.shape).masked_fill(hidden, torch.finfo(torch.float32).min)
+        assert_same_step(run_step(model, batch), run_step(stock, batch))

@@ -17,7 +17,7 @@ log = logging.getLogger("spcore.npu")
 
 UNPAD_SWITCH = "SPCORE_NPU_UNPAD"
 _MAX_HEADS, _MAX_HEAD_SIZE = 256, 768
-_TRIALS = {
+_TRIALS: dict[type, list[tuple[Tile, ...]]] = {
     # Each mask mode, dense and ragged, with lengths that show the diagonal's alignment and the statistics' layout.
     FusionKernel: [
         (

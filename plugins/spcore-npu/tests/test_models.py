@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import spcore
 from spcore.testing import assert_same_step, check_family, example_batch, example_model, run_ranks, run_step
@@ -73,7 +74,8 @@ def test_a_declined_layer_runs_on_the_portable_kernel(double):
 def test_the_vision_tower_uses_the_fused_ops(double, monkeypatch, model_type):
     monkeypatch.setenv("SPCORE_NPU_UNPAD", "1")
     stock = example_model(model_type).bfloat16()
-    batch, depth = on("cpu", example_batch(stock), torch.bfloat16), stock.config.vision_config.depth
+    batch = on("cpu", example_batch(stock), torch.bfloat16)
+    vision = stock.config.vision_config.depth * sum(name.startswith("pixel_values") for name in batch)  # images, videos
     model = spcore.parallelize(copy.deepcopy(stock))
     model(**batch)  # the trials
 
@@ -84,8 +86,8 @@ def test_the_vision_tower_uses_the_fused_ops(double, monkeypatch, model_type):
         return [ops.count(op) for op in ("rotary", "unpad", "fusion", "fusion_grad")]
 
     text = stock.config.get_text_config().num_hidden_layers
-    assert count(model, backward=True) == [2 * depth, 0, depth + text, depth + text]
-    assert count(model, backward=False) == [2 * depth, depth, text, 0]
+    assert count(model, backward=True) == [2 * vision, 0, vision + text, vision + text]
+    assert count(model, backward=False) == [2 * vision, vision, text, 0]
     assert count(stock, backward=True) == count(spcore.restore(model), backward=True) == [0, 0, 0, 0]
 
 
@@ -112,3 +114,23 @@ def test_the_rules_catch_what_gloo_forgives(hccl_rules):
                 torch.distributed.all_reduce(tensor)
 
     run_ranks(main, 1)
+
+
+def test_lengths_reach_the_host_once_a_forward_not_once_a_layer(double):
+    class Reads(TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            # The real lengths are several. Each layer is also handed one length, which never was on the device.
+            self.count += function.__name__ in ("tolist", "cpu", "numpy") and args[0].numel() > 1
+            return function(*args, **(kwargs or {}))
+
+    def reads(depth):
+        model = spcore.parallelize(example_model("qwen2_5_vl", vision_config={"depth": depth}))
+        batch = example_batch(model)
+        model(**batch)  # the trials
+        with Reads() as mode:
+            model(**batch)
+        return mode.count
+
+    assert 0 < reads(3) == reads(6)
