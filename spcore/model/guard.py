@@ -1,19 +1,109 @@
-"""Proves that a tower's layers are token-local outside their attention modules."""
+"""Proves that the code which runs on a shard is token-local outside attention, once for each kind of module.
+
+The proof needs no collective, and uses none of the batch's values, so all ranks reach the same verdict.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from spcore.errors import UnsupportedModelError
+from spcore.family import Projector
+from spcore.log import get_logger
+from spcore.model.detect import mixers
+from spcore.model.locality import hooks, sandbox
+from spcore.model.locality.inputs import Inputs
+from spcore.model.locality.kinds import kind_of
+from spcore.model.locality.probe import Inconclusive, Probe, is_plain
+from spcore.model.locality.rehearsal import guess_hidden, rehearse
+from spcore.model.overrides import locate, unwrapped
 
 if TYPE_CHECKING:
     from spcore.model.shard import Shard
-    from spcore.model.state import Parallel
+    from spcore.model.state import Parallel, SplitTower
+
+log = get_logger(__name__)
 
 
-def check_model(parallel: Parallel) -> None:
-    """Called by `parallelize`, on every rank, once the model is wired."""
+def check_model(parallel: Parallel, projectors: Iterable[Projector] = ()) -> None:
+    """For `parallelize`: prove what can be proved without a batch. The first call sees to the rest."""
+    if any(map(sandbox.is_absent, parallel.root.parameters())):
+        return
+    has_text = any(tower.spec.kind == "text" for tower in parallel.towers)
+    for tower in parallel.towers:
+        if tower.spec.fallback and tower.spec.kind != "text" and has_text:
+            continue  # a batch of text never reaches it
+        with _or_later(tower.label):
+            rehearse(parallel, tower, partial(_visit, parallel, tower))
+        for owner, name in (locate(tower.spec.module, path) for path in tower.spec.tokenwise):
+            found = owner._modules[name]
+            for module in found if isinstance(found, nn.ModuleList) else [found]:
+                with _or_later(name):
+                    _rehearse_tokenwise(Probe(parallel, module), tower.spec.merge)
+    for projector in (projector for projector in projectors if projector.tokenwise):
+        module = unwrapped(getattr(*locate(projector.module, projector.path)))
+        with _or_later(projector.name):
+            _rehearse_tokenwise(Probe(parallel, module, forward=module.forward), 1)
 
 
-def check_layer(shard: Shard, layer: nn.Module, arguments: dict[str, Any], positional: int) -> None:
-    """Called before each layer runs, with its split arguments."""
+def layer(shard: Shard, module: nn.Module, arguments: dict[str, Any], positional: int) -> AbstractContextManager[None]:
+    """Around each split call of a layer, with its split arguments."""
+    return _guarded(_layer_probe(shard.cut.parallel, shard.cut.tower, module), Inputs(arguments, positional))
+
+
+def tokenwise(
+    parallel: Parallel, module: nn.Module, local: Tensor, merge: int = 1, forward: Callable[..., Any] | None = None
+) -> AbstractContextManager[None]:
+    """Around each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
+    return _guarded(Probe(parallel, module, forward=forward), Inputs({"input": local}, merge=merge))
+
+
+@contextmanager
+def _guarded(probe: Probe, inputs: Inputs) -> Iterator[None]:
+    found = list(hooks.user_hooks(probe.module))
+    known = hooks.hooks_to_probe(probe.module) if found else frozenset()
+    _prove_once(probe, inputs, known)
+    with hooks.watched([(table, key) for table, key in found if key not in known]) as active:
+        yield
+    if active:
+        _prove_once(probe, inputs, known | active)
+
+
+@torch.compiler.disable
+def _prove_once(probe: Probe, inputs: Inputs, keys: frozenset[int]) -> None:
+    if not is_plain(probe.module, keys):
+        kind = kind_of(probe.module), inputs.form, keys
+        if kind not in probe.parallel.proved:
+            probe.prove(inputs, keys)
+            probe.parallel.proved.add(kind)
+
+
+def _layer_probe(parallel: Parallel, tower: SplitTower, module: nn.Module) -> Probe:
+    return Probe(parallel, module, [mixer for _, mixer in mixers(tower.spec, module)], vouched=not tower.spec.fallback)
+
+
+def _visit(parallel: Parallel, tower: SplitTower, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
+    probe, keys = _layer_probe(parallel, tower, module), hooks.hooks_to_probe(module)
+    _prove_once(probe, inputs, keys)
+    return partial(probe.output, inputs, keys)
+
+
+def _rehearse_tokenwise(probe: Probe, merge: int) -> None:
+    _prove_once(probe, Inputs({"input": guess_hidden(probe.module)}, merge=merge), hooks.hooks_to_probe(probe.module))
+
+
+@contextmanager
+def _or_later(name: str) -> Iterator[None]:
+    """Made-up arguments may not suit a model. Only a fault that the probe has really seen counts here."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UnsupportedModelError) and not isinstance(error, Inconclusive):
+            raise
+        log.debug("proof_deferred", module=name, reason=f"{type(error).__name__}: {error}")

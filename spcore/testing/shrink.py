@@ -41,6 +41,7 @@ _LAYER_NUMBERS = r".*(_layers|_indexes|_idxs|_layer_ids|layers_indices)"
 _LEADING_LAYERS = r"first_k_dense_replace|(num|n)_dense_layers|max_window_layers|moe_layer_start_index"
 _TRAILING_LAYERS = r".*kv_shared_layers"
 _RANDOM = r".*(drop(out)?|drop_path|jitter|noise)(_(prob|p|rate|ratio|noise|eps))?|dropout_.*|.*jitter.*"
+_BACKBONE_STAGES = ("stage_names", "out_features", "out_indices")  # derived again from the new depth
 _TOKEN_IDS = r".*token_(ids?|index)"
 
 
@@ -55,7 +56,7 @@ def shrink_config(config: Any) -> Any:
 
 def _shrink(config: Any, token_ids: dict[int, int]) -> dict[str, Any]:
     real = config.to_dict()
-    for name in ("transformers_version", "quantization_config", "dtype"):
+    for name in ("transformers_version", "quantization_config", "dtype", *_BACKBONE_STAGES):
         real.pop(name, None)
     tiny = {name: _shrink_field(name, value, token_ids) for name, value in real.items()}
     for name, value in vars(config).items():

@@ -1,0 +1,126 @@
+"""Tells the forward hooks that change a module's tensors from those that only look at them.
+
+Only the first sort takes part in a probe. Which sort a hook is shows in a real call, so it is watched there.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+TABLES = ("_forward_pre_hooks", "_forward_hooks")
+# Weight sharding, checkpointing and output capture: they mix no tokens, and a probe must not set them off.
+_MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
+_STORES = frozenset(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"))
+_OUTLETS = frozenset(("print", "open", "save", "setattr", "breakpoint", "distributed"))
+
+Hook = tuple[dict[int, Any], int]  # a module's table of hooks, and a key that is unique in the process
+
+
+def user_hooks(module: nn.Module) -> Iterator[Hook]:
+    for inner in module.modules():
+        for table in (vars(inner).get(name) for name in TABLES):
+            if table:
+                yield from ((table, key) for key, hook in table.items() if not _is_machinery(hook))
+
+
+def hooks_to_probe(module: nn.Module) -> frozenset[int]:
+    """Those that need no watching, as they keep no record, and those in compiled code, which cannot be watched."""
+    keys = {key for table, key in user_hooks(module) if _keeps_no_record(table[key])}
+    for inner in module.modules():
+        compiled = inner if vars(inner).get("_compiled_call_impl") else inner._modules.get("_orig_mod")
+        if compiled is not None:
+            keys.update(key for _, key in user_hooks(compiled))
+    return frozenset(keys)
+
+
+@contextmanager
+def watched(hooks: list[Hook]) -> Iterator[set[int]]:
+    """Yields the keys of the hooks that change something inside the block."""
+    active: set[int] = set()
+    watchers = [partial(_watch, table[key], partial(active.add, key)) for table, key in hooks]
+    for (table, key), watcher in zip(hooks, watchers, strict=True):
+        table[key] = watcher
+    try:
+        yield active
+    finally:
+        for (table, key), watcher in zip(hooks, watchers, strict=True):
+            if table.get(key) is watcher:  # a hook may remove itself
+                table[key] = watcher.args[0]
+
+
+@torch.compiler.disable
+def _watch(hook: Callable[..., Any], report: Callable[[], None], module: nn.Module, /, *args: Any) -> Any:
+    given = _tensors(args)
+    with _Writes(given, report):
+        result = hook(module, *args)
+    returned = _tensors(result)
+    if not _same(given, _tensors(args)) or (returned and not _same(given[-len(returned) :], returned)):
+        report()
+    return result
+
+
+class _Writes(TorchDispatchMode):
+    """Version counters would miss writes through `.data`, and inference tensors have none."""
+
+    def __init__(self, tensors: list[Tensor], report: Callable[[], None]) -> None:
+        super().__init__()
+        self.tensors, self.report = tensors, report
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function._schema.is_mutable:
+            written = _tensors(kwargs.get("out", args[:1]))
+            if any(torch._C._is_alias_of(target, tensor) for target in written for tensor in self.tensors):
+                self.report()
+        return function(*args, **kwargs)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return list(map(id, first)) == list(map(id, second))
+
+
+def _is_machinery(hook: Any) -> bool:
+    while isinstance(hook, partial):
+        hook = hook.func
+    return (getattr(hook, "__module__", None) or "").startswith(_MACHINERY)
+
+
+def _keeps_no_record(value: Any, depth: int = 3) -> bool:
+    """Whether a function reaches nothing but its arguments, constants, torch and other such functions."""
+    if isinstance(value, ModuleType):
+        return value.__name__.split(".")[0] in ("torch", "math")
+    if not isinstance(value, FunctionType):
+        return value is None or isinstance(value, int | float | str)
+    if not depth or _may_store(value.__code__):
+        return False
+    try:
+        variables = inspect.getclosurevars(value)
+    except ValueError:  # a variable that is not assigned yet
+        return False
+    defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+    reached = (*variables.nonlocals.values(), *variables.globals.values(), *defaults)
+    return all(_keeps_no_record(item, depth - 1) for item in reached)
+
+
+@lru_cache(maxsize=256)
+def _may_store(code: CodeType) -> bool:
+    return (
+        not _OUTLETS.isdisjoint(code.co_names)
+        or any(isinstance(constant, CodeType) for constant in code.co_consts)
+        or any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
+    )

@@ -1,0 +1,77 @@
+"""When two modules are alike enough for one proof to do for both."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from functools import lru_cache, partial
+from typing import Any
+
+from torch import nn
+
+from spcore.model.overrides import Override
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", "_is_hf_initialized"}
+_LIBRARIES = ("torch.", "transformers.")
+
+
+def kind_of(module: nn.Module) -> Hashable:
+    """The classes, code and settings of the module and all inside it. Weights do not count."""
+    return tuple(map(_describe, module.modules()))
+
+
+def overrides_of(module: nn.Module) -> list[Override]:
+    return list(vars(module).get("_spcore_overrides", {}).values())
+
+
+def _describe(module: nn.Module) -> Hashable:
+    cls = type(module)
+    settings = []
+    for name, value in vars(module).items():
+        if name in _BOOKKEEPING:
+            continue
+        if isinstance(value, int | float):
+            settings.append((name, _number(cls, name, value)))
+        elif isinstance(value, str):
+            settings.append((name, value))
+        elif callable(value) and not name.endswith(("_checkpointing_func", "checkpoint_fn")):
+            settings.append((name, _code(module, value)))
+    return cls, cls.forward, *settings
+
+
+@lru_cache(maxsize=8192)
+def _number(cls: type, name: str, value: float) -> Hashable:
+    """A library's layers differ in their number and in rates that grow with depth, and do the same all the same."""
+    if not cls.__module__.startswith(_LIBRARIES):
+        return value if isinstance(value, int) else bool(value)
+    return None if name.endswith(("layer_idx", "layer_id", "layer_number")) else bool(value)
+
+
+def _code(module: nn.Module, function: Any) -> Hashable:
+    """What a callable attribute runs, less spcore's own overrides and the module that it is bound to."""
+    if function is module or isinstance(function, int | float | str):
+        return None if function is module else function
+    if isinstance(function, partial):
+        parts = (function.func, *function.args, *function.keywords, *function.keywords.values())
+        return tuple(_code(module, part) for part in parts)
+    if getattr(function, "__self__", None) is module:
+        function = function.__func__
+    for override in overrides_of(module):
+        if function is override.function:
+            return override.previous and _code(module, override.previous)
+    return _Identity(function)
+
+
+class _Identity:
+    """Holds the object, so that its id is not used again."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.target is self.target
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Identity:
+        return self
