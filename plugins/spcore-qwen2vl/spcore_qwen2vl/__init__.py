@@ -29,8 +29,8 @@ _FAMILY = spcore.Family(
 
 def vision_claims(module: Any) -> list[Tower | Projector]:
     """For `spcore_detect`: the claims on a vision tower built like Qwen's, and on its merger."""
-    mergers = tuple(name for name in ("merger", "deepstack_merger_list") if hasattr(module, name))
-    tower = replace(_VISION, module=module, tokenwise=mergers, merge=module.spatial_merge_size**2)
+    tokenwise = tuple(name for name in ("patch_embed", "merger", "deepstack_merger_list") if hasattr(module, name))
+    tower = replace(_VISION, module=module, tokenwise=tokenwise, merge=module.spatial_merge_size**2)
     return [tower, Projector(module=module, path="merger")]
 
 

@@ -59,7 +59,8 @@ def encode_checked(
     """Refuse grids that do not describe the patches. The layout, and the cuts between merge groups, rely on them."""
     grids = [] if grid_thw is None else grid_thw.tolist()
     embed, merge = tower.patch_embed, tower.spatial_merge_size
-    patches = hidden_states.numel() // (embed.in_channels * embed.temporal_patch_size * embed.patch_size**2)
+    values = embed.in_channels * embed.temporal_patch_size * embed.patch_size**2
+    patches = hidden_states.numel() // values
     described = sum(frames * height * width for frames, height, width in grids)
     if described != patches:
         raise spcore.SpcoreError(
@@ -72,7 +73,8 @@ def encode_checked(
                 f"A grid of {height} x {width} patches cannot be merged {merge} x {merge}. "
                 "Resize the image with the model's own processor."
             )
-    return original(tower, hidden_states, grid_thw, **kwargs)
+    # The stock embedding takes any shape, but it is shared out by rows.
+    return original(tower, hidden_states.reshape(patches, values), grid_thw, **kwargs)
 
 
 def add_deepstack(

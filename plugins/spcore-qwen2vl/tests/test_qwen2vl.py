@@ -110,6 +110,23 @@ def test_mergers_run_on_whole_groups_of_the_shard(merge):
     assert sorted(run_ranks(rank, 3)) == [[3] * 3, [3] * 3, [4] * 3]
 
 
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_each_patch_is_embedded_once(model_type):
+    stock, batch = tower_of(model_type), patches((1, 4, 6), (2, 2, 2))
+    batch["hidden_states"].requires_grad_()
+    expected = run_step(stock, batch)
+    pixel_gradient, batch["hidden_states"].grad = batch["hidden_states"].grad, None
+
+    def rank():
+        model, rows = spcore.parallelize(stock), []
+        model.patch_embed.register_forward_hook(lambda module, args, output: rows.append(len(output)))
+        assert_same_step(run_step(model, batch), expected)
+        assert (batch["hidden_states"].grad - pixel_gradient).norm() < 1e-4 * pixel_gradient.norm()
+        return rows
+
+    assert run_ranks(rank, 2) == [[16], [16]]
+
+
 def test_deepstack_stays_on_the_shard():
     stock = example_model("qwen3_vl")
     batch = example_batch(stock)
