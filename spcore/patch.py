@@ -17,7 +17,8 @@ class Patch:
         `{model_type}` stands for the tower's folder in `transformers.models`, and a class name may hold `*`.
     replacement: a callable, or `"module:name"` to import it late. It is called as
         `replacement(original, *args, **kwargs)`, where a method's `args` start with the module. The parameters it
-        names must be the target's, which is how a changed signature is noticed.
+        names must be the target's, which is how a changed signature is noticed. If a subclass or another library has
+        changed a module's method, a replacement that does not call `original` is refused.
     device: for backends: apply only when the first tensor argument is on this type of device.
     """
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from spcore.errors import UnsupportedModelError
 from spcore.model.overrides import Override
 from spcore.model.scope import scope
 from spcore.model.targets import Target
@@ -24,6 +25,7 @@ _installed: dict[tuple[str, str], list[Any]] = {}  # (module, function) -> [the 
 class _Replacement:
     function: Callable[..., Any]
     device: str | None
+    refusal: str = ""  # raised unless the replacement calls the original
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Replacement:
         return self
@@ -39,7 +41,17 @@ class _Replacement:
         """As a method's override."""
         if scope.parallel is None:
             return original(*args, **kwargs)
-        return self.run(lambda _, *a, **k: original(*a, **k), module, *args, **kwargs)
+        refusal = self.refusal
+
+        def unbound(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal refusal
+            refusal = ""
+            return original(*args, **kwargs)
+
+        result = self.run(unbound, module, *args, **kwargs)
+        if refusal:
+            raise UnsupportedModelError(refusal)
+        return result
 
 
 class Patches:
@@ -55,9 +67,19 @@ class Patches:
                 replacements.append(_Replacement(target.replacement, target.device))
 
     def override_methods(self) -> Iterator[Override]:
-        for target in self.targets:
-            for module in target.instances:
-                yield Override(module, target.name, _Replacement(target.replacement, target.device))
+        # Looked at before the first override, which would itself count as a change.
+        found = [
+            (target, module, _is_changed(module, target)) for target in self.targets for module in target.instances
+        ]
+        for target, module, changed in found:
+            if changed and target.is_backend:
+                continue  # only a faster way to compute the stock method
+            refusal = (
+                f"{type(module).__name__}.{target.name} is not the stock {target.path}, and the patch from "
+                f"{target.plugin} would drop the difference. Undo the change, or write a plugin for this class."
+            )
+            replacement = _Replacement(target.replacement, target.device, refusal if changed else "")
+            yield Override(module, target.name, replacement)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -76,6 +98,11 @@ class Patches:
                     _installed[key][1] -= 1
                     if not _installed[key][1]:
                         setattr(sys.modules[key[0]], key[1], _installed.pop(key)[0])
+
+
+def _is_changed(module: nn.Module, target: Target) -> bool:
+    """Whether a subclass, or another library, has put a method of its own in the target's place."""
+    return getattr(getattr(module, target.name), "__func__", None) is not getattr(target.owner, target.name)
 
 
 @functools.cache

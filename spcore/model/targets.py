@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from types import ModuleType
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from torch import nn
 from spcore.errors import PluginError
 from spcore.family import Tower
 from spcore.patch import Patch
-from spcore.registry import Plugin, get_registry
+from spcore.registry import ALLOW_LIST, Plugin, get_registry
 
 
 @dataclass(frozen=True)
@@ -33,71 +33,98 @@ class Target:
     replacement: Callable[..., Any] = field(repr=False)
     instances: tuple[nn.Module, ...] = field(repr=False)
 
+    @property
+    def places(self) -> tuple[nn.Module | type | str, ...]:
+        return self.instances or (self.owner,)
+
 
 def resolve_patches(root: nn.Module, towers: Iterable[Tower]) -> list[Target]:
     """In the order of nesting: backends' patches, which are innermost, first."""
-    found: dict[tuple[Any, ...], Target] = {}
+    winners: dict[tuple[Any, ...], Target] = {}
     for tower in towers:
         for plugin, patches in get_registry().answers("spcore_patch", tower=tower):
-            targets = [target for patch in patches for target in _resolve(patch, plugin, tower, root)]
+            listed = patches if isinstance(patches, Iterable) and not isinstance(patches, str) else [patches]
+            targets = [target for patch in listed for target in _resolve(patch, plugin, tower, root)]
             # Within a plugin's answer, a later patch wins, and a model's own wins over a template's.
-            for target in sorted(targets, key=lambda target: not target.template):
-                found[target.path, target.plugin, target.device, tuple(map(id, target.instances))] = target
-    owners: dict[tuple[Any, ...], str] = {}
-    for target in found.values():
-        for place in map(id, target.instances) if target.instances else (target.owner,):
-            key = (place, target.name, target.device if target.is_backend else "family")
-            if owners.setdefault(key, target.plugin) != target.plugin:
-                raise PluginError(
-                    f"Both {owners[key]} and {target.plugin} patch {target.path}. "
-                    "Uninstall one of them, or leave it out of SPCORE_PLUGINS."
-                )
-    return sorted(found.values(), key=lambda target: not target.is_backend)
+            answer = {
+                (place, target.name, target.is_backend, target.device): target
+                for target in sorted(targets, key=lambda target: not target.template)
+                for place in target.places
+            }
+            for key, target in answer.items():
+                _refuse_conflict(winners.setdefault(key, target), target)
+    won: dict[int, tuple[Target, list[Any]]] = {}
+    for (place, *_), target in winners.items():
+        won.setdefault(id(target), (target, []))[1].append(place)
+    kept = [replace(target, instances=tuple(places)) if target.instances else target for target, places in won.values()]
+    return sorted(kept, key=lambda target: not target.is_backend)
+
+
+def _refuse_conflict(first: Target, second: Target) -> None:
+    if first.plugin != second.plugin:
+        raise PluginError(
+            f"Both {first.plugin} and {second.plugin} patch {second.path}. "
+            f"Uninstall one of them, or leave it out of {ALLOW_LIST}."
+        )
+    if first.replacement != second.replacement:
+        raise PluginError(
+            f"Plugin {first.plugin} gives {second.path} different replacements for two towers. "
+            "A patch acts in the whole model, so give both the same one."
+        )
 
 
 def _resolve(patch: Patch, plugin: Plugin, tower: Tower, root: nn.Module) -> list[Target]:
     if not isinstance(patch, Patch):
         raise PluginError(f"Plugin {plugin.name} answered spcore_patch with {patch!r}. Return a list of spcore.Patch.")
-    path = patch.target.replace("{model_type}", _folder(tower)) if isinstance(patch.target, str) else None
+    path = patch.target.replace("{model_type}", _folder(tower)) if isinstance(patch.target, str) else patch.target
 
     def fail(problem: str) -> NoReturn:
         raise PluginError(
-            f"Plugin {plugin.name} cannot patch {path or patch.target} in transformers {transformers.__version__}: "
+            f"Plugin {plugin.name} cannot patch {path} in transformers {transformers.__version__}: "
             f"{problem}. Upgrade the plugin, or install a version of transformers that it supports."
         )
 
     try:
-        owners, name = _owners(path) if path is not None else ([patch.target[0]], patch.target[1])
+        owners, name = _owners(path)
+        path = path if isinstance(path, str) else f"{_label(owners[0])}.{name}"
+        owners = [owner for owner in owners if callable(getattr(owner, name, None))]
         replacement = (
             pkgutil.resolve_name(patch.replacement) if isinstance(patch.replacement, str) else patch.replacement
         )
-    except (ImportError, AttributeError, ValueError) as error:
-        fail(str(error))
-    owners = [owner for owner in owners if callable(getattr(owner, name, None))]
+    except Exception as error:  # importing either side may raise anything
+        fail(f"{type(error).__name__}: {error}")
     if not owners:
         fail("there is no such function or method")
+    if not callable(replacement):
+        fail(f"its replacement, {replacement!r}, is not callable")
+    template, is_backend = getattr(patch, "template", ""), plugin.kind == "backend" or bool(patch.device)
     targets = []
     for owner in owners:
+        if not _can_be_patched(owner, name):
+            fail("only functions, and the instance methods of module classes, can be patched")
         if problem := _mismatch(getattr(owner, name), replacement, is_method=isinstance(owner, type)):
             fail(f"its signature has changed ({problem})")
-        instances: tuple[nn.Module, ...] = ()
+        about = (f"{_label(owner)}.{name}", plugin.name, template, patch.device, is_backend)
         if isinstance(owner, ModuleType):
-            where, label = owner.__name__, owner.__name__
-        elif isinstance(owner, type) and issubclass(owner, nn.Module):
-            inside, anywhere = ([m for m in top.modules() if isinstance(m, owner)] for top in (tower.module, root))
-            where, label, instances = owner, f"{owner.__module__}.{owner.__name__}", tuple(inside or anywhere)  # type: ignore[assignment]
-            if not instances:
-                continue
-        else:
-            fail("only functions and the methods of module classes can be patched")
-        about = (
-            plugin.name,
-            getattr(patch, "template", ""),
-            patch.device,
-            plugin.kind == "backend" or bool(patch.device),
-        )
-        targets.append(Target(f"{label}.{name}", *about, where, name, replacement, instances))
+            targets.append(Target(*about, owner.__name__, name, replacement, ()))
+        elif instances := _instances(tower.module, owner) or _instances(root, owner):
+            targets.append(Target(*about, owner, name, replacement, instances))
     return targets
+
+
+def _can_be_patched(owner: Any, name: str) -> bool:
+    if isinstance(owner, ModuleType):
+        return not isinstance(getattr(owner, name), type)
+    is_module_class = isinstance(owner, type) and issubclass(owner, nn.Module)
+    return is_module_class and not isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
+
+
+def _label(owner: Any) -> str:
+    return owner.__name__ if isinstance(owner, ModuleType) else f"{owner.__module__}.{owner.__name__}"
+
+
+def _instances(top: nn.Module, cls: type) -> tuple[nn.Module, ...]:
+    return tuple(module for module in top.modules() if isinstance(module, cls))
 
 
 def _folder(tower: Tower) -> str:
@@ -105,7 +132,10 @@ def _folder(tower: Tower) -> str:
     return next((home[2] for home in homes if home[:2] == ["transformers", "models"]), tower.model_type)
 
 
-def _owners(path: str) -> tuple[list[Any], str]:
+def _owners(path: str | tuple[type, str]) -> tuple[list[Any], str]:
+    if not isinstance(path, str):
+        cls, name = path
+        return [cls], name
     owner, _, name = path.rpartition(".")
     if "*" not in owner:
         return [pkgutil.resolve_name(owner)], name
