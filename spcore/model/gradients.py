@@ -207,6 +207,8 @@ class GradientSync:
             ]
 
     def _post_backward(self, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
+        if fsdp.never_gathered(unit):
+            return None  # it has no gradients, and FSDP2 would look for them while it accumulates in mixed precision
         if self._passes:
             self._reductions.prepare(unit)
         return original(*args)

@@ -57,6 +57,10 @@ def process_groups(unit: Any, *, replicas: bool = True) -> list[Any]:
     return [getattr(unit.mesh_info, name) for name in names if hasattr(unit.mesh_info, name)]
 
 
+def never_gathered(unit: Any) -> bool:
+    return not hasattr(unit.fsdp_params[0], "_unsharded_param")
+
+
 def _ranks(unit: Any) -> set[int]:
     return set(unit.mesh_info.mesh.mesh.flatten().tolist())
 
@@ -98,7 +102,7 @@ class Reductions:
         """Call just before the unit's `post_backward`."""
         if not unit.reduce_grads:
             return
-        trainable = [p for p in unit.fsdp_params if p.sharded_param.requires_grad and hasattr(p, "_unsharded_param")]
+        trainable = [p for p in unit.fsdp_params if p.sharded_param.requires_grad]
         if any(shard.unsharded_accumulated_grad is not None for shard in trainable):
             for shard in trainable:  # one dtype for all, also those without a gradient in earlier passes
                 shard.accumulate_unsharded_grad_if_needed()
