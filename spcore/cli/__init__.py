@@ -1,6 +1,7 @@
 """The `spcore` command. Commands import torch only when they run, so that listing and help are quick."""
 
 import functools
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -57,4 +58,7 @@ for _command in (plugins, inspect, check, new_plugin):
 def main() -> None:
     # Unwind, so that ranks are stopped and temporary files removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice on training is noise here
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     app(prog_name="spcore")

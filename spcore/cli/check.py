@@ -76,6 +76,11 @@ def _print_result(result: dict[str, Any]) -> None:
             for label, run in rows
         ),
     )
+    if apart := result["towers_without_traffic"]:
+        say(
+            f"\nThe ranks held whole rows or pictures in {' and '.join(apart)}, and so exchanged no keys there. "
+            "To check that exchange too, pass --strategy ulysses, or more ranks."
+        )
     where = f"on {count} rank{'s' * (count > 1)}"
     if result["passed"]:
         say(f"\nPASSED: {where}, every error is under {result['tolerance']:g}.", style="green")

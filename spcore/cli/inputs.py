@@ -59,7 +59,7 @@ def make_batch(source: Source, model: Any, inputs: Inputs) -> dict[str, Any]:
         with explained(f"Cannot make up a batch for a tiny {title}", "Name a checkpoint, without --tiny."):
             batch = _random_batch(model, inputs)
     else:
-        remedy = "Add its tokenizer's and processor's files to the checkpoint, or pass --tiny."
+        remedy = "Supply what its tokenizer or processor lacks, or pass --tiny."
         with explained(f"Cannot prepare the inputs of {source.name}", remedy):
             batch = _processed_batch(source.checkpoint, model, inputs)
     return {name: value for name, value in batch.items() if name != "labels" or "labels" in names}
@@ -105,27 +105,56 @@ def _filled(like: Tensor, pictures: Sequence[Image.Image]) -> Tensor:
 def _processed_batch(checkpoint: str, model: Any, inputs: Inputs) -> dict[str, Any]:
     names = parameter_names(type(model))
     if "pixel_values" not in names:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
-        tokens = _tokens(tokenizer, model, inputs, _TEXT_LENGTH, special=True)
+        tokens = _tokens(_tokenizer(checkpoint), model, inputs, _TEXT_LENGTH, special=True)
         return _with_labels(model, {"input_ids": torch.tensor([tokens])})
-    processor = transformers.AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
     is_contrastive = "return_loss" in names
     pictures = list(inputs.pictures) or [_sample_picture(seed) for seed in range(1 + is_contrastive)]
-    if not inputs.full_images:
-        pictures = [_small(picture) for picture in pictures]
-        for switch in _TILING_SWITCHES:
-            if getattr(getattr(processor, "image_processor", processor), switch, False):
-                setattr(getattr(processor, "image_processor", processor), switch, False)
-    if "input_ids" not in names:
-        return _with_labels(model, dict(processor(images=pictures, return_tensors="pt")))
-    tokens = _tokens(processor.tokenizer, model, inputs, _CAPTION_LENGTH, special=False)
-    if is_contrastive:  # each picture's caption starts at another place in the text
-        starts = (index * len(tokens) // len(pictures) for index in range(len(pictures)))
-        captions = [processor.tokenizer.decode(tokens[start:] + tokens[:start]) for start in starts]
-        padding = {"padding": "max_length", "truncation": True, "max_length": _position_limit(model, inputs)}
-        return {**processor(text=captions, images=pictures, return_tensors="pt", **padding), "return_loss": True}
-    prompt = _prompt(processor, processor.tokenizer.decode(tokens), len(pictures))
-    return _with_labels(model, dict(processor(text=[prompt], images=[pictures], return_tensors="pt")))
+    pictures = pictures if inputs.full_images else list(map(_small, pictures))
+    if "input_ids" in names and not is_contrastive:
+        processor = _processor(checkpoint, model.config)
+        _set_tiling(processor.image_processor, inputs)
+        text = processor.tokenizer.decode(_tokens(processor.tokenizer, model, inputs, _CAPTION_LENGTH, special=False))
+        prompt = _prompt(processor, text, len(pictures))
+        return _with_labels(model, dict(processor(text=[prompt], images=[pictures], return_tensors="pt")))
+    image_processor = transformers.AutoImageProcessor.from_pretrained(checkpoint, trust_remote_code=False)
+    _set_tiling(image_processor, inputs)
+    pixels = dict(image_processor(images=pictures, return_tensors="pt"))
+    if not is_contrastive:
+        return _with_labels(model, pixels)
+    return {**pixels, **_captions(_tokenizer(checkpoint), model, inputs, len(pictures)), "return_loss": True}
+
+
+def _tokenizer(checkpoint: str) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+    except ImportError:  # its own class wants a package such as sentencepiece, and tokenizer.json serves as well
+        return transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint)
+
+
+def _processor(checkpoint: str, config: Any) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
+    except ImportError:  # its part for video wants torchvision, and pictures need neither
+        whole = transformers.PROCESSOR_MAPPING[type(config)]
+        parts = [part for part in whole.get_attributes() if part != "video_processor"]
+        without_video: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda cls: list(parts))})
+        return without_video.from_pretrained(checkpoint)
+
+
+def _set_tiling(image_processor: Any, inputs: Inputs) -> None:
+    """A processor may cut one picture into seventeen, and a check on a CPU then takes many minutes."""
+    for switch in () if inputs.full_images else _TILING_SWITCHES:
+        if getattr(image_processor, switch, False):
+            setattr(image_processor, switch, False)
+
+
+def _captions(tokenizer: Any, model: Any, inputs: Inputs, count: int) -> Any:
+    """One for each picture, each starting at another place in the text."""
+    tokens = _tokens(tokenizer, model, inputs, _CAPTION_LENGTH, special=False)
+    starts = (index * len(tokens) // count for index in range(count))
+    captions = [tokenizer.decode(tokens[start:] + tokens[:start]) for start in starts]
+    length = _position_limit(model, inputs)
+    return tokenizer(captions, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
 
 
 def _prompt(processor: Any, text: str, pictures: int) -> str:

@@ -73,7 +73,6 @@ class Source:
 
 def find_source(name: str, *, tiny: bool = False) -> Source:
     """A model type is always tiny. With `tiny`, a checkpoint's config is shrunk and its weights are left unread."""
-    transformers.logging.set_verbosity_error()
     path = Path(name).expanduser()
     if not (path / "config.json").is_file() and (name in transformers.CONFIG_MAPPING or _example(name)):
         return type_source(name)

@@ -79,7 +79,8 @@ def run_trial(trial: Trial, ranks: int, show: Callable[[str], None]) -> dict[str
         "device": trial.device,
         "threads": launch["threads"],
         "inputs": {name: list(value.shape) for name, value in trial.batch.items() if isinstance(value, Tensor)},
-        "plan": plans[0],
+        "plan": plans[0][0],
+        "towers_without_traffic": plans[0][1],
         "tolerance": TOLERANCE,
         "mismatches": mismatches,
         "stock": stock,
@@ -103,7 +104,8 @@ def _run_split(trial: Trial, path: Path) -> dict[str, Any]:
     report("parallelizing")
     parallelize(model, **trial.options)
     step, run = _measured_step(model, batch, trial.device)
-    plan = repr(explain(model))
+    plan = explain(model)
+    apart = [t.name for t in plan.towers if t.layers and not any(layer.sent_bytes for layer in t.layers.values())]
     outputs, gradients, generated = torch.load(path, map_location="cpu", mmap=True)
     if "logits" in outputs and "logits" not in step.outputs:
         # The step above is the one that training runs, with its loss in tiles. Logits take a call without labels.
@@ -116,7 +118,7 @@ def _run_split(trial: Trial, path: Path) -> dict[str, Any]:
         tokens, logits = _generate(model, batch, trial.new_tokens)
         errors["generated tokens"] = float(not torch.equal(tokens.cpu(), generated[0]))
         errors["generated logits"] = relative_error(logits, generated[1])
-    return {**run, "errors": errors, "plan": plan}
+    return {**run, "errors": errors, "plan": (repr(plan), apart if plan.ranks > 1 else [])}
 
 
 def _placed(trial: Trial) -> tuple[Any, dict[str, Any]]:
