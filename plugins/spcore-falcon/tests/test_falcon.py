@@ -46,9 +46,16 @@ def test_family(variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["falcon-grouped-alibi", "falcon-multi-query", "mpt"])
 def test_family_everywhere(variant):
-    check_family(build(variant), ranks=(2, 3, 4), strategies=("ulysses", "ring", "hybrid"))
+    check_family(build(variant), ranks=(2, 3))  # on a prime number of ranks, hybrid is one of the other two
+    check_family(build(variant), ranks=4, strategies=("ulysses", "ring", "hybrid"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["falcon-grouped", "falcon-rw", "mpt-scaled"])
+def test_other_variants_under_hybrid(variant):
+    check_family(build(variant), ranks=4, strategies=["hybrid"])
 
 
 @pytest.mark.parametrize(
