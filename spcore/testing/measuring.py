@@ -18,6 +18,8 @@ from torch import nn
 
 from spcore.model.overrides import parameter_names
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for `mallopt`
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -42,6 +44,21 @@ def measure(step: Callable[[], Any], device: torch.device, steps: int = 1, *, to
         seconds.append(time.perf_counter() - start)
         cpu_seconds.append(time.process_time() - cpu_start)
     return Measurement(tuple(seconds), tuple(cpu_seconds), max(peak_memory(device) - before, 0))
+
+
+def tensor_memory(step: Callable[[], Any], device: torch.device) -> int:
+    """Run `step` once, and give its peak growth without the gaps that the host's allocator leaves between tensors.
+
+    Fresh pages for each tensor are slow, so this step is not one to time.
+    """
+    configure = _libc("mallopt") if device.type == "cpu" else lambda *settings: None
+    configure(_MMAP_THRESHOLD, 1 << 16)
+    try:
+        return measure(step, device, together=False).memory
+    finally:
+        # Setting one threshold freezes both. These are the values that they tend to when left alone.
+        configure(_MMAP_THRESHOLD, 1 << 25)
+        configure(_TRIM_THRESHOLD, 1 << 26)
 
 
 def worst(ranks: Sequence[Measurement]) -> Measurement:
@@ -76,7 +93,7 @@ def reset_peak_memory(device: torch.device) -> int:
         return module.memory_allocated()
     if sys.platform == "linux":
         # Freed memory that stays resident would hide the growth that reuses it.
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        _libc("malloc_trim")(0)
         with contextlib.suppress(OSError):  # in a sandbox, only growth past the old peak shows
             Path("/proc/self/clear_refs").write_text("5")
     return peak_memory(device)
@@ -92,3 +109,8 @@ def peak_memory(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _libc(name: str) -> Callable[..., Any]:
+    """A function of glibc's allocator, or one that does nothing."""
+    return getattr(ctypes.CDLL(None) if sys.platform == "linux" else None, name, lambda *arguments: None)

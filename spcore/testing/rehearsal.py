@@ -1,0 +1,173 @@
+"""Rehearses one rank's training step on tensors that have shapes and no values, to predict its memory and traffic.
+
+The model's and spcore's own code runs, so every family and option is covered without a formula. Only the peers and
+the attention kernel are imaginary.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from spcore.attention import cost
+from spcore.attention.kernel import Work
+from spcore.attention.merge import wide
+from spcore.distributed.group import Group, Transfer
+from spcore.model import guard, logits, memory
+from spcore.model.api import parallelize, restore
+from spcore.model.explain import Explanation, explain
+from spcore.model.lazy import Lazy
+from spcore.model.overrides import shadowed
+from spcore.model.state import parallel_of
+from spcore.testing.measuring import train_step
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """memory: the step's peak above the weights, gradients included. offloaded: what waits in host memory."""
+
+    memory: int
+    offloaded: int
+    plan: Explanation
+
+
+class ImaginaryGroup(Group):
+    """One rank of a group whose other ranks agree with it and send nothing. What it sends is only counted."""
+
+    def __init__(self, rank: int, size: int, ranks_per_host: int | None = None) -> None:
+        super().__init__(None)
+        self.rank, self.size = rank, size
+        self.hosts = tuple(peer - peer % (ranks_per_host or size) for peer in range(size))
+
+    def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
+        sent = [tensor.contiguous() for tensor in sends.values()]
+        self.sent_bytes += sum(tensor.numel() * tensor.element_size() for tensor in sent)
+        return Transfer(sent=sent)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        return torch.stack([tensor] * self.size)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+
+def hollow(skeleton: nn.Module) -> nn.Module:
+    """Give a model on the meta device valueless weights that claim to be on the host, in place.
+
+    What is computed from them has no values either, while tokens, positions and masks stay real.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    made: dict[Tensor, Tensor] = {}  # tied weights stay tied
+    for module in skeleton.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None and tensor not in made:
+                    with mode:
+                        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                    is_weight = isinstance(tensor, nn.Parameter)
+                    made[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_weight else empty
+                tensors[name] = made.get(tensor)  # type: ignore[arg-type, assignment]
+    return skeleton
+
+
+def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_host: bool, **options: Any) -> Rehearsal:
+    """One step of a `hollow` model, with `parallelize`'s options. Not thread-safe."""
+    offloaded = []
+
+    def to_host(shape: torch.Size, tensor: Tensor) -> Any:
+        if tensor.shape != shape:
+            return tensor.detach
+        offloaded.append(tensor.numel() * tensor.element_size())
+        like = tensor.new_empty(0)
+        return lambda: like.new_empty(shape)
+
+    # The guards compare values. And the tensors claim to be on the host, so an accelerator's settings take its place.
+    changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in ("layer", "tokenwise")}
+    changes[guard, "check_model"] = _unguarded
+    if not on_host:
+        changes[cost, "HOST"] = cost.ACCELERATOR
+        changes[logits, "_TILE_ELEMENTS"] = dict.fromkeys((True, False), logits._TILE_ELEMENTS[False])
+        changes.update({(memory, "_to_host"): to_host, (memory, "_from_host"): lambda fetch: fetch()})
+    try:
+        with shadowed(changes):
+            parallelize(model, group, check_inputs=False, **options)
+            stand_in = {(parallel_of(model).engine, "kernel"): lambda config, device: _HollowKernel()}
+            with shadowed(stand_in), LiveBytes([*model.parameters(), *model.buffers(), *batch.values()]) as live:
+                train_step(model, batch)
+        return Rehearsal(live.peak, sum(offloaded), explain(model))
+    finally:
+        restore(model).zero_grad(set_to_none=True)
+
+
+def _unguarded(*args: Any, **kwargs: Any) -> Any:
+    return nullcontext()
+
+
+class _HollowKernel:
+    """Allocates what a fused kernel returns: one result for all the rows that the tiles span."""
+
+    name = "imaginary"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        for queries, _ in _spans(work):
+            shape = q[queries].shape[:2]
+            yield queries, q.new_empty(*shape, v.shape[2]), q.new_empty(shape, dtype=wide(q.dtype))
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
+    ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
+        for queries, keys in _spans(work):
+            yield queries, keys, *(q.new_empty(part.shape) for part in (q[queries], k[keys], v[keys]))  # type: ignore[misc]
+
+
+def _spans(work: Work) -> list[tuple[slice, slice]]:
+    if not work.tiles:
+        return [(slice(None), slice(None))]
+    q_starts, q_stops, k_starts, k_stops, _, _ = zip(*work.tiles, strict=True)
+    return [(slice(min(q_starts), max(q_stops)), slice(min(k_starts), max(k_stops)))]
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts the bytes of the tensors made inside that are still alive, and their `peak`."""
+
+    def __init__(self, existing: Sequence[Any] = ()) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+        self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing if isinstance(tensor, Tensor))
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
+            function = _grouped_product
+        result = function(*args, **(kwargs or {}))
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(tensor, Tensor) and not isinstance(tensor, Lazy):
+                storage = tensor.untyped_storage()
+                if storage not in self._known:
+                    self._known.add(storage)
+                    self._change(storage.nbytes())
+                    weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Any = None, *args: Any, **kwargs: Any) -> Tensor:
+    """The experts' product. torch's own rule for its shape takes one dtype alone."""
+    groups = () if left.ndim != right.ndim else (len(left if left.ndim == 3 else offsets),)
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
