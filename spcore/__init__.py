@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from spcore.family import Projector as Projector
     from spcore.family import Tower as Tower
     from spcore.hookspecs import hookimpl as hookimpl
+    from spcore.model.api import keep_logits as keep_logits
     from spcore.model.api import no_sync as no_sync
     from spcore.model.api import parallelize as parallelize
     from spcore.model.api import restore as restore
@@ -65,7 +66,7 @@ _MODULES = {
     "errors": "PluginError RankMismatchError SpcoreError UnsupportedModelError",
     "family": "Example Family Projector Tower",
     "hookspecs": "hookimpl",
-    "model.api": "no_sync parallelize restore unsplit",
+    "model.api": "keep_logits no_sync parallelize restore unsplit",
     "model.autosp": "auto_wrap_model_for_sp detect_model_sp_info",
     "model.cached": "LayerCache",
     "model.detect": "Detection detect",

@@ -19,7 +19,7 @@ class Tower:
     attention: paths, from a layer, of its token mixers; each layer has at least one of them. By default, the
         modules that call transformers' attention interface.
     tokenwise: paths, from `module`, of token-wise modules (or lists of them) that follow a layer and run on the
-        shard, such as the final norm.
+        shard, such as the final norm. One that comes before the first layer gets an even share of the tokens.
     merge: how many consecutive tokens the `tokenwise` modules may join into one. Shards are cut at multiples of it.
     replicated: the stack is small, and every rank runs it whole.
     fallback: this claim yields to any other claim on the same layers.

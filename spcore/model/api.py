@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from spcore.model.call import Entry, run_projector
 from spcore.model.detect import Detection, detect, mixers
 from spcore.model.generation import generation_overrides
 from spcore.model.gradients import GradientSync
+from spcore.model.memory import tile_mlps
 from spcore.model.overrides import Override, locate, shadowed, unwrapped
 from spcore.model.patches import Patches
 from spcore.model.recompute import Recover
@@ -47,6 +48,8 @@ def parallelize(
     keep_logits: bool = False,
     sync_gradients: bool | Literal["auto"] = "auto",
     check_inputs: bool = True,
+    tile_mlp: bool = False,
+    offload_activations: bool = False,
 ) -> Model:
     """Make `model` split its tokens over `group`, in place. Every rank then gives it the same, whole batch.
 
@@ -57,9 +60,13 @@ def parallelize(
     keep_logits: return the logits also when `labels` are given.
     sync_gradients: average the gradients over the group: always, never, or unless a wrapper does it already.
     check_inputs: compare the ranks' weights now, and the contents of each batch. Shapes are compared in any case.
+    tile_mlp: run each MLP in tiles of tokens, and compute it again in the backward pass, to save memory.
+    offload_activations: keep the inputs of checkpointed layers in host memory until the backward pass.
     """
     ranks = Group.of(group)
-    options = Options(strategy, ulysses_size, backend, keep_logits, sync_gradients, check_inputs)
+    options = Options(
+        strategy, ulysses_size, backend, keep_logits, sync_gradients, check_inputs, tile_mlp, offload_activations
+    )
     parallel = None
     try:
         with _failing_together(ranks):
@@ -101,6 +108,14 @@ def restore(model: Model) -> Model:
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Backward passes inside leave each rank's gradients unaveraged. The next one outside averages the sum."""
     with shadowed({(parallel_of(model).gradients, "postponed"): True}):
+        yield
+
+
+@contextmanager
+def keep_logits(model: nn.Module) -> Iterator[None]:
+    """Inside, the model returns its logits also when it is given `labels`, as with `keep_logits=True`."""
+    parallel = parallel_of(model)
+    with shadowed({(parallel, "options"): replace(parallel.options, keep_logits=True)}):
         yield
 
 
@@ -171,6 +186,8 @@ def _split_tower(tower: Tower, found: Detection, group: Group) -> SplitTower:
 
 def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
     yield from parallel.patches.override_methods()
+    if parallel.options.tile_mlp:
+        yield from tile_mlps(parallel)
     for projector in found.projectors:
         if projector.tokenwise:
             owner, name = locate(projector.module, projector.path)

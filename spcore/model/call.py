@@ -56,6 +56,7 @@ class Entry:
     parallel: Parallel
     method: str = "forward"
 
+    @torch.compiler.disable  # a layer that is compiled by itself still runs compiled
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         parallel, call = self.parallel, scope.call
         arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
@@ -180,5 +181,6 @@ def _mode(module: nn.Module, parallel: Parallel) -> str:
     )
     return (
         f"training={module.training}, grad={torch.is_grad_enabled()}, autocast={autocast}, "
-        f"checkpointed_layers={checkpointed}, reduce_logits={parallel.reducer is not None}"
+        f"checkpointed_layers={checkpointed}, reduce_logits={parallel.reducer is not None}, "
+        f"keep_logits={parallel.options.keep_logits}"
     )

@@ -15,6 +15,7 @@ from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.model import bridge, compat, guard, recompute
 from spcore.model.lazy import Sharded, is_shard, map_tensors
+from spcore.model.memory import offloading
 from spcore.model.overrides import StandIn, by_name, by_position, locate, parameter_names, shadowed, unwrapped
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
@@ -102,9 +103,10 @@ class Cut:
 
         captured = [(values, len(values)) for values in compat.captured_outputs()]
         args, kwargs = by_position(arguments, len(args))
+        offloaded = offloading(shard, layer, arguments[first])
         scope.shard = shard
-        with guarded, shadowed(recompute.checkpoint_changes(layer, shard)), self._call.randomness.own():
-            output = layer(*args, **kwargs)
+        with guarded, offloaded, self._call.randomness.own():
+            output = recompute.call_layer(layer, shard, args, kwargs)
         scope.shard = between = Shard(self, index, mask)
         between.in_layer = False
         if self.tower.recovers[index] and not shard.mixed:
@@ -154,6 +156,8 @@ class Cut:
         mask = self.tower.wrap.mask(self.forward, arguments)
         if mask is not None or not holders:
             return mask and self._within_documents(mask)
+        if arguments.get("encoder_hidden_states") is None:  # a decoder builds that mask even when it runs alone
+            holders = [name for name in holders if name != "encoder_attention_mask"] or holders
         value = arguments[holders[0]]
         if any(arguments[name] is not value for name in holders):
             raise UnsupportedModelError(
@@ -211,6 +215,8 @@ class Cut:
 
     def _run_tokenwise(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         hidden: Any = args[0] if len(args) == 1 and not kwargs else None
+        if not self.started and isinstance(hidden, Tensor) and hidden.numel():  # there is no layout yet
+            hidden = Sharded.evenly(hidden, self.parallel.group)
         if not is_shard(hidden):
             return module(*map_tensors(args, self._call.assemble), **kwargs)
         layout, leading, merge = hidden.tokens, hidden.leading, self.tower.spec.merge

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from spcore.distributed import runs
 from spcore.errors import SpcoreError
 from spcore.model.record import LayerPlan
 from spcore.model.state import parallel_of
@@ -38,7 +39,8 @@ class Explanation:
                 f"{tower.name} ({tower.plugin}): {sum(tower.tokens)} tokens, {share} on each of {self.ranks} ranks"
             )
             for plan in dict.fromkeys(tower.layers.values()):
-                layers = ", ".join(str(index) for index, other in tower.layers.items() if other == plan)
+                spans = runs.union((index, index + 1) for index, other in tower.layers.items() if other == plan)
+                layers = ", ".join(f"{start}" if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in spans)
                 how = f"hybrid (Ulysses over {plan.ulysses_size})" if plan.strategy == "hybrid" else plan.strategy
                 lines.append(
                     f"  layers {layers}: {how}{' on the latent' * plan.latent}, kernel {plan.kernel}, "

@@ -33,7 +33,8 @@ class Override:
 
         def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             record = self._spcore_overrides[slot]  # type: ignore[index]
-            original = record.previous or MethodType(getattr(type(self), name), self)  # type: ignore[union-attr]
+            # Not a bound method, which torch.compile cannot trace.
+            original = record.previous or functools.partial(getattr(type(self), name), self)  # type: ignore[union-attr]
             if record.handler is None:  # type: ignore[union-attr]
                 return original(*args, **kwargs)
             return record.handler(self, original, *args, **kwargs)  # type: ignore[union-attr]

@@ -23,6 +23,46 @@ from spcore.model.shard import Shard
 _CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
+def call_layer(layer: nn.Module, shard: Shard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call the layer so that any recomputation finds the shard."""
+    with shadowed(checkpoint_changes(layer, shard)):
+        cached = any(kwargs.get(name) is not None for name in compat.CACHE_ARGUMENTS)  # the layer's checkpoint drops it
+        inside = _checkpoint_inside_compiled(layer) if torch.is_grad_enabled() and not cached else None
+        if inside is None:
+            return layer(*args, **kwargs)
+        # The compiler gives up on a whole checkpoint that has a graph break, so the checkpoint moves outside it.
+        checkpoint, switched_off = inside
+
+        def run(*args: Any) -> Any:
+            with shadowed(switched_off):
+                return layer(*args, **kwargs)
+
+        return checkpoint(run, *args)
+
+
+def _checkpoint_inside_compiled(layer: nn.Module) -> tuple[Callable[..., Any], dict[tuple[object, str], Any]] | None:
+    """A compiled layer's own checkpoint function, and the changes that switch it off there.
+
+    A re-entrant one stays where it is, since the layer's hooks would see tensors without gradients.
+    """
+    module: Any = layer
+    compiled = False
+    while module is not None:
+        compiled = compiled or "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
+        if compiled and "checkpoint_fn" in vars(module) and module.checkpoint_impl.name == "NO_REENTRANT":
+            return module.checkpoint_fn, {(module, "checkpoint_fn"): _call}
+        if compiled and module.training and vars(module).get("gradient_checkpointing"):
+            checkpoint = module._gradient_checkpointing_func
+            reentrant = getattr(checkpoint.args[0], "keywords", {}).get("use_reentrant", True)
+            return None if reentrant else (checkpoint, {(module, "gradient_checkpointing"): False})
+        module = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
+    return None
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def checkpoint_changes(layer: nn.Module, shard: Shard) -> dict[tuple[object, str], Any]:
     """For `shadowed`: make the layer's checkpoint functions remember the shard."""
     if not torch.is_grad_enabled():
@@ -32,10 +72,10 @@ def checkpoint_changes(layer: nn.Module, shard: Shard) -> dict[tuple[object, str
 
 
 def _checkpoint(checkpoint: Callable[..., Any], shard: Shard, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(_call_bound, shard, function), *args, **kwargs)
+    return checkpoint(partial(call_bound, shard, function), *args, **kwargs)
 
 
-def _call_bound(shard: Shard, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call_bound(shard: Shard, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if scope.shard is shard:
         return function(*args, **kwargs)
     with _rebound(shard):
@@ -63,7 +103,7 @@ class Recover:
         carried = (getattr(value, "spcore_shard", None) for value in (*args, *kwargs.values()))
         shard = next(filter(None, carried), None)
         if shard is not None:
-            return _call_bound(shard, original, *args, **kwargs)
+            return call_bound(shard, original, *args, **kwargs)
         if scope.call is None and self.last_graph_is_split and torch._C._current_graph_task_id() != -1:
             raise SpcoreError(
                 f"{type(module).__name__} is recomputed by a kind of checkpoint that spcore cannot follow. "

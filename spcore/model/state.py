@@ -31,6 +31,8 @@ class Options:
     keep_logits: bool
     sync_gradients: bool | Literal["auto"]
     check_inputs: bool
+    tile_mlp: bool
+    offload_activations: bool
 
 
 @dataclass(eq=False)

@@ -84,7 +84,14 @@ def relative_error(actual: Tensor | None, expected: Tensor | None, floor: float 
         return 0.0 if actual is expected else math.inf
     if actual.shape != expected.shape:
         return math.inf
-    actual, expected = actual.to(expected.device).double(), expected.double()
+    actual = actual.to(expected.device)
+    if actual.dtype == expected.dtype == torch.float32:  # the usual case, without float64 copies
+        difference, norm = (
+            float(torch.linalg.vector_norm(t, dtype=torch.float64)) for t in (actual - expected, expected)
+        )
+        if math.isfinite(difference + norm) and max(norm, floor):
+            return difference / max(norm, floor)
+    actual, expected = actual.double(), expected.double()
     same = actual == expected  # infinities, such as masked logits, must match exactly
     difference = float(torch.where(same, 0.0, actual - expected).norm())
     scale = max(float(torch.where(same & expected.isinf(), 0.0, expected).norm()), floor)

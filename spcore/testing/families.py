@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from spcore.distributed.launch import run_ranks
-from spcore.model.api import parallelize, restore
+from spcore.model.api import keep_logits, parallelize, restore
 from spcore.model.head import head_name
 from spcore.testing.comparison import Step, assert_same_step, run_step
 from spcore.testing.examples import example_batch, example_model
@@ -39,7 +39,10 @@ def check_family(
     options: for `parallelize`.
     """
     stock: Any = example_model(model) if isinstance(model, str) else copy.deepcopy(model)
-    batch = example_batch(stock) if batch is None else batch
+    if batch is None:
+        batch = example_batch(stock)
+        if set(batch) == {"input_ids", "labels"}:  # with a row for each rank, a ring would have nothing to send
+            batch = {name: tensor[:1] for name, tensor in batch.items()}
     cases = tuple(cases)
     if unknown := set(cases) - set(CASES):
         raise ValueError(f"Unknown cases {sorted(unknown)}. Choose from {CASES}.")
@@ -96,21 +99,20 @@ def _check_on_rank(
     stock: nn.Module, plain: Case, expected: Mapping[str, Case], strategies: tuple[str, ...], options: dict[str, Any]
 ) -> None:
     for strategy in strategies:
-        for case, (batch, reference) in expected.items():
-            model = copy.deepcopy(stock)
-            before = _outline(model)
-            parallelize(model, strategy=strategy, **{"keep_logits": case in ("plain", "packed"), **options})
-            try:
-                if case in ("checkpointed", "reentrant"):
-                    enable_checkpointing(model, reentrant=case == "reentrant")
+        model = parallelize(copy.deepcopy(stock), strategy=strategy, **options)
+        for case in sorted(expected, key=CASES.index):  # checkpointing comes last, and stays on
+            batch, reference = expected[case]
+            if case in ("checkpointed", "reentrant"):
+                enable_checkpointing(model, reentrant=case == "reentrant")
+            with keep_logits(model) if case in ("plain", "packed") else contextlib.nullcontext():
                 step = run_step(model, batch)
+            try:
                 assert_same_step(step, reference)
                 _assert_split(step, reference)
-                if case == "plain":
-                    assert_same_step(run_step(restore(model), plain[0]), plain[1])
-                    assert _outline(model) == before, "restore left the model changed"
             except AssertionError as error:
                 raise AssertionError(f"{case}, {strategy}, {dist.get_world_size()} ranks: {error}") from error
+        assert _outline(restore(model)) == _outline(stock), "restore left the model changed"
+        assert_same_step(run_step(model, plain[0]), plain[1])
 
 
 def enable_checkpointing(model: Any, *, reentrant: bool = False) -> None:

@@ -1,7 +1,3 @@
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import transformers
@@ -13,21 +9,10 @@ TEXT = "The lighthouse keeper rowed to the mainland every spring to buy oil, flo
 
 
 @pytest.mark.slow
-def test_the_example_runs_under_torchrun(tmp_path):
+def test_the_example_runs_under_torchrun(torchrun, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
-    script = Path(__file__).parents[2] / "docs/examples/generate.py"
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    arguments = [script, "--text", tmp_path / "text.txt", "--new-tokens", "12"]
-    result = subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=300)
-    assert result.returncode == 0, result.stderr
-    assert "lighthouse" in result.stdout.lower() and result.stdout.count("cached tokens") == 2
+    printed = torchrun("generate.py", "--text", tmp_path / "text.txt", "--new-tokens", 12)
+    assert "lighthouse" in printed.lower() and printed.count("cached tokens") == 2
 
 
 @pytest.mark.slow
