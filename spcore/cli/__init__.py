@@ -10,10 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from spcore import __version__
+from spcore.cli.bench import bench
 from spcore.cli.check import check
 from spcore.cli.inspection import inspect
 from spcore.cli.listing import plugins
 from spcore.cli.output import say
+from spcore.cli.plan import plan
 from spcore.cli.scaffold import new_plugin
 from spcore.errors import SpcoreError
 
@@ -51,7 +53,7 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-for _command in (plugins, inspect, check, new_plugin):
+for _command in (plugins, inspect, check, plan, bench, new_plugin):
     app.command()(_without_traceback(_command))
 
 
