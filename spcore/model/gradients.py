@@ -43,6 +43,7 @@ class _Duties:
     late: Named = field(default_factory=dict)
     postponed: bool = False
     engine: Any = None
+    through_engine: bool = False
     task: int = -1
 
 
@@ -105,7 +106,7 @@ class GradientSync:
                 output = lockstep.finish(forward())
         else:
             output = forward()
-        if duties is not None and (duties.trainable or found.states):
+        if duties is not None and (duties.trainable or found.states or duties.engine is not None):
             if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
                 output = map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
             map_tensors(output, partial(self._watch, duties))
@@ -115,15 +116,18 @@ class GradientSync:
         return survey(self.root, self.group)
 
     def _duties(self, found: Survey) -> _Duties:
-        if not self.mode or self.group.size == 1:
+        if not self.mode:
             return _Duties()
-        zero.check_engine(found.engine, self.group, found.parameters)
+        through = found.engine is not None and zero.is_calling(found.engine)
+        if self.group.size == 1:
+            return _Duties(engine=found.engine, through_engine=through)
         for unit in (unit for state in found.states for unit in fsdp.units(state)):
             self._reductions.check(unit)
         trainable = {name: parameter for name, parameter in found.parameters.items() if parameter.requires_grad}
         if found.engine is not None:
             covered = self.mode == "auto" and zero.averages_over(found.engine, self.group)
-            return _Duties(trainable, {} if covered else trainable, engine=found.engine)
+            return _Duties(trainable, {} if covered else trainable, engine=found.engine, through_engine=through)
+        zero.check_not_owned(trainable.values())
         wrapper = ddp.running()
         done = ddp.averaged_by(wrapper, self.group) if self.mode == "auto" else set()
         duties = _Duties(trainable, postponed=wrapper is not None and not wrapper.require_backward_grad_sync)
@@ -154,16 +158,18 @@ class GradientSync:
             _AUTOGRAD.queue_callback(partial(_AUTOGRAD.queue_callback, partial(self._finish, task, current)))
         # `autograd.grad` and `backward(inputs=...)` are not whole: no wrapper reduces what the former returns.
         whole = torch.autograd._is_checkpoint_valid()
-        early = duties.early if whole else duties.trainable
-        if early or duties.engine is not None:
-            self._check_same_gradients(duties.engine if whole else None, early)
-        if duties.engine is not None and zero.sums_over(duties.engine, self.group):
+        engine, early = duties.engine, duties.early if whole else duties.trainable
+        if engine is not None and not (duties.through_engine or zero.is_in_backward(engine)):
+            engine, early = None, duties.trainable  # bypassed, it may take the gradients or leave them
+        if early or engine is not None:
+            self._check_same_gradients(engine if whole else None, early)
+        if engine is not None and zero.sums_over(engine, self.group):
             if not whole:
                 raise SpcoreError(
                     "DeepSpeed sums gradients over the group here, which spcore corrects only in a whole backward "
                     "pass. Use engine.backward(loss), or give DeepSpeed no sequence-parallel size and let it average."
                 )
-            current.hooks.enter_context(zero.divided(duties.engine, self.group))
+            current.hooks.enter_context(zero.divided(engine, self.group))
         for parameter in early.values():
             if id(parameter) not in current.hooked and parameter.requires_grad:
                 current.hooked.add(id(parameter))

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-import transformers.models.llama.modeling_llama  # noqa: F401  imported here, so that forked ranks need not
+import transformers.models.llama.modeling_llama
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -44,7 +44,7 @@ class Kit:
         part = () if mesh is None else (mesh["dp"].get_local_rank(), mesh["dp"].size())
         return model(**self.batch(seed, *part), use_cache=False).loss
 
-    def train(self, model, mesh=None, *, steps=20, accumulation=1, postpone=nullcontext):
+    def train(self, model, mesh=None, *, steps=20, accumulation=1, postpone=nullcontext, clip=2.5):
         """SGD with clipping that bites. Returns the global losses, the gradient norms and the last weights."""
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         losses, norms = [], []
@@ -56,7 +56,7 @@ class Kit:
                     loss.backward()
                 total += loss.detach()
             losses.append(total)
-            norms.append(self.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), 2.5)))
+            norms.append(self.whole(torch.nn.utils.clip_grad_norm_(model.parameters(), clip)))
             optimizer.step()
             optimizer.zero_grad()
         losses = torch.stack(losses)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from transformers import GradientCheckpointingLayer
 
@@ -108,3 +109,17 @@ def test_mixed_precision_with_accumulation(kit):
         assert_same_step(kit.gradients(model), kit.gradients(stock), tolerance=0.15)  # bfloat16 against float32
 
     run_ranks(rank, 2, timeout=120)
+
+
+def test_a_reentrant_checkpoint_around_a_sharded_layer_is_refused(kit):
+    stock = example_model("llava")
+
+    def rank():
+        mesh = kit.mesh(2, 1)
+        model = kit.shard(spcore.parallelize(stock, mesh["sp"]), kit.world())
+        layers = model.model.vision_tower.encoder.layers
+        layers[0] = checkpoint_wrapper(layers[0], CheckpointImpl.REENTRANT)
+        with pytest.raises(spcore.SpcoreError, match="use_reentrant=False"):
+            model(**batches(stock)[("text", "images")[mesh["dp"].get_local_rank()]])
+
+    run_ranks(rank, 2, timeout=60)

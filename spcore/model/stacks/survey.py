@@ -58,6 +58,8 @@ def survey(root: nn.Module, group: Group) -> Survey:
     found = Survey(states, parameters, buffers, shards, zero.find_engine(modules))
     if group.size > 1:
         _refuse_inexact(found, modules)
+        if found.engine is not None:
+            zero.check_engine(found.engine, group)
     return found
 
 

@@ -42,27 +42,45 @@ def _hooked_engine(module: nn.Module) -> Any:
     for hook in module._forward_pre_hooks.values():
         if getattr(hook, "__module__", None) == "deepspeed.runtime.engine":
             for cell in getattr(hook, "__closure__", None) or ():
-                if is_engine(cell.cell_contents):
+                # A deep copy of the module has the hook too.
+                if is_engine(cell.cell_contents) and cell.cell_contents.module is module:
                     return cell.cell_contents
     return None
 
 
 def _calling_engines() -> Iterator[Any]:
     """Those of the modules further up the call stack: the engine may wrap a module that wraps the model."""
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
+    for frame in _callers():
         if frame.f_code is nn.Module._call_impl.__code__ and (engine := _hooked_engine(frame.f_locals["self"])):
             yield engine
 
 
-def check_engine(engine: Any, group: Group, parameters: Mapping[str, nn.Parameter]) -> None:
-    if engine is None:
-        if any("param_idx_in_group" in vars(p) or "_z3_optimizer" in vars(p) for p in parameters.values()):
-            raise SpcoreError(
-                "ZeRO owns the model's gradients, but the call bypasses the module given to deepspeed.initialize. "
-                "Call the engine."
-            )
-        return
+def _callers() -> Iterator[Any]:
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        yield frame
+
+
+def is_calling(engine: Any) -> bool:
+    """Whether this call came through the engine, which then also takes over a plain `loss.backward()`."""
+    ours = (frame for frame in _callers() if frame.f_globals.get("__name__") == "deepspeed.runtime.engine")
+    return any(frame.f_code.co_name == "forward" and frame.f_locals.get("self") is engine for frame in ours)
+
+
+def is_in_backward(engine: Any) -> bool:
+    return getattr(engine, "_running_engine_backward", True)
+
+
+def check_not_owned(parameters: Iterable[nn.Parameter]) -> None:
+    """For a call whose engine was not found."""
+    if any("param_idx_in_group" in vars(parameter) or "_z3_optimizer" in vars(parameter) for parameter in parameters):
+        raise SpcoreError(
+            "ZeRO owns the model's gradients, but the call bypasses the module given to deepspeed.initialize. "
+            "Call the engine."
+        )
+
+
+def check_engine(engine: Any, group: Group) -> None:
     features = {
         "pipeline parallelism": engine.pipeline_parallelism,
         "tensor parallelism": getattr(engine, "autotp_size", int)() > 1,
@@ -94,7 +112,7 @@ def _sums(engine: Any) -> bool:
 
 
 def sums_over(engine: Any, group: Group) -> bool:
-    return _sums(engine) and averages_over(engine, group)
+    return group.size > 1 and _sums(engine) and averages_over(engine, group)
 
 
 @contextmanager
