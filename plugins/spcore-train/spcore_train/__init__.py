@@ -1,0 +1,6 @@
+"""Trainer and TRL support, meshes and data loading for spcore."""
+
+from spcore_train.data import make_loader, make_mesh, share_batches
+from spcore_train.trainer import SequenceParallelMixin
+
+__all__ = ["SequenceParallelMixin", "make_loader", "make_mesh", "share_batches"]

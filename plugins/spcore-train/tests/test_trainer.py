@@ -1,0 +1,192 @@
+"""A sequence-parallel Trainer against the stock one with the same global batch."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import ParallelismConfig
+from spcore_train import SequenceParallelMixin
+from torch.utils.data import IterableDataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import spcore
+from spcore.testing import example_model, run_ranks
+
+
+class Split(SequenceParallelMixin, Trainer):
+    pass
+
+
+def samples(count):
+    rng = np.random.default_rng(count)
+    return [{"input_ids": rng.integers(3, 128, rng.choice([2, 5, 10, 16])).tolist()} for _ in range(count)]
+
+
+def collate(rows):
+    ids = torch.tensor([row["input_ids"] + [0] * (16 - len(row["input_ids"])) for row in rows])
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+class Stream(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(samples(self.count))
+
+
+def build(settings, size, classes=(Trainer, Split), changes=None, **arguments):
+    """`size` 0 is the stock trainer."""
+    arguments = {"model": example_model("llama"), "train_dataset": samples(40), "data_collator": collate, **arguments}
+    args = TrainingArguments(
+        **settings(size or 1, **{"include_num_input_tokens_seen": "non_padding", **(changes or {})})
+    )
+    return classes[bool(size)](args=args, **arguments, **({"sequence_parallel_size": size} if size else {}))
+
+
+def train(*args, resume=None, **kwargs):
+    trainer = build(*args, **kwargs)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer.state.log_history, trainer.model.state_dict()
+
+
+def test_twenty_steps_are_the_same_in_every_layout(settings, assert_same_run):
+    options = {"changes": {"num_train_epochs": 4}}
+    [expected] = run_ranks(lambda: train(settings, 0, **options), 1)
+    assert expected[0][-1]["step"] == 20
+    for results in run_ranks(lambda: [train(settings, size, **options) for size in (1, 2, 4)], 4):
+        for actual in results:
+            assert_same_run(actual, expected)
+
+
+class Weighted(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        return loss + output.logits.square().mean() / 10
+
+
+class SplitWeighted(SequenceParallelMixin, Weighted):
+    pass
+
+
+def squares(output, labels, num_items_in_batch):
+    return (output.logits.square().mean(-1) * (labels > 0)).sum() / num_items_in_batch
+
+
+def test_other_losses_and_datasets(settings, assert_same_run):
+    short = {"max_steps": 3}
+    variants = [
+        lambda: {"changes": {**short, "label_smoothing_factor": 0.1}},
+        lambda: {"changes": {**short, "average_tokens_across_devices": False}},
+        lambda: {"changes": {**short, "gradient_checkpointing": True}, "train_dataset": Stream(40)},
+        lambda: {"changes": short, "compute_loss_func": squares},
+        lambda: {"changes": short, "classes": (Weighted, SplitWeighted)},
+        lambda: {"changes": short, "model": None, "model_init": lambda: example_model("llama")},
+        lambda: {"changes": short, "model": example_model("mixtral", output_router_logits=True)},
+    ]
+    expected = run_ranks(lambda: [train(settings, 0, **variant()) for variant in variants], 2)[0]
+    for results in run_ranks(lambda: [train(settings, 2, **variant()) for variant in variants], 4):
+        for actual, reference in zip(results, expected, strict=True):
+            assert_same_run(actual, reference)
+
+
+def test_random_collators_and_unseeded_new_weights(settings):
+    def main():
+        model, rng = example_model("llama"), random.Random(dist.get_rank())
+        model.lm_head.weight.data += dist.get_rank()
+
+        def cropped(rows):
+            length = rng.randint(4, 16)
+            return {name: value[:, :length] for name, value in collate(rows).items()}
+
+        changes = {"max_steps": 2, "eval_strategy": "steps", "eval_steps": 2, "dataloader_num_workers": 1}
+        history, _ = train(settings, 2, changes=changes, model=model, data_collator=cropped, eval_dataset=samples(3))
+        return [entry.get("loss", entry.get("eval_loss")) for entry in history[:3]]
+
+    first, second = run_ranks(main, 2)
+    assert first == second and all(loss > 0 for loss in first)
+
+
+def test_evaluate_and_predict_see_each_sample_once_in_order(settings):
+    def main(size):
+        seen, trainer = [], build(settings, size)
+        trainer.model.register_forward_hook(lambda module, args, output: seen.append(output.logits is None))
+        loss, dropped = trainer.evaluate(samples(7))["eval_loss"], all(seen)
+        outputs = [trainer.predict(data) for data in (samples(7), *([Stream(7), Stream(5)] if size else []))]
+        return loss, dropped, [(output.predictions, output.label_ids) for output in outputs]
+
+    expected_loss, _, _ = run_ranks(main, 2, 0)[0]
+    for loss, dropped, outputs in run_ranks(main, 4, 2):
+        assert loss == pytest.approx(expected_loss, rel=1e-5) and dropped
+        for (logits, labels), count in zip(outputs, (7, 7, 5), strict=True):
+            batch = collate(samples(count))
+            np.testing.assert_array_equal(labels, batch["labels"])
+            np.testing.assert_allclose(logits, example_model("llama")(**batch).logits.detach(), atol=1e-4)
+
+
+def test_a_killed_run_ends_with_an_error_and_resumes_at_another_size(settings, assert_same_run, tmp_path):
+    changes = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3, "output_dir": str(tmp_path / "killed")}
+
+    class Kill(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            if state.global_step == 4 and dist.get_rank() == 1:
+                model.model.layers[1].register_forward_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+    def survive():
+        # The launcher would end the survivor as soon as a rank died, so the victim is a child of its rank.
+        dist.destroy_process_group()
+        rank = int(os.environ["RANK"])
+        if rank == 1 and (child := os.fork()):
+            return os.waitpid(child, 0)[1]
+        dist.init_process_group("gloo", init_method=f"file://{tmp_path / 'store'}", rank=rank, world_size=2)
+        started = time.monotonic()
+        with pytest.raises(RuntimeError):
+            train(settings, 2, changes=changes, callbacks=[Kill()])
+        return time.monotonic() - started
+
+    waited, status = run_ranks(survive, 2)
+    assert status == signal.SIGKILL and waited < 120
+    [expected] = run_ranks(lambda: train(settings, 0, changes={"max_steps": 8}), 1)
+    checkpoint = str(tmp_path / "killed/checkpoint-3")
+    for ranks, size in ((2, 2), (3, 3), (4, 2)):
+        history, weights = run_ranks(
+            lambda size=size: train(settings, size, changes={"max_steps": 8}, resume=checkpoint), ranks
+        )[0]
+        assert_same_run((history[:-1], weights), (expected[0][:-1], expected[1]))
+
+
+@pytest.mark.slow
+def test_a_saved_model_loads_without_spcore(settings, tmp_path):
+    def main():
+        trainer = build(settings, 2, changes={"max_steps": 2})
+        trainer.train()
+        trainer.save_model(tmp_path / "saved")
+        return trainer.model.eval()(torch.arange(3, 12)[None]).logits.detach()
+
+    torch.save(run_ranks(main, 2)[0], tmp_path / "logits.pt")
+    script = (
+        "import sys; sys.modules.update(spcore=None, spcore_train=None); import torch, transformers;"
+        "model = transformers.AutoModelForCausalLM.from_pretrained('saved');"
+        "torch.testing.assert_close(model(torch.arange(3, 12)[None]).logits, torch.load('logits.pt'), atol=1e-4, rtol=0)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=120).returncode == 0
+
+
+def test_refusals(settings):
+    def main():
+        for name in ("cp_size", "sp_size"):
+            config = ParallelismConfig()
+            setattr(config, name, 2)
+            with pytest.raises(spcore.SpcoreError, match=f"{name} is 2.*sequence_parallel_size"):
+                build(settings, 2, changes={"parallelism_config": config})
+        with pytest.raises(spcore.SpcoreError, match=r"Choose from \[1, 2\]"):
+            Split(example_model("llama"), TrainingArguments(**settings(2)), sequence_parallel_size=3)
+
+    run_ranks(main, 2)
