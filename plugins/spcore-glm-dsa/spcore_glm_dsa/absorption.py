@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 # Their hooks only bring the weights in and move tensors; any other hook may change the result.
 _WEIGHT_SHARDERS = ("deepspeed.", "torch.distributed.")
@@ -25,7 +26,8 @@ def matrix_of(projection: nn.Module, latent: Tensor) -> Tensor | None:
 def _is_linear(module: nn.Module) -> bool:
     forward = type(module).forward
     if forward is nn.Linear.forward:
-        return module.bias is None
+        # A tensor subclass may quantise the inputs too.
+        return module.bias is None and type(module.weight) in (nn.Parameter, Tensor, DTensor)
     if isinstance(module, nn.Dropout):
         return not (module.training and module.p)
     if (forward.__module__, forward.__qualname__) == ("peft.tuners.lora.layer", "Linear.forward"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 # Queries in a strip, and per-head scores in a tile. On the host a tile should stay in the cache.
 _HOST, _DEVICE = (32, 1 << 18), (512, 1 << 26)
+_STRIP_SCORES = 1 << 26
 _LONG = 512  # keys
 
 
@@ -52,6 +53,7 @@ def select(
     `ranges[0][i] .. ranges[1][i]`, less those that `allow(queries, keys)` hides.
     """
     strip, tile = _HOST if q.device.type == "cpu" else _DEVICE
+    strip = min(strip, max(_STRIP_SCORES // int((ranges[1] - ranges[0]).max(initial=1)), 1))
     lo, hi = (torch.from_numpy(ends).to(q.device)[:, None] for ends in ranges)
     best = torch.full((len(q), k), -math.inf, dtype=torch.float32, device=q.device)
     chosen = torch.full((len(q), k), -1, dtype=torch.int32, device=q.device)

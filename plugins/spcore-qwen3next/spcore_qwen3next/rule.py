@@ -15,7 +15,7 @@ from spcore import Layout
 
 # rule(q, k, v, g=, beta=, initial_state=, output_final_state=) -> (out, state), on [batch, length, heads, ...]
 Rule = Callable[..., tuple[Tensor, Tensor]]
-_PIECE = 512  # tokens
+_PIECE, _DEVICE_PIECE = 512, 4096  # tokens
 _SHORTEST = 0.8  # of the longest document in a batch: a bound on the work spent on padding
 
 
@@ -84,7 +84,7 @@ def _filled(parts: list[Tensor]) -> Tensor:
 
 def _scan(piece: Rule, fused: Tensor, gates: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """transformers' own rule takes time quadratic in the length to differentiate, so it gets short pieces."""
-    length = fused.shape[1] if fused.device.type != "cpu" and _has_fused_rule() else _PIECE
+    length = _PIECE if fused.device.type == "cpu" else fused.shape[1] if _has_fused_rule() else _DEVICE_PIECE
     outs = []
     for part in zip(fused.split(length, dim=1), gates.split(length, dim=1), strict=True):
         out, state = piece(*part, state)
