@@ -49,7 +49,8 @@ def run_rule(
         out = fused[..., -v.shape[2] :] * gates[..., :1].to(fused.dtype)
         state = q.new_zeros(len(documents), 0, k.shape[2], v.shape[2])
     elif min(documents) == max(documents):
-        out, state = _scan(piece, *(tensor.unflatten(0, (len(documents), -1)) for tensor in (fused, gates)), state)
+        shape = (len(documents), -1)
+        out, state = _scan(piece, fused.unflatten(0, shape), gates.unflatten(0, shape), state)
         out = out.flatten(0, 1)
     else:
         out = _ragged(piece, documents, fused, gates)
