@@ -150,13 +150,24 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    if not is_dataclass and not isinstance(value, MutableMapping):
-        return value
-    old: Mapping[str, Any] = (
-        {f.name: getattr(value, f.name) for f in dataclasses.fields(value)} if is_dataclass else value
-    )
-    changed = {name: new for name, item in old.items() if (new := map_tensors(item, function)) is not item}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _map_dataclass(value, function)
+    changed = _changed(value, function) if isinstance(value, MutableMapping) else None
+    return type(value)({**value, **changed}) if changed else value
+
+
+def _changed(items: Mapping[str, Any], function: Callable[[Tensor], Any]) -> dict[str, Any]:
+    return {name: new for name, item in items.items() if (new := map_tensors(item, function)) is not item}
+
+
+def _map_dataclass(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    # Models also hang results on an output class that has no field for them.
+    extras = {k: v for k, v in vars(value).items() if k not in fields} if isinstance(value, Mapping) else {}
+    changed = _changed({**fields, **extras}, function)
     if not changed:
         return value
-    return dataclasses.replace(value, **changed) if is_dataclass else type(value)({**old, **changed})
+    twin = dataclasses.replace(value, **{name: new for name, new in changed.items() if name in fields})
+    for name, item in extras.items():
+        setattr(twin, name, changed.get(name, item))
+    return twin

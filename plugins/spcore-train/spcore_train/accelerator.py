@@ -60,7 +60,7 @@ class ByGroup:
             loader.worker_init_fn = partial(loader.worker_init_fn, rank=self.process_index)
         whole = self.evaluating and _is_stream(loader.dataset)  # `EvaluationBatches` deals these out
         if _is_stream(loader.dataset) and settings.dispatch_batches is not False:
-            # Dispatching deals one stream out in order; accelerate would otherwise hand out a `datasets` stream's files.
+            # Dispatching deals one stream out in order; accelerate would otherwise deal a `datasets` stream by file.
             names = ("batch_size", "collate_fn", "drop_last", "num_workers", "pin_memory", "worker_init_fn")
             names += ("prefetch_factor", "persistent_workers", "multiprocessing_context")  # type: ignore[assignment]
             loader = DataLoader(EveryNth(loader.dataset), **{name: getattr(loader, name) for name in names})

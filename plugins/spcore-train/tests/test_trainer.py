@@ -174,7 +174,8 @@ def test_a_saved_model_loads_without_spcore(settings, tmp_path):
     script = (
         "import sys; sys.modules.update(spcore=None, spcore_train=None); import torch, transformers;"
         "model = transformers.AutoModelForCausalLM.from_pretrained('saved');"
-        "torch.testing.assert_close(model(torch.arange(3, 12)[None]).logits, torch.load('logits.pt'), atol=1e-4, rtol=0)"
+        "logits = model(torch.arange(3, 12)[None]).logits;"
+        "torch.testing.assert_close(logits, torch.load('logits.pt'), atol=1e-4, rtol=0)"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=120).returncode == 0
 
