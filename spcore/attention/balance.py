@@ -19,6 +19,8 @@ from spcore.distributed.runs import Runs
 
 _TOLERANCE = 0.005  # of a share of work, in one halving
 _SAMPLES = 128
+_POLISHED_SHARE = 1024  # with fewer tokens a rank, scattering them would cost more than the imbalance
+_POLISHED_EXCESS = 0.035
 
 
 def balance(
@@ -35,12 +37,16 @@ def balance(
         owned = [runs.union([bounds]) for bounds in runs.even_bounds(total, ranks)]
     else:
         widths = sum((mask.widths for mask in masks[1:]), masks[0].widths)
-        work = np.r_[0, widths.cumsum()][::merge]
+        work = np.zeros(len(widths) + 1, dtype=np.int64)
+        np.cumsum(widths, out=work[1:])
+        work = work[::merge]
         edges = _edges(masks, merge)
         whole = _deal_whole(edges, work, ranks, slack, token_cost * merge * len(masks)) if slack else None
         # A sequence that has to be cut may still be cut between its windows.
         windows = [_edges([mask], merge) for mask in masks] if slack and len(masks) > 1 and not whole else []
         owned = whole or _halve(((0, total),), shares, work, (*windows, edges), slack / 4)
+        if not slack and min(shares) >= _POLISHED_SHARE:
+            owned = _polish(owned, work)
     return [tuple((start * merge, stop * merge) for start, stop in mine) for mine in owned]
 
 
@@ -109,6 +115,31 @@ def _find_arc(circle: _Circle, size: int, target: float, edges: np.ndarray) -> i
     found = np.where(np.abs(excess(low)) <= np.abs(excess(high)), low, high)
     damage = circle.depth(found, edges) + circle.depth(found + size, edges)
     return int(found[damage.argmin()] % circle.size)
+
+
+def _polish(owned: list[Runs], work: np.ndarray) -> list[Runs]:
+    """Swap the busiest rank's dearest token for the cheaper one that evens the work best, while that is needed.
+
+    Arcs are too coarse only where one token is a few percent of a rank's work: a long document among tiny ones.
+    """
+    loads = np.array([sum(work[stop] - work[start] for start, stop in mine) for mine in owned])
+    limit = (1 + _POLISHED_EXCESS) * loads.mean()
+    if loads.max() <= limit:
+        return owned
+    costs, owners = np.diff(work), np.empty(len(work) - 1, dtype=np.int64)
+    for rank, mine in enumerate(owned):
+        owners[runs.numbers(mine)] = rank
+    for _ in owned:
+        busy = loads.argmax()
+        dearest = np.where(owners == busy, costs, -1).argmax()
+        moved = costs[dearest] - costs
+        worst = np.maximum(loads[busy] - moved, loads[owners] + moved)
+        cheaper = worst.argmin()
+        if loads[busy] <= limit or worst[cheaper] >= loads[busy]:
+            break
+        loads[[busy, owners[cheaper]]] += -moved[cheaper], moved[cheaper]
+        owners[[dearest, cheaper]] = owners[cheaper], busy
+    return [runs.from_numbers(np.flatnonzero(owners == rank)) for rank in range(len(owned))]
 
 
 class _Circle:

@@ -115,7 +115,8 @@ class Mask:
     @cached_property
     def widths(self) -> np.ndarray:
         """How many keys are in each query's range."""
-        return np.maximum(self.hi - self.lo, 0)
+        widths = self.hi - self.lo
+        return np.maximum(widths, 0, out=widths)
 
     @cached_property
     def tiles(self) -> tuple[Tile, ...]:
@@ -123,8 +124,8 @@ class Mask:
         if not len(self):
             return ()
         seen = self.widths > 0
-        d_lo, d_hi = np.diff(self.lo), np.diff(self.hi)
-        even = ((d_lo | d_hi) >> 1 == 0) & seen[1:] & seen[:-1]  # both steps are 0 or 1
+        d_lo, d_hi = (np.subtract(end[1:], end[:-1], dtype=np.uint32, casting="unsafe") for end in (self.lo, self.hi))
+        even = (d_lo <= 1) & (d_hi <= 1) & seen[1:] & seen[:-1]  # a step back has wrapped round, and is large
         slope = d_lo.astype(np.int8) * 2 + d_hi.astype(np.int8)
         cut = ~even & (seen[1:] | seen[:-1])
         cut[1:] |= even[1:] & even[:-1] & (slope[1:] != slope[:-1])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -16,8 +17,8 @@ from spcore.attention.merge import wide
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
 
-_STRIP = 192  # queries in one masked call of the fused op; the hidden corners grow with its square
-_MASKED_KEYS = 2048
+_EDGE = 192  # queries in a block on a band's edge: fewer are inefficient, and more compute more hidden pairs
+_JOINED_ROWS = 2048  # more would save no time, and their results would outgrow the processor's cache
 _BLOCK_SCORES = {True: 1 << 19, False: 1 << 26}  # scores held at once in plain torch, on the host and off it
 
 
@@ -108,32 +109,39 @@ def _pieces(q: Tensor, work: Work, fused: bool) -> Iterator[tuple[Tile, int, Ten
 
 
 def _fused_cut(tile: Tile) -> Iterator[Tile]:
-    """Full and causal tiles, which need no mask, and narrow strips along a band's edges, which do."""
+    """Full rectangles, as large as can be, and small blocks along the band's edges.
+
+    The fused op computes up to 512 hidden keys for each query of a causal tile, and a mask slows all of a call.
+    """
     q0, q1, k0, k1, left, right = tile
-    if tile.is_full or tile.is_causal:
+    queries = q1 - q0
+    # All the queries see these keys, and what lies on either side is square.
+    first = k0 if left is None else k1 - left
+    last = k1 if right is None else k1 - queries + right
+    if tile.is_full or (queries <= _EDGE and last - first < _EDGE // 2):
         yield tile
-    elif left is None and right == 0:
-        yield Tile(q0, q1, k0, k1 - (q1 - q0))
-        yield Tile(q0, q1, k1 - (q1 - q0), k1, None, 0)
+        return
+    if last - first >= _EDGE // 2:
+        parts = [tile.clip(q0, q1, start, stop) for start, stop in pairwise((k0, first, last, k1))]
     else:
-        for strip in tile.blocks(_STRIP, k1 - k0):
-            if strip.shape[1] <= _MASKED_KEYS:
-                yield strip
-                continue
-            edges = (strip.k_start, strip.k_start + _STRIP, strip.k_stop - _STRIP, strip.k_stop)
-            yield from filter(None, (strip.clip(q0, q1, edges[i], edges[i + 1]) for i in range(3)))
+        middle = q0 + math.ceil(queries / (2 * _EDGE)) * _EDGE
+        parts = [tile.clip(q0, middle, k0, k1), tile.clip(middle, q1, k0, k1)]
+    for part in filter(None, parts):
+        yield from _fused_cut(part)
 
 
 def _repeats(tiles: list[Tile]) -> list[tuple[Tile, int]]:
-    """Join equal tiles that follow each other, such as batch rows or image windows, into one call."""
+    """Join equal tiles that follow each other, such as batch rows, image windows or a band's edge, into one call."""
     joined: list[tuple[Tile, int]] = []
+    expected: dict[Tile, int] = {}  # the tile that would continue each call
     for tile in tiles:
-        if joined:
-            first, repeats = joined[-1]
-            if tile == first.shift(repeats * first.shape[0], repeats * first.shape[1]):
-                joined[-1] = first, repeats + 1
-                continue
-        joined.append((tile, 1))
+        index = expected.pop(tile, len(joined))
+        if index == len(joined):
+            joined.append((tile, 0))
+        first, repeats = joined[index]
+        joined[index] = first, repeats + 1
+        if (repeats + 2) * max(tile.shape) <= _JOINED_ROWS:
+            expected[tile.shift(*tile.shape)] = index
     return joined
 
 

@@ -98,7 +98,7 @@ class Ring:
 
         # Half of the own tiles hide the first keys' arrival, and half the last gradients' return.
         own, *others = self.schedule.steps
-        early, later = own.halves if others and len(own.tiles) > 1 else (own, None)
+        early, later = own.halves if others else (own, None)
         for step, arrived in self._circulate(payload, returning=True):
             if step is own:
                 _add_all(d_payload, differentiate(early, arrived) if early.tiles else ())
@@ -107,7 +107,7 @@ class Ring:
             buffer = q.new_empty(step.sent.count, sum(shape.numel() for shape in shapes))
             returning.append((self.group.transfer(sends, {self.peers[step.target]: buffer}), step, buffer))
             collect(keep=1)
-        if later is not None:
+        if later is not None and later.tiles:
             _add_all(d_payload, differentiate(later, payload))
         collect(keep=0)
         return [total.result() for total in (dq, *d_payload, *d_weights)]

@@ -33,10 +33,14 @@ class Step:
 
     @cached_property
     def halves(self) -> tuple[Step, Step]:
-        """The same step in two, with about half of the area each."""
-        areas = list(accumulate(tile.area for tile in self.tiles))
-        middle = min(range(len(areas) - 1), key=lambda index: abs(2 * areas[index] - areas[-1])) + 1
-        return replace(self, tiles=self.tiles[:middle], cache={}), replace(self, tiles=self.tiles[middle:], cache={})
+        """The same step in two, with about half of the area each. Either may have no tiles."""
+        tiles = self.tiles
+        if len(tiles) == 1:
+            queries, keys = tiles[0].shape
+            tiles = tuple(tiles[0].blocks(-(-queries // 2), keys))
+        areas = [0, *accumulate(tile.area for tile in tiles)]
+        middle = min(range(len(areas)), key=lambda index: abs(2 * areas[index] - areas[-1]))
+        return replace(self, tiles=tiles[:middle], cache={}), replace(self, tiles=tiles[middle:], cache={})
 
 
 @dataclass(frozen=True)
