@@ -34,7 +34,7 @@ class SplitLayer(CacheLayerMixin):
 
     @property
     def is_initialized(self) -> bool:
-        return self.length > 0
+        return self.length > 0 and bool(self.stores or self.state)
 
     def _live(self, index: int) -> Tensor | None:
         stores = list(self.stores.values())
