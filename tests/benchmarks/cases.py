@@ -117,7 +117,7 @@ class Case:
         with device:
             model = self.model_class._from_config(config, attn_implementation="sdpa", dtype=self.dtype)
         if self.checkpointing:
-            model.gradient_checkpointing_enable()
+            getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         return model.train(not self.new_tokens)
 
     def batch(self, device):

@@ -1,0 +1,102 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from spcore.cli.plan import longest, parse_size
+from spcore.cli.workload import MAX_LENGTH
+
+SHAPE = dict(hidden_size=128, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=1024)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    def save(model_type="llama", **config):
+        settings = {**SHAPE, "num_hidden_layers": 2, "pad_token_id": 0, **config}
+        transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+        return tmp_path
+
+    return save
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "options"),
+    [
+        ("llama", {}, "--ranks 2 --length 4096 --documents 5 --strategy ring"),
+        slow("llama", {}, "--ranks 2 --length 8192 --strategy ulysses --checkpointing"),
+        slow("llama", {}, "--ranks 4 --length 16384 --documents 9 --strategy hybrid"),
+        slow("llama", {}, "--ranks 2 --length 16384 --documents 16 --strategy auto --checkpointing --tile-mlp"),
+        slow("gemma2", {"head_dim": 32, "sliding_window": 256}, "--ranks 3 --length 4096 --strategy auto"),
+        slow("mixtral", {"num_local_experts": 4}, "--ranks 2 --length 4096 --strategy auto"),
+    ],
+)
+def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, model_type, config, options):
+    model = folder(model_type, **config)
+    predicted = report(f"plan {model} {options} --cpu")
+    # A process of its own: the gaps in this one's heap would blur the measurement.
+    command = [sys.executable, "-m", "spcore", "bench", model, *options.split(), "--device=cpu", "--steps=1", "--json"]
+    (real,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["runs"]
+    assert predicted["memory_bytes"]["step"] == pytest.approx(real["memory_bytes"], rel=0.15)
+    assert predicted["sent_bytes"] == pytest.approx(real["sent_bytes"], rel=0.15)
+    assert {kind["strategy"] for kind in predicted["towers"][0]["attention"]} == set(real["chosen"])
+
+
+def test_the_longest_sequence_fits_and_a_longer_one_does_not(folder, report):
+    common = f"plan {folder(num_hidden_layers=1)} --ranks 1"
+    found = report(f"{common} --memory 1GiB")["longest"]
+    fitting, longer = (report(f"{common} --length {n}")["memory_bytes"]["total"] for n in (found, int(found * 1.03)))
+    assert fitting <= 2**30 < longer
+
+
+def test_the_text_names_the_strategy_the_memory_and_a_budget_that_is_too_small(cli):
+    text = cli("plan llama --ranks 2 --length 256 --strategy ring --memory 1KiB").stdout
+    for part in ("128 on each of 2 ranks", "ring", "busiest rank", "Memory in all", "No sequence fits"):
+        assert part in text
+
+
+@pytest.mark.slow
+def test_a_billion_parameters_train_on_512k_tokens_within_80_gb(folder, report):
+    sizes = dict(hidden_size=2048, intermediate_size=8192, num_attention_heads=32, num_key_value_heads=8)
+    model = folder(**sizes, num_hidden_layers=16, vocab_size=128256, tie_word_embeddings=True, dtype="bfloat16")
+    result = report(f"plan {model} --ranks 1 --length 524288 --tile-mlp --offload-activations")
+    assert result["memory_bytes"]["total"] < 0.85 * 80e9
+    assert result["offloaded_bytes"] == 16 * 524288 * 2048 * 2
+
+
+@pytest.mark.parametrize(
+    "memory", [lambda n: 900 + 3 * n, lambda n: max(5000, 7 * n), lambda n: n * n // 50, lambda n: n // 64 * 640]
+)
+@pytest.mark.parametrize("start", [4, 1000, 10**7])
+def test_the_search_is_precise_and_short(memory, start):
+    tried = []
+    found = longest(lambda n: tried.append(n) or memory(n), 10**6, start, 4)
+    assert memory(found) <= 10**6 < memory(int(found * 1.02) + 1) and len(tried) < 20
+    assert longest(memory, -1, start, 4) == 0
+    assert MAX_LENGTH / 1.02 <= longest(memory, 10**15, start, 4) <= MAX_LENGTH
+
+
+def test_sizes():
+    assert [parse_size(text) for text in ("80", "80GiB", "80 gb", "0.5M")] == [80 << 30, 80 << 30, 80 * 10**9, 1 << 19]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("llama --memory lots", "80GiB"),
+        ("llama --memory 0", "80GiB"),
+        ("llama --dtype int4", "bfloat16"),
+        ("llama --strategy zigzag", "ulysses"),
+        ("llama --ranks 4 --ulysses-size 3", "divide"),
+        ("llama --length 8 --documents 7", "fewer"),
+        ("vit --memory 1GiB", "language model"),
+        ("lama", "Did you mean llama"),
+    ],
+)
+def test_bad_input(refusal, options, message):
+    assert message in refusal(f"plan {options}")
