@@ -70,6 +70,7 @@ class GradientSync:
         self._reductions = fsdp.Reductions(self.group, bool(self.mode))
         self._overrides: dict[Any, list[Override]] = {}
         self._lockstep: Lockstep | None = None
+        self._divider: zero.Divider | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
         twin = memo[id(self)] = object.__new__(GradientSync)
@@ -124,6 +125,8 @@ class GradientSync:
         for unit in (unit for state in found.states for unit in fsdp.units(state)):
             self._reductions.check(unit)
         trainable = {name: parameter for name, parameter in found.parameters.items() if parameter.requires_grad}
+        sums = found.engine is not None and zero.sums_over(found.engine, self.group)
+        self._divider = zero.Divider.of(found.engine, self.group) if sums else None
         if found.engine is not None:
             covered = self.mode == "auto" and zero.averages_over(found.engine, self.group)
             return _Duties(trainable, {} if covered else trainable, engine=found.engine, through_engine=through)
@@ -163,13 +166,11 @@ class GradientSync:
             engine, early = None, duties.trainable  # bypassed, it may take the gradients or leave them
         if early or engine is not None:
             self._check_same_gradients(engine if whole else None, early)
-        if engine is not None and zero.sums_over(engine, self.group):
-            if not whole:
-                raise SpcoreError(
-                    "DeepSpeed sums gradients over the group here, which spcore corrects only in a whole backward "
-                    "pass. Use engine.backward(loss), or give DeepSpeed no sequence-parallel size and let it average."
-                )
-            current.hooks.enter_context(zero.divided(engine, self.group))
+        if self._divider is not None and (engine is None or not whole):
+            raise SpcoreError(
+                "DeepSpeed sums gradients over the group here, which spcore corrects only in the engine's own backward "
+                "pass. Use engine.backward(loss), or give DeepSpeed no sequence-parallel size and let it average."
+            )
         for parameter in early.values():
             if id(parameter) not in current.hooked and parameter.requires_grad:
                 current.hooked.add(id(parameter))

@@ -13,11 +13,12 @@ import spcore
 from spcore.testing import Step, assert_same_step, example_model, run_ranks
 
 
-def test_twenty_steps_are_the_same_in_every_layout(kit):
+@pytest.mark.parametrize("layouts", [[(2, 2)], pytest.param([(4, 1), (1, 4)], marks=pytest.mark.slow)])
+def test_twenty_steps_are_the_same_in_every_layout(kit, layouts):
     def rank():
         expected = kit.train(example_model("llama"))
         assert (expected.outputs["norms"] > 2.5).any()
-        for layout in [(4, 1), (2, 2), (1, 4)]:
+        for layout in layouts:
             mesh = kit.mesh(*layout)
             model = DDP(spcore.parallelize(example_model("llama"), mesh["sp"]))
             assert_same_step(kit.train(model, mesh), expected)
@@ -25,7 +26,7 @@ def test_twenty_steps_are_the_same_in_every_layout(kit):
     run_ranks(rank, 4)
 
 
-@pytest.mark.parametrize("over", ["world", "data"])
+@pytest.mark.parametrize("over", [pytest.param("world", marks=pytest.mark.slow), "data"])
 def test_options_and_orders_of_wrapping(kit, over):
     def rank():
         mesh, stock = kit.mesh(2, 2), example_model("llama")

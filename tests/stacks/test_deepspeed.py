@@ -1,8 +1,5 @@
 import copy
 import importlib.util
-import os
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,17 +18,13 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def initialize():
-    """Imports DeepSpeed, and builds its operator outside the ranks: a killed build leaves a lock behind."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_ACCELERATOR", "cpu")
-        patch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")  # for ninja
         import deepspeed
-        import deepspeed.comm.torch
-
-        deepspeed.comm.torch.build_shm_op()
 
     def initialize(model, stage, *, mpu=None, mesh_param=None, **config):
-        deepspeed.comm.torch.build_shm_op = lambda: None  # on a rank; that operator knows no group but the world
+        # On a rank. Only inference uses this operator, whose build takes a minute and leaves a lock if it is killed.
+        importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 2.5,

@@ -24,10 +24,11 @@ def switched_off(switch):
     switch(True)
 
 
-def test_twenty_steps_are_the_same_in_every_layout(kit):
+@pytest.mark.parametrize("layouts", [[(2, 2)], pytest.param([(4, 1), (1, 4)], marks=pytest.mark.slow)])
+def test_twenty_steps_are_the_same_in_every_layout(kit, layouts):
     def rank():
         expected, world = kit.train(example_model("llama")), kit.world()
-        for layout in [(4, 1), (2, 2), (1, 4)]:
+        for layout in layouts:
             mesh = kit.mesh(*layout)
             model = kit.shard(spcore.parallelize(example_model("llama"), mesh["sp"]), world)
             assert_same_step(kit.train(model, mesh), expected)
@@ -35,6 +36,7 @@ def test_twenty_steps_are_the_same_in_every_layout(kit):
     run_ranks(rank, 4)
 
 
+@pytest.mark.slow
 def test_any_mesh_with_accumulation(kit):
     def rank():
         mesh, stock = kit.mesh(2, 2), example_model("llama")
@@ -93,9 +95,9 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])  # a bare head, and one with a soft cap
+@pytest.mark.parametrize("model_type", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
 def test_separately_sharded_parts(kit, model_type):
-    """The data-parallel groups have different lengths, and so different numbers of tiles."""
+    """The data-parallel groups have different lengths, and so different numbers of tiles. Gemma 2 caps its logits."""
     stock = example_model(model_type, tie_word_embeddings=False)
 
     def rank():
@@ -109,6 +111,7 @@ def test_separately_sharded_parts(kit, model_type):
     run_ranks(rank, 4, timeout=90)
 
 
+@pytest.mark.slow
 def test_logprobs_and_loss_from_a_sharded_norm_and_head(kit):
     def objective(model, batch, logits):
         output = model(**batch, use_cache=False)
@@ -130,6 +133,7 @@ def test_logprobs_and_loss_from_a_sharded_norm_and_head(kit):
     run_ranks(rank, 4, timeout=90)
 
 
+@pytest.mark.slow
 def test_unusual_wrappings(kit):
     def rank():
         mesh, world, stock = kit.mesh(2, 2), kit.world(), example_model("llama")
@@ -163,6 +167,7 @@ def test_unusual_wrappings(kit):
     run_ranks(rank, 4, timeout=90)
 
 
+@pytest.mark.slow
 def test_mixed_precision_is_as_close_as_without_splitting(kit):
     def rank():
         world, stock = kit.world(), example_model("llama")

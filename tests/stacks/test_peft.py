@@ -48,6 +48,7 @@ def test_adapters_save_load_disable_and_merge(kit, tmp_path):
     run_ranks(rank, 2)
 
 
+@pytest.mark.slow
 def test_a_lora_head_whose_parts_are_sharded_separately(kit):
     stock = adapted(example_model("llama"))
 

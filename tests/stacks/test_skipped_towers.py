@@ -31,6 +31,7 @@ def check(kit, stock, model, mesh, *passes):
     assert_same_step(kit.gradients(model), kit.gradients(stock))
 
 
+@pytest.mark.slow
 def test_every_order_of_batches(kit):
     """LLaVA also leaves its tower's last layer unused, and those gradients must stay None."""
     stock = example_model("llava", tie_word_embeddings=False)
@@ -49,7 +50,10 @@ def test_every_order_of_batches(kit):
     run_ranks(rank, 4, timeout=120)
 
 
-@pytest.mark.parametrize("trained", ["", "multi_modal_projector", r"projector|language_model.layers.1"])
+@pytest.mark.parametrize(
+    "trained",
+    ["", *(pytest.param(names, marks=pytest.mark.slow) for names in ("projector", "projector|layers.1.mlp.up"))],
+)
 def test_nested_units_and_frozen_parts(kit, trained):
     stock = example_model("llava", tie_word_embeddings=False)
     for name, parameter in stock.named_parameters():
@@ -74,9 +78,8 @@ def test_nested_units_and_frozen_parts(kit, trained):
     run_ranks(rank, 4, timeout=120)
 
 
-@pytest.mark.parametrize(
-    "model_type", ["qwen2_vl", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_vl", "gemma3"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl", "gemma3"])
 def test_other_families_with_checkpointing_and_prefetching(kit, model_type):
     """Qwen's batch has images and a video, so its tower runs twice."""
     stock = example_model(model_type)

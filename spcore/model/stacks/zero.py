@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, finalize, ref
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.stacks.ddp import covers
 
-_scaled: WeakSet[Any] = WeakSet()
+_dividers: WeakKeyDictionary[Any, ref[Divider]] = WeakKeyDictionary()
 _accumulated: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
 
@@ -115,24 +115,25 @@ def sums_over(engine: Any, group: Group) -> bool:
     return group.size > 1 and _sums(engine) and averages_over(engine, group)
 
 
-@contextmanager
-def divided(engine: Any, group: Group) -> Iterator[None]:
-    """Inside, the engine's sum over `group` comes out as the mean, also for parameters outside the parallel model."""
-    if engine in _scaled:
-        yield
-        return
-    _scaled.add(engine)
-    handles = [
-        parameter.register_hook(lambda grad: None if grad is None else grad / group.size)
-        for parameter in engine.module.parameters()
-        if parameter.requires_grad
-    ]
-    try:
-        yield
-    finally:
-        _scaled.discard(engine)
-        for handle in handles:
-            handle.remove()
+class Divider:
+    """While it lives, the engine's sum over `group` comes out as the mean. Parallel models in one engine share it.
+
+    It covers the engine's parameters outside the model too, whose gradients may come before any of the model's.
+    """
+
+    def __init__(self, engine: Any, group: Group) -> None:
+        hooks = ExitStack()
+        for parameter in (parameter for parameter in engine.module.parameters() if parameter.requires_grad):
+            hooks.enter_context(parameter.register_hook(lambda grad: None if grad is None else grad / group.size))
+        finalize(self, hooks.close)
+
+    @classmethod
+    def of(cls, engine: Any, group: Group) -> Divider:
+        divider = _dividers[engine]() if engine in _dividers else None
+        if divider is None:
+            divider = cls(engine, group)
+            _dividers[engine] = ref(divider)
+        return divider
 
 
 def check_same_inputs(engine: Any, arguments: Mapping[str, Any]) -> None:
