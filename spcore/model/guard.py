@@ -42,7 +42,7 @@ def check_model(parallel: Parallel, projectors: Iterable[Projector] = ()) -> Non
         with _or_later(tower.label):
             rehearse(parallel, tower, partial(_visit, parallel, tower))
         for owner, name in (locate(tower.spec.module, path) for path in tower.spec.tokenwise):
-            found = owner._modules[name]
+            found: Any = owner._modules[name]
             for module in found if isinstance(found, nn.ModuleList) else [found]:
                 with _or_later(name):
                     _rehearse_tokenwise(Probe(parallel, module), tower.spec.merge)

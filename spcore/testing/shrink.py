@@ -37,7 +37,7 @@ _CEILINGS = {
     r".*layer_offset": 1,
 }
 _DEPTHS = r"(num_(hidden_|decoder_|encoder_|global_)?|n_|decoder_|encoder_)layers?|num_blocks|(resampler_)?depth"
-_LAYER_NUMBERS = r".*(_layers|_indexes|_idxs|_layer_ids|layers_indices)"
+_LAYER_NUMBERS = r".*(_layers|_indexes|_idxs|_layer_ids|layers?_indices)"
 _LEADING_LAYERS = r"first_k_dense_replace|(num|n)_dense_layers|max_window_layers|moe_layer_start_index"
 _TRAILING_LAYERS = r".*kv_shared_layers"
 _RANDOM = r".*(drop(out)?|drop_path|jitter|noise)(_(prob|p|rate|ratio|noise|eps))?|dropout_.*|.*jitter.*"

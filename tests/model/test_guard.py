@@ -17,6 +17,7 @@ from spcore.model.locality.probe import Probe
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
 
 WIDTH = 48
+DTYPES = [torch.float32, torch.bfloat16]
 
 
 def shift(x):
@@ -143,7 +144,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_parallelize_refuses_a_fault_in_one_layer(fault, dtype):
     make, words = FAULTS[fault]
@@ -207,6 +208,14 @@ def test_a_setting_of_one_layer_makes_it_a_kind_of_its_own():
     model = example_model("llama")
     for number, layer in enumerate(model.model.layers):
         layer.mlp = After(layer.mlp, Optional(number == 1))
+    with refusal("model.layers.1.mlp.change"):
+        spcore.parallelize(model)
+
+
+def test_a_wider_kernel_makes_a_kind_of_its_own():
+    model = example_model("llama")
+    for layer, kernel in zip(model.model.layers, (1, 2), strict=True):
+        layer.mlp = After(layer.mlp, Convolution(kernel))
     with refusal("model.layers.1.mlp.change"):
         spcore.parallelize(model)
 
@@ -338,7 +347,7 @@ HARMLESS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("change", HARMLESS)
 def test_token_local_changes_pass(change, dtype):
     model = spcore.parallelize(HARMLESS[change]().to(dtype))

@@ -23,6 +23,7 @@ TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
 _STORES = frozenset(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"))
 _OUTLETS = frozenset(("print", "open", "save", "setattr", "breakpoint", "distributed"))
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 Hook = tuple[dict[int, Any], int]  # a module's table of hooks, and a key that is unique in the process
 
@@ -81,7 +82,7 @@ class _Writes(TorchDispatchMode):
         kwargs = kwargs or {}
         if function._schema.is_mutable:
             written = _tensors(kwargs.get("out", args[:1]))
-            if any(torch._C._is_alias_of(target, tensor) for target in written for tensor in self.tensors):
+            if any(_is_alias(target, tensor) for target in written for tensor in self.tensors):
                 self.report()
         return function(*args, **kwargs)
 

@@ -44,7 +44,9 @@ class Inputs:
     def form(self) -> tuple[Any, ...]:
         """What, beside the module itself, may decide which code runs."""
         given = (name for name, value in self.arguments.items() if isinstance(value, Tensor | tuple))
-        return self.hidden.dtype, self.hidden.ndim, self.merge, *given
+        # A tensor with an entry for each batch row fits the shard's single row only while there is just one.
+        tensors = (value for value in self.arguments.values() if isinstance(value, Tensor) and self.hidden.ndim == 3)
+        return self.hidden.dtype, self.hidden.ndim, self.merge, *given, *(t.shape[:1] == (1,) for t in tensors)
 
     def make(self, seed: int, tokens: Sequence[int], poisoned: int | None = None) -> dict[str, Any]:
         """The arguments for `tokens` of the seed's whole sequence. The `poisoned` token's hidden state is NaN."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from functools import lru_cache, partial
 from typing import Any
@@ -11,7 +12,8 @@ from torch import nn
 from spcore.model.overrides import Override
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", "_is_hf_initialized"}
-_LIBRARIES = ("torch.", "transformers.")
+_LIBRARIES = ("torch.", "transformers.")  # their layers have numbers only to find their place in a cache
+_LAYER_NUMBER = re.compile(r"(.*layer_|block_)?(idx|id|index|number)")
 
 
 def kind_of(module: nn.Module) -> Hashable:
@@ -24,13 +26,15 @@ def overrides_of(module: nn.Module) -> list[Override]:
 
 
 def _describe(module: nn.Module) -> Hashable:
-    cls = type(module)
-    settings = []
+    cls: Any = type(module)
+    settings: list[Hashable] = [name for name, weight in dict.items(module._parameters) if weight is not None]
     for name, value in vars(module).items():
         if name in _BOOKKEEPING:
             continue
         if isinstance(value, int | float):
             settings.append((name, _number(cls, name, value)))
+        elif isinstance(value, tuple):
+            settings.append((name, tuple(_number(cls, "", item) for item in value if isinstance(item, int))))
         elif isinstance(value, str):
             settings.append((name, value))
         elif callable(value) and not name.endswith(("_checkpointing_func", "checkpoint_fn")):
@@ -40,10 +44,10 @@ def _describe(module: nn.Module) -> Hashable:
 
 @lru_cache(maxsize=8192)
 def _number(cls: type, name: str, value: float) -> Hashable:
-    """A library's layers differ in their number and in rates that grow with depth, and do the same all the same."""
-    if not cls.__module__.startswith(_LIBRARIES):
-        return value if isinstance(value, int) else bool(value)
-    return None if name.endswith(("layer_idx", "layer_id", "layer_number")) else bool(value)
+    """None, one or several: counters, and rates that grow with depth, must not make a new kind each."""
+    if _LAYER_NUMBER.fullmatch(name):
+        return None if cls.__module__.startswith(_LIBRARIES) else value
+    return bool(value), value > 1
 
 
 def _code(module: nn.Module, function: Any) -> Hashable:

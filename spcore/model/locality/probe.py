@@ -86,7 +86,8 @@ class Probe:
             (inputs, hooks, True),
             (inputs, {key for _, key in user_hooks(self.module)}, False),
         ]
-        errors, aware = [], {}
+        errors = []
+        aware: dict[nn.Module, int] = {}
         for given, keys, every_weight in attempts:
             self.trusted.clear()
             with self._prepared(given, keys, every_weight=every_weight) as tracer:

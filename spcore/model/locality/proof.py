@@ -42,8 +42,8 @@ def find_fault(run: Run, *, quantised: bool) -> Finding | None:
     for module, shape in whole.draws:
         if all((module, shape) in shard.draws for shard in shards):
             return Finding(module, "draws")
-    if (module := _spreads_poison(run, dims)) is not None:
-        return Finding(module, "mixes")
+    if (mixer := _spreads_poison(run, dims)) is not None:
+        return Finding(mixer, "mixes")
     for module in whole.counters:
         if all(module in shard.counters for shard in shards):
             return Finding(module, "counts")

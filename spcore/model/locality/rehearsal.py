@@ -36,7 +36,7 @@ def rehearse(parallel: Parallel, tower: SplitTower, visit: Visit) -> None:
     for layer in tower.layers:
         kinds.setdefault((kind_of(layer), hooks_to_probe(layer)), layer)
     entry = _model_around(parallel, tower)
-    if entry is not None and tower.spec.kind == "text" and "input_ids" in parameter_names(type(entry)):
+    if entry is not None and tower.spec.kind == "text" and "input_ids" in _parameters(entry):
         _run_prologue(parallel, tower, entry, list(kinds.values()), visit)
         return
     for layer in kinds.values():
@@ -54,6 +54,11 @@ def guess_hidden(module: nn.Module) -> torch.Tensor:
     return weight.new_zeros(1, _LENGTH, weight.shape[-1])
 
 
+def _parameters(module: nn.Module) -> tuple[str, ...]:
+    cls: Any = type(unwrapped(module))
+    return parameter_names(cls)
+
+
 def _model_around(parallel: Parallel, tower: SplitTower) -> nn.Module | None:
     steps = tower.spec.name.split(".")
     around = (parallel.root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps), -1, -1))
@@ -68,7 +73,7 @@ def _run_prologue(parallel: Parallel, tower: SplitTower, entry: Any, waiting: li
         nonlocal output
         if layer in waiting:
             waiting.remove(layer)
-            arguments = by_name(parameter_names(type(unwrapped(layer))), args, kwargs)
+            arguments = by_name(_parameters(layer), args, kwargs)
             get_output = visit(layer, Inputs(arguments, len(args)))
             if not waiting:
                 raise _Done
@@ -77,7 +82,7 @@ def _run_prologue(parallel: Parallel, tower: SplitTower, entry: Any, waiting: li
 
     device = next(entry.parameters()).device
     arguments: dict[str, Any] = {"input_ids": torch.arange(_LENGTH, device=device)[None]}
-    if "use_cache" in parameter_names(type(entry)):
+    if "use_cache" in _parameters(entry):
         arguments["use_cache"] = False
     layers = [StandIn(layer, run) for layer in tower.layers]
     with ExitStack() as stack:
