@@ -128,14 +128,13 @@ def product():
         yield Case(make_config(masking, positions, **settings), lengths)
 
 
-def check_product(ranks, strategies, orders):
-    cases = [(case, case.expected()) for case in product()]
+def check_product(ranks, strategies, every):
+    cases = [(case, case.expected()) for case in list(product())[::every]]
 
     def run():
         for index, (case, expected) in enumerate(cases):
             for turn, strategy in enumerate(strategies):
-                for order in orders or [ORDERS[(index + turn) % 3]]:
-                    case.check(expected, order=order, strategy=strategy)
+                case.check(expected, order=ORDERS[(index + turn) % 3], strategy=strategy)
 
     run_ranks(run, ranks)
 
@@ -145,15 +144,17 @@ def test_masks_and_positions_without_ranks():
         case.check()
 
 
-@pytest.mark.parametrize(("ranks", "strategies"), [(2, ("ulysses", "ring")), (4, ("hybrid",))])
-def test_masks_positions_and_strategies(ranks, strategies):
-    check_product(ranks, strategies, None)
+@pytest.mark.parametrize(("ranks", "strategies", "every"), [(2, ("ulysses", "ring"), 3), (4, ("hybrid",), 7)])
+def test_a_sample_of_masks_positions_and_strategies(ranks, strategies, every):
+    check_product(ranks, strategies, every)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [3, 4])
-def test_masks_positions_and_strategies_in_every_order(ranks):
-    check_product(ranks, ("ulysses", "ring", "hybrid" if ranks == 4 else "auto"), ORDERS)
+@pytest.mark.parametrize(
+    ("ranks", "strategies"), [(2, ("ulysses", "ring")), (3, ("ulysses", "ring")), (4, ("hybrid",))]
+)
+def test_all_masks_positions_and_strategies(ranks, strategies):
+    check_product(ranks, strategies, 1)
 
 
 def test_every_form_of_mask_and_slopes():

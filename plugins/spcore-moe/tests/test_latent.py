@@ -24,7 +24,7 @@ def case():
 
 
 def test_the_latent_travels_in_place_of_keys_and_values(case):
-    model, batch, expected = case
+    model, batch, _ = case
     batch = {name: tensor.view(1, -1) for name, tensor in batch.items()}
     expected = run_step(model, batch)
 
@@ -38,7 +38,6 @@ def test_the_latent_travels_in_place_of_keys_and_values(case):
         hook_projections(model, lambda *_: None)
         expanded, layers = sent()
         assert layers == [False, False]
-        print(compressed, expanded)
         assert compressed < expanded / 4
 
     run_ranks(run, 2)
