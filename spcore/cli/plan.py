@@ -47,7 +47,8 @@ def plan(
         show("Importing torch and transformers")
         from spcore.attention.planner import ulysses_sizes
         from spcore.cli.models import find_source
-        from spcore.testing.rehearsal import ImaginaryGroup, Rehearsal, hollow, rehearse
+        from spcore.testing.hollow import hollow
+        from spcore.testing.rehearsal import ImaginaryGroup, Rehearsal, rehearse
 
         ulysses_sizes(strategy, ulysses_size, ranks)
         show(f"Reading the config of {model}")

@@ -6,28 +6,28 @@ the attention kernel are imaginary.
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from spcore.attention import cost
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
 from spcore.distributed.group import Group, Transfer
-from spcore.model import guard, logits, memory
+from spcore.model import guard, logits, loss, memory
 from spcore.model.api import parallelize, restore
 from spcore.model.explain import Explanation, explain
-from spcore.model.lazy import Lazy
 from spcore.model.overrides import shadowed
 from spcore.model.state import parallel_of
+from spcore.testing.hollow import LiveBytes
 from spcore.testing.measuring import train_step
+
+_GUARDS = ("check_model", "layer", "tokenwise")
 
 
 @dataclass(frozen=True)
@@ -65,25 +65,6 @@ class ImaginaryGroup(Group):
         return [value] * self.size
 
 
-def hollow(skeleton: nn.Module) -> nn.Module:
-    """Give a model on the meta device valueless weights that claim to be on the host, in place.
-
-    What is computed from them has no values either, while tokens, positions and masks stay real.
-    """
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
-    made: dict[Tensor, Tensor] = {}  # tied weights stay tied
-    for module in skeleton.modules():
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in tensors.items():
-                if tensor is not None and tensor not in made:
-                    with mode:
-                        empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                    is_weight = isinstance(tensor, nn.Parameter)
-                    made[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_weight else empty
-                tensors[name] = made.get(tensor)  # type: ignore[arg-type, assignment]
-    return skeleton
-
-
 def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_host: bool, **options: Any) -> Rehearsal:
     """One step of a `hollow` model, with `parallelize`'s options. Not thread-safe."""
     offloaded = []
@@ -96,8 +77,8 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
         return lambda: like.new_empty(shape)
 
     # The guards compare values. And the tensors claim to be on the host, so an accelerator's settings take its place.
-    changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in ("layer", "tokenwise")}
-    changes[guard, "check_model"] = _unguarded
+    changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in _GUARDS}
+    changes[loss, "_is_plain_linear"] = partial(_with_real_weight, loss._is_plain_linear)
     if not on_host:
         changes[cost, "HOST"] = cost.ACCELERATOR
         changes[logits, "_TILE_ELEMENTS"] = dict.fromkeys((True, False), logits._TILE_ELEMENTS[False])
@@ -115,6 +96,12 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
 
 def _unguarded(*args: Any, **kwargs: Any) -> Any:
     return nullcontext()
+
+
+def _with_real_weight(check: Callable[..., bool], lazy: logits.LazyLogits, *args: Any) -> bool:
+    """The loss takes its fast path only for a weight of the ordinary type."""
+    with shadowed({(lazy.head, "_parameters"): {**lazy.head._parameters, "weight": nn.Parameter(torch.empty(0))}}):
+        return check(lazy, *args)
 
 
 class _HollowKernel:
@@ -139,35 +126,3 @@ def _spans(work: Work) -> list[tuple[slice, slice]]:
         return [(slice(None), slice(None))]
     q_starts, q_stops, k_starts, k_stops, _, _ = zip(*work.tiles, strict=True)
     return [(slice(min(q_starts), max(q_stops)), slice(min(k_starts), max(k_stops)))]
-
-
-class LiveBytes(TorchDispatchMode):
-    """Counts the bytes of the tensors made inside that are still alive, and their `peak`."""
-
-    def __init__(self, existing: Sequence[Any] = ()) -> None:
-        super().__init__()
-        self.now = self.peak = 0
-        self._known = weakref.WeakSet(tensor.untyped_storage() for tensor in existing if isinstance(tensor, Tensor))
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.ops.aten._grouped_mm.default and isinstance(args[0], FakeTensor):
-            function = _grouped_product
-        result = function(*args, **(kwargs or {}))
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(tensor, Tensor) and not isinstance(tensor, Lazy):
-                storage = tensor.untyped_storage()
-                if storage not in self._known:
-                    self._known.add(storage)
-                    self._change(storage.nbytes())
-                    weakref.finalize(storage, self._change, -storage.nbytes())
-        return result
-
-    def _change(self, size: int) -> None:
-        self.now += size
-        self.peak = max(self.peak, self.now)
-
-
-def _grouped_product(left: Tensor, right: Tensor, offsets: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    """The experts' product. torch's own rule for its shape takes one dtype alone."""
-    groups = () if left.ndim != right.ndim else (len(left if left.ndim == 3 else offsets),)
-    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
