@@ -150,18 +150,21 @@ def test_a_tiny_vision_language_model(cli, pictures):
 @pytest.mark.parametrize("fault", ["value", "gradient", "nan"])
 def test_a_mismatch_fails(cli, patched_mlp, fault):
     def poison(x):
-        return x + torch.nan if x.shape[1] > 30 else x  # not on the few tokens with which layers are probed
+        if x.requires_grad:
+            x.register_hook(lambda grad: grad * torch.nan)
+        return x
 
     faults = {"value": lambda x: x * 1.01, "gradient": lambda x: 2 * x - x.detach(), "nan": poison}
     patched_mlp(faults[fault])
     result = cli("check llama" + " --json" * (fault != "value"))
-    assert result.exit_code == 1
+    assert result.exit_code == 1, result.output
     if fault == "value":
         assert "MISMATCH" in result.stdout and "FAILED" in result.stdout
         return
     found = json.loads(result.stdout)
     assert not found["passed"] and "grad model.layers.0.mlp.up_proj.weight" in found["mismatches"]
-    assert found["errors"]["loss"] is None if fault == "nan" else "loss" not in found["mismatches"]
+    assert "loss" not in found["mismatches"]
+    assert (found["errors"]["grad model.layers.0.mlp.up_proj.weight"] is None) == (fault == "nan")
 
 
 def test_a_dead_rank_leaves_no_process(refusal, patched_mlp):
