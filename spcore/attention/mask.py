@@ -109,6 +109,7 @@ class Mask:
         first, last = before[self.lo], before[np.maximum(self.hi, self.lo)]
         lo = kept[first]
         hi = np.where(last > first, kept[last - 1] + 1, lo)
+        valid = valid.clone()  # the caller may reuse the buffer before the backward pass
         holes = (lambda head, query, key: valid[key]) if (hi - lo != last - first).any() else None
         return Mask(lo, hi, _combine(self.allow, holes, torch.logical_and), self.bias)
 

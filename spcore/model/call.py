@@ -137,6 +137,13 @@ class Entry:
             )
         if cache is not None or not isinstance(module, PreTrainedModel):
             return
+        if (
+            arguments.get("use_cache")
+            and module.training
+            and call.tracks_gradients
+            and module.is_gradient_checkpointing
+        ):
+            arguments["use_cache"] = False  # as transformers does, and so the call may be packed
         cache_name = next((name for name in compat.CACHE_ARGUMENTS if name in names), None)
         if arguments.get("use_cache") and cache_name is not None:
             for name in compat.CACHE_ARGUMENTS:

@@ -41,6 +41,8 @@ class Cut:
     past = 0
 
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any]) -> None:
+        if len(tower.layers) > len(tower.recovers):
+            raise SpcoreError(f"{tower.label} has gained layers. Call spcore.restore, then parallelize it again.")
         self.parallel, self.tower = call.parallel, tower
         self.passed_down = frozenset(call.parameters | tower.wrap.ignored)
         self.splits: dict[int, tuple[Tensor, Tensor]] = {}

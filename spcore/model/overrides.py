@@ -39,8 +39,11 @@ class Override:
                 return original(*args, **kwargs)
             return record.handler(self, original, *args, **kwargs)  # type: ignore[union-attr]
 
-        # Trainer and `generate` read the signature.
-        self.function = functools.wraps(getattr(self.previous, "__func__", getattr(type(module), name)))(method)
+        # Trainer and `generate` read the signature. accelerate would follow `__wrapped__`, and strip the override.
+        replaced = getattr(self.previous, "__func__", getattr(type(module), name))
+        self.function: Any = functools.wraps(replaced)(method)
+        self.function.__signature__ = inspect.signature(replaced)
+        del self.function.__wrapped__
         module.__dict__[name] = MethodType(self.function, module)
 
     def undo(self) -> None:

@@ -69,6 +69,10 @@ class Parallel:
     reducer: Reduce | None = None
     alone: bool = False  # inside `unsplit`
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that is made inside `unsplit` or `reduce_logits` is not inside it."""
+        return {**vars(self), "reducer": None, "alone": False}
+
     @property
     def group(self) -> Group:
         return self.engine.group

@@ -340,3 +340,22 @@ def test_every_tensor_given_to_a_collective_is_contiguous(tokens, exact, monkeyp
 
     stock = example_model("llama")
     assert all(len(flags) > 20 and all(flags) for flags in run_ranks(main, 4))
+
+
+def test_checkpointed_training_ignores_use_cache_and_so_stays_packed(tokens, exact):
+    stock = example_model("llama")
+    enable_checkpointing(stock)
+    run_ranks(exact, 2, stock, labelled(tokens(), position_ids=torch.arange(16)[None] % 6, use_cache=True))
+
+
+def test_the_mask_may_be_overwritten_before_the_backward_pass(tokens):
+    def step(model):
+        mask = torch.arange(16)[None] % 3 != 1
+        loss = model(**labelled(tokens()), attention_mask=mask, use_cache=False).loss
+        mask.fill_(True)
+        loss.backward()
+        return gradients(model)
+
+    stock = example_model("llama")
+    for actual in run_ranks(lambda: step(spcore.parallelize(stock)), 2):
+        assert_same_step(actual, step(copy.deepcopy(stock)))

@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import threading
+import types
 import weakref
 
 import torch
@@ -122,3 +123,15 @@ def test_detect_works_on_the_meta_device():
     [tower] = found.towers
     assert (tower.name, tower.plugin, tower.model_type) == ("model", "spcore-llama", "llama")
     assert [name for name, _ in found.attention_modules(tower)] == [f"model.layers.{i}.self_attn" for i in range(2)]
+
+
+def test_the_model_stays_parallel_through_accelerates_unwrapping_and_a_copy_made_unsplit(tokens):
+    from accelerate.utils import extract_model_from_parallel
+
+    model = spcore.parallelize(example_model("llama"))
+    model._original_forward = model.forward  # as accelerate's mixed precision does
+    model.forward = types.MethodType(torch.autocast("cpu")(model.forward.__func__), model)
+    extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    with spcore.unsplit(model):
+        twin = copy.deepcopy(model)
+    assert all(parallel(tokens(), labels=tokens()).logits is None for parallel in (model, twin))

@@ -145,3 +145,10 @@ def test_two_claims_on_one_tower():
             spcore.detect(example_model("llama"))
     finally:
         spcore.unregister_plugin("rival")
+
+
+def test_a_layer_added_afterwards(tokens):
+    model = spcore.parallelize(example_model("llama"))
+    model.model.layers.append(copy.deepcopy(model.model.layers[0]))
+    with pytest.raises(SpcoreError, match=r"gained layers.*restore"):
+        model(tokens())

@@ -6,7 +6,6 @@ every rank would run the head on all tokens.
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from types import MethodType
@@ -45,7 +44,6 @@ def split_fused_head(module: Any, settings: Mapping[str, Any]) -> None:
     if not outputs or not temperature or set(outputs) - set(_STATISTICS) or settings.get("cast_lm_head_to_fp32"):
         return
 
-    @functools.wraps(type(module).forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head") or any(
             kwargs.get(name) is not None for name in ("support_ids", "score_ids")
@@ -53,6 +51,8 @@ def split_fused_head(module: Any, settings: Mapping[str, Any]) -> None:
             return self._forward_with_trl_head(*args, **kwargs)
         return _statistics(self, tuple(dict.fromkeys(("log_probs", *outputs))), temperature, args, kwargs)
 
+    # Not `functools.wraps`: accelerate would follow `__wrapped__`, and strip this function and spcore's override.
+    forward.__signature__ = inspect.signature(type(module).forward)  # type: ignore[attr-defined]
     module._forward_with_trl_head = module.forward
     module.forward = MethodType(forward, module)
 
