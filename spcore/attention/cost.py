@@ -80,13 +80,13 @@ class Costs:
         counts[self._owners[run], np.arange(len(places))] += places - self._starts[run]
         return counts
 
-    def estimate(self, config: AttentionConfig, size: int, latent_size: int = 0) -> Estimate:
+    def estimate(self, config: AttentionConfig, size: int, chunks: int, latent_size: int = 0) -> Estimate:
         """With `latent_size`, that many values travel for each key, and the receiver expands them."""
         machine, blocks, item = self.machine, self.ranks // size, config.dtype.itemsize
         pair = config.head_size + config.value_size
-        dealt = deal_heads(config.heads, config.kv_heads, size)
+        dealt = deal_heads(config.heads, config.kv_heads, size, chunks, share=blocks == 1)
         heads = np.array([sum(chunk.query.stop - chunk.query.start for chunk in mine) for mine in dealt])
-        kv_heads = np.array([sum(chunk.kv.stop - chunk.kv.start for chunk in mine) for mine in dealt])
+        kv_heads = np.array([sum(chunk.fetched.stop - chunk.fetched.start for chunk in mine) for mine in dealt])
         work = self.work.reshape(blocks, size).sum(1).max() * heads.max()
         compute = 7 * pair * work / machine.flops  # two products forward and five backward
         hosts = self.hosts.reshape(blocks, size)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from spcore.attention.merge import fold_sinks, sinks_gradient, wide
+from spcore.attention.merge import Sum, fold_sinks, sinks_gradient, wide
 from spcore.attention.ring import Ring
 from spcore.attention.ulysses import Exchange
 
@@ -74,16 +74,19 @@ class _Hybrid(torch.autograd.Function):
         ctx: Any, ring: Ring, exchange: Exchange, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         result = q.new_zeros(*q.shape[:2], v.shape[-1])
-        arrivals = [exchange.to_heads(chunk, [(q, "query"), (k, "kv"), (v, "kv")]) for chunk in exchange.rounds]
-        saved, returns = [], []
+        arrivals = [
+            exchange.to_heads(chunk, [(q, "query"), (k, "fetched"), (v, "fetched")]) for chunk in exchange.rounds
+        ]
+        saved, returns, keys = [], [], []
         for chunk in exchange.rounds:
             pooled, outs = arrivals.pop(0)(), []
             if pooled:
                 heads = exchange.mine[chunk].query
+                keys = pooled[1:] if pooled[1].shape[1] else keys
                 with _no_autocast(q):
-                    out, lse = ring.forward(pooled[0], pooled[1:], (), heads.start)
+                    out, lse = ring.forward(pooled[0], keys, (), heads.start)
                     out, lse = _finish(out, lse, None if sinks is None else sinks[heads], q.dtype)
-                saved += [*pooled, out, lse]
+                saved += [pooled[0], *keys, out, lse]
                 outs = [out]
             returns.append(exchange.to_tokens(chunk, outs, [(result, "query")]))
         for finish in returns:
@@ -102,6 +105,7 @@ class _Hybrid(torch.autograd.Function):
         d_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=wide(sinks.dtype))
         arrivals = [exchange.to_heads(chunk, [(grad, "query")]) for chunk in exchange.rounds]
         returns = []
+        totals: list[Sum] = []
         for chunk in exchange.rounds:
             pooled, grads = arrivals.pop(0)(), []
             if pooled:
@@ -111,7 +115,12 @@ class _Hybrid(torch.autograd.Function):
                     grads = ctx.ring.backward(pooled[0], q, (k, v), (), out, lse, heads.start)
                     if d_sinks is not None:
                         d_sinks[heads] = sinks_gradient(pooled[0], out, lse, sinks[heads])
-            returns.append(exchange.to_tokens(chunk, grads, [(dq, "query"), (dk, "kv"), (dv, "kv")]))
+                totals = totals or [Sum(k), Sum(v)]
+                for total, piece in zip(totals, grads[1:], strict=True):
+                    total.add(slice(None), piece)
+                complete = exchange.mine[chunk].returned.stop > 0
+                grads[1:] = [totals.pop(0).result() if complete else piece[:, :0] for piece in grads[1:]]
+            returns.append(exchange.to_tokens(chunk, grads, [(dq, "query"), (dk, "returned"), (dv, "returned")]))
         for finish in returns:
             finish()
         return None, None, None if d_sinks is None else d_sinks.to(sinks.dtype), dq, dk, dv

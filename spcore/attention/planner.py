@@ -24,7 +24,9 @@ from spcore.errors import SpcoreError
 
 STRATEGIES = ("auto", "ulysses", "ring", "hybrid")
 _CACHED_PLANS = 16
+_MAX_CHUNKS = 4
 _CHUNK_BYTES = 1 << 18  # below this, cutting a transfer into chunks costs more than it hides
+_CHUNK_QUERIES = 1 << 17  # counted over all heads; with fewer, a kernel leaves part of an accelerator idle
 T = TypeVar("T")
 
 
@@ -86,22 +88,24 @@ class Planner:
 
         def make() -> Plan:
             costs = cost.Costs(mask, layout.runs, self.group.hosts, cost.HOST if on_host else cost.ACCELERATOR)
-            estimates = [costs.estimate(config, size) for size in self.sizes]
+            queries = max(layout.counts) * config.heads
+            chunks = min(queries * config.head_size * config.dtype.itemsize // _CHUNK_BYTES, _MAX_CHUNKS)
+            chunks = max(chunks if on_host else min(chunks, queries // _CHUNK_QUERIES), 1)
+            estimates = [costs.estimate(config, size, chunks) for size in self.sizes]
             if latent_size and 1 in self.sizes:
-                estimates.append(costs.estimate(config, 1, latent_size))
+                estimates.append(costs.estimate(config, 1, chunks, latent_size))
             best = min(estimates, key=lambda estimate: estimate.seconds)
             size, rank = best.ulysses_size, self.group.rank
             blocks = [
                 runs.union(run for mine in layout.runs[first : first + size] for run in mine)
                 for first in range(0, layout.size, size)
             ]
-            shard_bytes = max(layout.counts) * config.heads * config.head_size * config.dtype.itemsize
             return Plan(
                 best,
                 range(rank % size, layout.size, size),
                 make_schedule(mask, blocks, blocks, rank // size),
                 Block(self.group, layout.runs, size) if size > 1 else None,
-                min(max(shard_bytes // _CHUNK_BYTES, 1), 4),
+                chunks,
             )
 
         return self._cached((layout, mask.key, config, on_host, latent_size), make)

@@ -15,26 +15,39 @@ from spcore.distributed import runs
 from spcore.distributed.group import Group
 from spcore.distributed.runs import RowCache, Runs
 
-_CHUNKS = 4
+_NONE = slice(0, 0)
 
 
 class Heads(NamedTuple):
-    """A chunk of heads that one kernel call can take: each of its KV heads serves equally many query heads."""
+    """A chunk of heads that one kernel call can take: each of its KV heads serves equally many query heads.
+
+    Chunks that share a KV head fetch it with the first of them, and return its gradient with the last.
+    """
 
     query: slice
-    kv: slice
+    fetched: slice
+    returned: slice
 
 
 @lru_cache(maxsize=256)
-def deal_heads(heads: int, kv_heads: int, members: int, chunks: int = _CHUNKS) -> tuple[tuple[Heads, ...], ...]:
-    """Each member's chunks. Query heads are dealt unevenly if need be, each with just the KV head that it uses."""
+def deal_heads(heads: int, kv_heads: int, members: int, chunks: int, share: bool) -> tuple[tuple[Heads, ...], ...]:
+    """Each member's chunks. Query heads are dealt unevenly if need be, each with just the KV head that it uses.
+
+    With `share`, a member with too few KV heads cuts their query heads into chunks.
+    """
     group = heads // kv_heads
     dealt = []
     for start, stop in runs.even_bounds(heads, members):
         first, last = -(-start // group), stop // group  # the KV heads whose query heads are all here
         whole = [(first + a) * group for a, _ in runs.even_bounds(last - first, chunks)] if first < last else []
         cuts = sorted({start, stop, *(cut for cut in (*whole, first * group, last * group) if start < cut < stop)})
-        dealt.append(tuple(Heads(slice(a, b), slice(a // group, -(-b // group))) for a, b in pairwise(cuts)))
+        mine = []
+        for a, b in pairwise(cuts):
+            kv = slice(a // group, -(-b // group))
+            parts = min(chunks // (len(cuts) - 1), b - a) if share and kv.stop - kv.start == 1 else 1
+            for low, high in runs.even_bounds(b - a, max(parts, 1)):
+                mine.append(Heads(slice(a + low, a + high), _NONE if low else kv, kv if a + high == b else _NONE))
+        dealt.append(tuple(mine))
     return tuple(dealt)
 
 
@@ -58,7 +71,9 @@ class Exchange:
 
     def __init__(self, block: Block, heads: int, kv_heads: int, chunks: int) -> None:
         self.block, self.group = block, block.group
-        self.dealt = dict(zip(block.ranks, deal_heads(heads, kv_heads, len(block.ranks), chunks), strict=True))
+        # Under a ring, each chunk's keys travel, so chunks that shared them would send them again and again.
+        dealt = deal_heads(heads, kv_heads, len(block.ranks), chunks, share=len(block.ranks) == self.group.size)
+        self.dealt = dict(zip(block.ranks, dealt, strict=True))
         self.mine = self.dealt[self.group.rank]
         self.rounds = range(max(map(len, self.dealt.values())))
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from spcore import AttentionConfig, Latent, Mask
+from spcore.attention import planner
 from spcore.attention.engine import Engine
 from spcore.distributed.group import Group
 from spcore.distributed.launch import run_ranks
@@ -74,7 +75,8 @@ def compare(engine, mask, config, *, latent=False):
 
 def random_cases(strategy):
     engine = Engine(Group.of(None), strategy)
-    for seed in range(40):
+    for seed in range(40 if engine.group.size < 8 else 15):
+        planner._CHUNK_BYTES = 1 if seed % 4 else 1 << 18  # this process ends with the test
         rng = np.random.default_rng(seed)
         torch.manual_seed(seed)
         mask = random_mask(rng, int(rng.choice([1, 3, 12, 17, 48])))

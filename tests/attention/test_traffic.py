@@ -103,10 +103,13 @@ def check_ring_transfers_run_behind_computation(events):
 
 
 def check_ulysses_exposes_only_its_first_and_last_chunk(events):
-    events.clear()
-    _, plan = layer(Engine(Group.of(None), "ulysses"), Mask.sequences([16] * 32, causal=True), AttentionConfig(16, 128))
-    assert plan.chunks == 4 and sum(kind == "start" for kind, _, _ in events) == 16
-    assert len(exposed(events)) == 4  # two in each pass
+    engine, mask = Engine(Group.of(None), "ulysses"), Mask.sequences([16] * 32, causal=True)
+    for kv_heads in (16, 4):
+        events.clear()
+        layer(engine, mask, AttentionConfig(16, 128, kv_heads=kv_heads))
+        assert sum(kind == "start" for kind, _, _ in events) == 16
+        assert len(exposed(events)) == 4  # two in each pass
+        assert sent_to(events, (engine.group.rank + 1) % 4) == 128 * (16 + kv_heads) * 128 * 4
 
 
 def test_traffic_and_overlap_on_four_ranks():
