@@ -49,7 +49,7 @@ def declare(model_type: str) -> tuple[dict[str, str], list[str]]:
             f"{' and '.join(sorted(set(owners.values())))} already covers {model_type}, and a second claim on a tower "
             f"is an error. To write a replacement, leave that plugin out of {ALLOW_LIST}."
         )
-    pictures_only = "input_ids" not in parameter_names(type(model)) and hasattr(source.config, "image_size")
+    pictures_only = "input_ids" not in parameter_names(model.__class__) and hasattr(source.config, "image_size")
     example = ["config=_TINY", *["batch=_batch"] * pictures_only]
     example += [f'model_class="{source.model_class}"'] * (source.model_class != "AutoModelForCausalLM")
     example += [f'reference="{source.reference}"'] * bool(source.reference)
@@ -85,12 +85,12 @@ def _stacks(module: nn.Module, path: str, owner: nn.Module) -> Iterator[tuple[nn
 
 
 def _attends(module: nn.Module) -> bool:
-    return any(compat.calls_attention_interface(type(inner)) for inner in module.modules())
+    return any(compat.calls_attention_interface(inner.__class__) for inner in module.modules())
 
 
 def _tower(owner: nn.Module, path: str, stack: nn.ModuleList, notes: list[str]) -> str:
     fields: dict[str, Any] = {} if path == "layers" else {"layers": path}
-    if "pixel_values" in parameter_names(type(owner)):
+    if "pixel_values" in parameter_names(owner.__class__):
         fields["kind"] = "vision"
     if any(re.search(r"cls_token|class_embedding", name) for name, _ in owner.named_parameters()):
         fields["class_token"] = True

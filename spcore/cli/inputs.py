@@ -14,6 +14,9 @@ import transformers
 from PIL import Image, ImageOps
 from torch import Tensor
 
+# In transformers 5.17, the top-level name of this class demands torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from spcore.cli.models import Source
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
@@ -44,7 +47,7 @@ class Inputs:
 
 def make_batch(source: Source, model: Any, inputs: Inputs) -> dict[str, Any]:
     """The keyword arguments of one training step. `model` may be on the meta device."""
-    names, title = parameter_names(type(model)), type(model).__name__
+    names, title = parameter_names(model.__class__), type(model).__name__
     if inputs.pictures and "pixel_values" not in names:
         raise SpcoreError(f"{title} takes no pictures. Leave out --image.")
     if inputs.text is not None and "input_ids" not in names:
@@ -89,7 +92,7 @@ def _random_batch(model: Any, inputs: Inputs) -> dict[str, Any]:
 
 def _plain_batch(model: Any, tokens: Tensor) -> dict[str, Any]:
     """One row: given two, two ranks would take one each, and exchange nothing."""
-    if "input_ids" in parameter_names(type(model)):
+    if "input_ids" in parameter_names(model.__class__):
         return _with_labels(model, {"input_ids": tokens[:1]})
     size = model.config.image_size
     shape = (1, model.config.num_channels, *((size, size) if isinstance(size, int) else size))
@@ -103,7 +106,7 @@ def _filled(like: Tensor, pictures: Sequence[Image.Image]) -> Tensor:
 
 
 def _processed_batch(checkpoint: str, model: Any, inputs: Inputs) -> dict[str, Any]:
-    names = parameter_names(type(model))
+    names = parameter_names(model.__class__)
     if "pixel_values" not in names:
         tokens = _tokens(_tokenizer(checkpoint), model, inputs, _TEXT_LENGTH, special=True)
         return _with_labels(model, {"input_ids": torch.tensor([tokens])})
@@ -116,7 +119,7 @@ def _processed_batch(checkpoint: str, model: Any, inputs: Inputs) -> dict[str, A
         text = processor.tokenizer.decode(_tokens(processor.tokenizer, model, inputs, _CAPTION_LENGTH, special=False))
         prompt = _prompt(processor, text, len(pictures))
         return _with_labels(model, dict(processor(text=[prompt], images=[pictures], return_tensors="pt")))
-    image_processor = transformers.AutoImageProcessor.from_pretrained(checkpoint, trust_remote_code=False)
+    image_processor = AutoImageProcessor.from_pretrained(checkpoint, trust_remote_code=False)
     _set_tiling(image_processor, inputs)
     pixels = dict(image_processor(images=pictures, return_tensors="pt"))
     if not is_contrastive:
