@@ -90,7 +90,12 @@ class Store:
 
     def _reserve(self, like: Tensor, rows: int, stop: int) -> None:
         frozen = self.buffer.is_inference() and not torch.is_inference_mode_enabled()
-        if not self.stop or frozen or self.before(stop) - self._base > self.buffer.shape[2]:
+        if (
+            not self.stop
+            or frozen
+            or self.buffer.dtype != like.dtype
+            or self.before(stop) - self._base > self.buffer.shape[2]
+        ):
             self._reallocate(like, rows, stop)
 
     def _reallocate(self, like: Tensor, rows: int, stop: int) -> None:

@@ -91,6 +91,9 @@ class SplitCache(Cache):
     def __repr__(self) -> str:
         return f"SplitCache(tokens={self.get_seq_length()}, rows={self.rows}, ranks={self.ranks})"
 
+    def __iter__(self) -> NoReturn:
+        raise SpcoreError("A split cache has no whole keys and values. `cache.layers[i].keys` are this rank's entries.")
+
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return self.get_seq_length() > 0
 

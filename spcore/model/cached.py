@@ -134,7 +134,10 @@ class CachedCut(Cut):
 
     def _given(self) -> dict[str, Any]:
         # As in transformers, a cached call is never packed: the next step could not tell the documents apart.
-        return {name: value for name, value in super()._given().items() if name == "attention_mask"}
+        given = super()._given()
+        if len(given.get("cu_seq_lens_q", ())) > (1, *self.leading)[-2] + 1:
+            raise SpcoreError("Packed documents (cu_seq_lens_q) cannot be cached. Pass use_cache=False.")
+        return {name: value for name, value in given.items() if name == "attention_mask"}
 
     def _lay_out(self, first: Mask | None, width: int) -> None:
         group, (rows, length) = self.parallel.group, self.forward.shape

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -107,14 +107,15 @@ class Cut:
         args, kwargs = by_position(arguments, len(args))
         offloaded = offloading(shard, layer, arguments[first])
         scope.shard = shard
-        with guarded, offloaded, self._call.randomness.own():
+        with guarded, offloaded, self._draws(self.layout):
             output = recompute.call_layer(layer, shard, args, kwargs)
         scope.shard = between = Shard(self, index, mask)
         between.in_layer = False
         if self.tower.recovers[index] and not shard.mixed:
             raise UnsupportedModelError(
                 f"Layer {index} of {self.tower.label} computed its attention without transformers' attention "
-                "interface, so it saw one shard alone. Undo the patch that replaced it, or use a plugin that covers it."
+                "interface, so it saw one shard alone. Undo the patch that replaced it, or use a plugin that covers it. "
+                "If you replaced the layer after parallelize, call spcore.restore and parallelize again."
             )
 
         joined: dict[int, Tensor] = {}
@@ -125,6 +126,10 @@ class Cut:
         for values, known in captured:
             values[known:] = map_tensors(values[known:], join)
         return map_tensors(output, join)
+
+    def _draws(self, layout: Layout) -> AbstractContextManager[None]:
+        """Where every rank runs the same tokens, as in a decoding step, they must draw alike."""
+        return self._call.randomness.own() if layout.size > 1 else nullcontext()
 
     def _describe(self, hidden: Tensor) -> None:
         call, spec, past = self._call, self.tower.spec, self.past
@@ -224,7 +229,7 @@ class Cut:
         layout, leading, merge = hidden.tokens, hidden.leading, self.tower.spec.merge
         local = hidden.local if layout.counts[layout.rank] else hidden.local.repeat_interleave(merge, 0)
         given = local if len(leading) == 1 else local[None]
-        with guard.tokenwise(self.parallel, module, given, merge), self._call.randomness.own():
+        with guard.tokenwise(self.parallel, module, given, merge), self._draws(layout):
             result = module(given) if len(leading) == 1 else module(given).squeeze(0)
         if len(result) == len(local):
             return Sharded.of(result[: layout.rows], layout, leading)

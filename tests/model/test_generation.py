@@ -149,6 +149,18 @@ def test_a_cache_can_be_copied_and_cropped(tokens):
     run_ranks(main, 2)
 
 
+def test_ranks_stay_in_step_when_the_dtype_changes_and_under_dropout(tokens):
+    @torch.no_grad()
+    def main():
+        model = spcore.parallelize(example_model("gpt_neox", hidden_dropout=0.3))
+        with torch.autocast("cpu", torch.bfloat16):
+            cache = model(tokens(1, 140), use_cache=True)[CACHE]
+        return torch.cat([model(tokens(1, 1), **{CACHE: cache}).logits for _ in range(5)])
+
+    first, second = run_ranks(main, 2)
+    assert torch.equal(first, second) and first.isfinite().all()
+
+
 def test_misuse_is_refused(tokens):
     def main():
         stock, model = pair()
@@ -161,6 +173,8 @@ def test_misuse_is_refused(tokens):
             model(tokens(2, 1), **{CACHE: cache})
         with pytest.raises(spcore.SpcoreError, match="rolled back"):
             cache.crop(-3)
+        with pytest.raises(spcore.SpcoreError, match="cannot be cached"):
+            model(tokens(), use_cache=True, cu_seq_lens_q=torch.tensor([0, 5, 16]))
         with pytest.raises(spcore.SpcoreError, match="No gradient flows"):
             model(tokens(), labels=tokens(), **{CACHE: cache}).loss.backward()
         assert torch.equal(model.generate(tokens(), **LENGTH), stock.generate(tokens(), **LENGTH))

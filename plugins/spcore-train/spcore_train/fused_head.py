@@ -44,20 +44,32 @@ def split_fused_head(module: Any, settings: Mapping[str, Any]) -> None:
     if not outputs or not temperature or set(outputs) - set(_STATISTICS) or settings.get("cast_lm_head_to_fp32"):
         return
 
+    # Kept on the module, so that a deep copy calls its own; one entry for each trainer that has had the model.
+    inner = vars(module).setdefault("_forwards_with_trl_head", [])
+    index = len(inner)
+    inner.append(module.forward)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        original = self._forwards_with_trl_head[index]
         if not kwargs.get("fused_lm_head") or any(
             kwargs.get(name) is not None for name in ("support_ids", "score_ids")
         ):
-            return self._forward_with_trl_head(*args, **kwargs)
-        return _statistics(self, tuple(dict.fromkeys(("log_probs", *outputs))), temperature, args, kwargs)
+            return original(*args, **kwargs)
+        return _statistics(self, original, tuple(dict.fromkeys(("log_probs", *outputs))), temperature, args, kwargs)
 
     # Not `functools.wraps`: accelerate would follow `__wrapped__`, and strip this function and spcore's override.
     forward.__signature__ = inspect.signature(type(module).forward)  # type: ignore[attr-defined]
-    module._forward_with_trl_head = module.forward
     module.forward = MethodType(forward, module)
 
 
-def _statistics(model: Any, names: tuple[str, ...], temperature: float, args: Any, kwargs: dict[str, Any]) -> Any:
+def _statistics(
+    model: Any,
+    forward: Callable[..., Any],
+    names: tuple[str, ...],
+    temperature: float,
+    args: Any,
+    kwargs: dict[str, Any],
+) -> Any:
     from trl.trainer.utils import FusedCausalLMOutput
 
     _, labels, shift_labels, items, aux_weight = (kwargs.pop(name, None) for name in _TRL_ARGUMENTS)
@@ -70,7 +82,7 @@ def _statistics(model: Any, names: tuple[str, ...], temperature: float, args: An
         return torch.stack([_STATISTICS[name](logits, logprobs, flat[tokens]) for name in names], dim=-1)
 
     with spcore.reduce_logits(model, tile):
-        output = model._forward_with_trl_head(*args, **{**kwargs, "use_cache": False})
+        output = forward(*args, **{**kwargs, "use_cache": False})
     length = targets.shape[1] - (shift_labels is None)
     mask = targets[:, :length] != _IGNORED
     values = dict(zip(names, output.logits[:, :length].masked_fill(~mask[..., None], 0).unbind(-1), strict=True))

@@ -81,6 +81,7 @@ class SequenceParallelMixin(_Base):
             options = {"keep_logits": self._reads_logits(fused is not None), "check_inputs": not self.is_fsdp_enabled}
             if group is not None and not self.is_fsdp_enabled:
                 _share_new_weights(model, group)
+            spcore.restore(model)  # an earlier trainer may have had it
             spcore.parallelize(model, group, **{**options, **self._parallel_options})
             self._parallel_models.add(model)
             if fused is not None:

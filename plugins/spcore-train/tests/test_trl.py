@@ -85,6 +85,17 @@ def dpo(settings, size, changes, adapter=False):
     return run(trainer)
 
 
+def test_one_model_serves_a_second_trainer(settings):
+    def main():
+        model, data = example_model("llama"), datasets.Dataset.from_dict({"text": texts(0, 4)})
+        args = SFTConfig(**settings(2, pad_to_multiple_of=None))
+        options = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
+        return [SplitSFT(model, args, **options, sequence_parallel_size=2).evaluate()["eval_loss"] for _ in range(2)]
+
+    first, second = run_ranks(main, 2)[0]
+    assert first == second > 0
+
+
 slow = pytest.mark.slow
 
 
