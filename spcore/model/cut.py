@@ -114,7 +114,7 @@ class Cut:
         if self.tower.recovers[index] and not shard.mixed:
             raise UnsupportedModelError(
                 f"Layer {index} of {self.tower.label} computed its attention without transformers' attention "
-                "interface, so it saw one shard alone. Undo the patch that replaced it, or use a plugin that covers it. "
+                "interface, so it saw one shard alone. Undo the patch that replaced it, or use a plugin for it. "
                 "If you replaced the layer after parallelize, call spcore.restore and parallelize again."
             )
 
