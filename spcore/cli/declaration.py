@@ -84,11 +84,11 @@ def _stacks(module: nn.Module, path: str, owner: nn.Module) -> Iterator[tuple[nn
         yield from _stacks(child, f"{path}.{name}".lstrip("."), owner)
 
 
-def _attends(module: nn.Module) -> bool:
+def _attends(module: Any) -> bool:
     return any(compat.calls_attention_interface(inner.__class__) for inner in module.modules())
 
 
-def _tower(owner: nn.Module, path: str, stack: nn.ModuleList, notes: list[str]) -> str:
+def _tower(owner: Any, path: str, stack: nn.ModuleList, notes: list[str]) -> str:
     fields: dict[str, Any] = {} if path == "layers" else {"layers": path}
     if "pixel_values" in parameter_names(owner.__class__):
         fields["kind"] = "vision"
