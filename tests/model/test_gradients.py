@@ -1,5 +1,4 @@
 import copy
-from functools import partial
 
 import pytest
 import torch
@@ -153,9 +152,12 @@ def test_gradients_that_are_none_on_some_or_all_ranks(tokens):
             norm = model.model.layers[0].post_attention_layernorm
             assert norm.unused.grad is None and norm.used.grad.any()
 
+        def under_ddp(model):
+            wrapper = DistributedDataParallel(model, process_group=dist.new_group(), find_unused_parameters=True)
+            loss(wrapper, ids).backward()
+
         same(plain, stock)
-        wrap = partial(DistributedDataParallel, process_group=dist.new_group(), find_unused_parameters=True)
-        same(lambda model: loss(wrap(model), ids).backward(), stock)
+        same(under_ddp, stock)
         model = spcore.parallelize(stock)
         with pytest.raises(spcore.RankMismatchError, match=r"parameters in use.*used"):
             torch.autograd.grad(loss(model, ids), list(model.parameters()), allow_unused=True)

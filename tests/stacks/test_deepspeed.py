@@ -144,9 +144,12 @@ def test_a_lora_head_under_stage_three(kit, initialize):
 
 def test_another_sequence_group_than_the_engines_is_refused(kit, initialize):
     def rank():
-        engine = spcore.parallelize(initialize(example_model("llama"), 2, mesh_param=(2, 2)))
+        engine = initialize(spcore.parallelize(example_model("llama")), 2, mesh_param=(2, 2))
         with pytest.raises(spcore.SpcoreError, match=r"engine\.seq_parallel_group"):
             kit.loss(engine)
+        with pytest.raises(spcore.SpcoreError, match=r"engine\.seq_parallel_group"):
+            spcore.parallelize(spcore.restore(engine))
+        assert kit.loss(spcore.parallelize(engine, engine.seq_parallel_group)).isfinite()
 
     run_ranks(rank, 4)
 

@@ -42,6 +42,6 @@ def test_500_steps_of_changing_lengths_hold_no_more_memory(kit, wrapper):
     for (tensors, objects, resident), later in run_ranks(rank, 2, timeout=540):
         print("tensors, objects and resident bytes at step 250:", tensors, objects, resident, "at step 500:", *later)
         # Bounded caches hold plans of varying size. A leak of one object in each step would add 250.
-        assert later[0] - tensors < 100
-        assert later[1] - objects < 250 + objects // 50
+        assert later[0] - tensors < 20
+        assert later[1] - objects < 200
         assert later[2] - resident < 4 << 20
