@@ -67,6 +67,11 @@ def tokenwise(
 @contextmanager
 def _guarded(probe: Probe, inputs: Inputs) -> Iterator[None]:
     found = list(hooks.user_hooks(probe.module))
+    if name := hooks.row_argument(found):
+        raise UnsupportedModelError(
+            f"The adapters in {type(probe.module).__name__} are given `{name}`, which refers to whole batch rows, but "
+            "a shard holds parts of rows. Use one plain adapter for the batch, or make the call in spcore.unsplit."
+        )
     known = hooks.hooks_to_probe(probe.module) if found else frozenset()
     _prove_once(probe, inputs, known)
     with hooks.watched([(table, key) for table, key in found if key not in known]) as active:

@@ -315,6 +315,26 @@ def with_lora():
     return peft.get_peft_model(example_model("llama"), config)
 
 
+@pytest.mark.parametrize("target", ["q_proj", "lm_head"])
+@pytest.mark.parametrize(
+    ("argument", "settings", "given"),
+    [
+        ("alora_offsets", {"alora_invocation_tokens": [9, 10]}, {}),
+        ("adapter_names", {}, {"adapter_names": ["default", "__base__"]}),
+    ],
+)
+def test_adapters_that_go_by_batch_row_are_refused(argument, settings, given, target):
+    import peft
+
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=[target], **settings)
+    model = peft.get_peft_model(spcore.parallelize(example_model("llama")), config).eval()
+    tokens = torch.arange(32).view(2, 16)
+    with pytest.raises(spcore.UnsupportedModelError, match=argument):
+        model(input_ids=tokens, **given)
+    with spcore.unsplit(model):
+        assert model(input_ids=tokens, **given).logits.isfinite().all()
+
+
 def with_int8():
     model = example_model("llama")
     for layer in model.model.layers:

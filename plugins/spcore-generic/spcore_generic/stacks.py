@@ -64,10 +64,11 @@ def _tower(stack: Stack, stacks: list[Stack]) -> Tower:
     alone = sum(other.model in inside for other in stacks) == 1
     owner = stack.owner
     module, prefix = (stack.model, stack.path[:-1]) if alone else (owner, ())
+    shares_config = getattr(module, "config", None) is stack.model.config  # an image tower has one of its own
     return Tower(
         module=module,
         layers=".".join([*prefix, stack.path[-1]]),
-        kind="text" if "input_ids" in parameters(module) else "vision",
+        kind="text" if "input_ids" in parameters(stack.model if shares_config else module) else "vision",
         tokenwise=tuple(".".join([*prefix, name]) for name, child in owner.named_children() if _is_norm(child)),
         fallback=True,
         note=NOTE,

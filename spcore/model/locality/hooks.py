@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves
 TABLES = ("_forward_pre_hooks", "_forward_hooks")
 # Weight sharding, checkpointing and output capture: they mix no tokens, and a probe must not set them off.
 _MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
+_ROW_ARGUMENTS = ("alora_offsets", "adapter_names")  # PEFT's: where each row's adapter starts, and which it is
 _STORES = frozenset(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"))
 _OUTLETS = frozenset(("print", "open", "save", "setattr", "breakpoint", "distributed"))
 _is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
@@ -33,6 +34,12 @@ def user_hooks(module: nn.Module) -> Iterator[Hook]:
         for table in (vars(inner).get(name) for name in TABLES):
             if table:
                 yield from ((table, key) for key, hook in table.items() if not _is_machinery(hook))
+
+
+def row_argument(hooks: list[Hook]) -> str | None:
+    """The name of an argument with an entry for each batch row, if one of these hooks hands it to its module."""
+    bound = (table[key].keywords for table, key in hooks if isinstance(table[key], partial))
+    return next((name for keywords in bound for name in _ROW_ARGUMENTS if keywords.get(name) is not None), None)
 
 
 def hooks_to_probe(module: nn.Module) -> frozenset[int]:
