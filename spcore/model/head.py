@@ -64,7 +64,7 @@ def finish_logits(call: Call, output: Any, arguments: Mapping[str, Any]) -> Any:
     reducer, has_labels = call.parallel.reducer, arguments.get("labels") is not None
     if reducer is None and (call.parallel.options.keep_logits or not has_labels or not call.split):
         return output
-    logits = output.get("logits") if isinstance(output, Mapping) else output[int(has_labels)]
+    logits: Any = output.get("logits") if isinstance(output, Mapping) else output[int(has_labels)]
     kept = None if reducer is None else _reduce(logits, reducer)
     return map_tensors(output, lambda tensor: kept if tensor is logits else tensor)
 
