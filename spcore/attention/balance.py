@@ -36,10 +36,7 @@ def balance(
     if ranks == 1 or total < 2 * ranks:
         owned = [runs.union([bounds]) for bounds in runs.even_bounds(total, ranks)]
     else:
-        widths = sum((mask.widths for mask in masks[1:]), masks[0].widths)
-        work = np.zeros(len(widths) + 1, dtype=np.int64)
-        np.cumsum(widths, out=work[1:])
-        work = work[::merge]
+        work = sum((mask.work for mask in masks[1:]), masks[0].work)[::merge]
         edges = _edges(masks, merge)
         whole = _deal_whole(edges, work, ranks, slack, token_cost * merge * len(masks)) if slack else None
         # A sequence that has to be cut may still be cut between its windows.

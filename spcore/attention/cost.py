@@ -49,7 +49,7 @@ class Costs:
         flat = sorted((start, stop, rank) for rank, mine in enumerate(owned) for start, stop in mine)
         self._starts, stops, self._owners = np.array(flat, dtype=np.int64).reshape(-1, 3).T
         self.tokens = np.bincount(self._owners, stops - self._starts, self.ranks)
-        self.work = np.bincount(self._owners, np.add.reduceat(mask.widths, self._starts), self.ranks)
+        self.work = np.bincount(self._owners, mask.work[stops] - mask.work[self._starts], self.ranks)
         # held[rank, run] is how many of a rank's tokens come before that run.
         held = np.zeros((self.ranks, len(flat) + 1), dtype=np.int64)
         held[self._owners, np.arange(len(flat)) + 1] = stops - self._starts

@@ -77,7 +77,8 @@ class _Hybrid(torch.autograd.Function):
         arrivals = [
             exchange.to_heads(chunk, [(q, "query"), (k, "fetched"), (v, "fetched")]) for chunk in exchange.rounds
         ]
-        saved, returns, keys = [], [], []
+        saved, returns = [], []
+        keys: list[Tensor] = []
         for chunk in exchange.rounds:
             pooled, outs = arrivals.pop(0)(), []
             if pooled:

@@ -17,6 +17,7 @@ from spcore.errors import SpcoreError
 # f(head, query, key), on index tensors that broadcast against each other
 Pointwise = Callable[[Tensor, Tensor, Tensor], Tensor]
 _SCAN_ELEMENTS = 1 << 22
+_CACHED_ELEMENTS = 1 << 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,14 +121,21 @@ class Mask:
         return np.maximum(widths, 0, out=widths)
 
     @cached_property
+    def work(self) -> np.ndarray:
+        """The sum of the widths before each token, and before the end."""
+        work = np.zeros(len(self) + 1, dtype=np.int64)
+        rest = work[1:]  # filled in place: planning's time goes mostly into fresh memory
+        np.maximum(np.subtract(self.hi, self.lo, out=rest), 0, out=rest).cumsum(out=rest)
+        return work
+
+    @cached_property
     def tiles(self) -> tuple[Tile, ...]:
         """The ranges, exactly, as tiles in query order: one for each stretch in which both ends move evenly."""
         if not len(self):
             return ()
-        seen = self.widths > 0
-        d_lo, d_hi = (np.subtract(end[1:], end[:-1], dtype=np.uint32, casting="unsafe") for end in (self.lo, self.hi))
-        even = (d_lo <= 1) & (d_hi <= 1) & seen[1:] & seen[:-1]  # a step back has wrapped round, and is large
-        slope = d_lo.astype(np.int8) * 2 + d_hi.astype(np.int8)
+        seen, d_lo, d_hi = self.hi > self.lo, _steps(self.lo), _steps(self.hi)
+        even = ((d_lo | d_hi) <= 1) & seen[1:] & seen[:-1]
+        slope = d_lo * 2 + d_hi
         cut = ~even & (seen[1:] | seen[:-1])
         cut[1:] |= even[1:] & even[:-1] & (slope[1:] != slope[:-1])
         edges = np.flatnonzero(cut)
@@ -159,6 +167,15 @@ class Mask:
     def key(self) -> tuple[int, bytes]:
         """Equal for masks with the same ranges; plans are cached under it."""
         return len(self), self.table.tobytes()
+
+
+def _steps(ends: np.ndarray) -> np.ndarray:
+    """A byte for each step from one query's end to the next one's: 0, 1, or 2 for any other."""
+    steps = np.empty(len(ends) - 1, dtype=np.uint8)
+    for start in range(0, len(steps), _CACHED_ELEMENTS):
+        part = np.diff(ends[start : start + _CACHED_ELEMENTS + 1]).astype(np.uint64)  # a step back becomes large
+        steps[start : start + _CACHED_ELEMENTS] = np.minimum(part, 2, out=part)
+    return steps
 
 
 def _combine(first: Pointwise | None, second: Pointwise | None, how: Callable[..., Tensor]) -> Pointwise | None:

@@ -17,7 +17,10 @@ from spcore.attention.merge import wide
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
 
+Piece = tuple[Tile, int, Tensor | None]
+
 _EDGE = 192  # queries in a block on a band's edge: fewer are inefficient, and more compute more hidden pairs
+_SMALL_HEAD = 64
 _JOINED_ROWS = 2048  # more would save no time, and their results would outgrow the processor's cache
 _BLOCK_SCORES = {True: 1 << 19, False: 1 << 26}  # scores held at once in plain torch, on the host and off it
 
@@ -50,7 +53,8 @@ class PortableKernel:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         fused = _is_fused(q, work)
-        for tile, repeats, added in _pieces(q, work, fused):
+        pieces = _pieces(q, work, fused)
+        for tile, repeats, added in _narrowed(pieces) if fused and q.shape[-1] < _SMALL_HEAD else pieces:
             queries, keys = _rows(tile, repeats)
             tensors = (grad[queries], q[queries], k[keys], v[keys], out[queries])
             if not fused:
@@ -88,7 +92,7 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.transpose(1, 2).flatten(0, 1)
 
 
-def _pieces(q: Tensor, work: Work, fused: bool) -> Iterator[tuple[Tile, int, Tensor | None]]:
+def _pieces(q: Tensor, work: Work, fused: bool) -> Iterator[Piece]:
     """Yield a tile, how often it repeats along the diagonal, and what to add to its scores."""
     if fused and work.allow is None and work.bias is None:
         key = ("portable", work.tiles)
@@ -106,6 +110,15 @@ def _pieces(q: Tensor, work: Work, fused: bool) -> Iterator[tuple[Tile, int, Ten
             # Skipping a hidden block needs its values on the host, which would stall any other device.
             if added is None or work.allow is None or q.device.type != "cpu" or not added.isneginf().all():
                 yield block, 1, added[None] if fused and added is not None else added
+
+
+def _narrowed(pieces: Iterator[Piece]) -> Iterator[Piece]:
+    """Few keys at a time keep the backward pass's scores in the cache. With small heads, those are most of its data."""
+    for tile, repeats, added in pieces:
+        if repeats == 1 and added is None and tile.is_full and tile.shape[0] > _EDGE:
+            yield from ((strip, 1, None) for strip in tile.blocks(tile.shape[0], _EDGE))
+        else:
+            yield tile, repeats, added
 
 
 def _fused_cut(tile: Tile) -> Iterator[Tile]:

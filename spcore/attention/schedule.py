@@ -124,5 +124,5 @@ def key_spans(mask: Mask, queries: Sequence[Runs]) -> tuple[np.ndarray, np.ndarr
     cuts = np.unique(np.r_[starts, stops, mask.table[:, 0], mask.table[:, 1]])
     first, last = cuts[:-1], cuts[1:] - 1
     run = np.searchsorted(starts, first, side="right") - 1
-    keep = (run >= 0) & (first < stops[run]) & (mask.widths[first] > 0)
+    keep = (run >= 0) & (first < stops[run]) & (mask.hi[first] > mask.lo[first])
     return blocks[run[keep]], mask.lo[first[keep]], mask.hi[last[keep]]

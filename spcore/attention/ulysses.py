@@ -82,7 +82,12 @@ class Exchange:
         sends = {rank: pack(self._select(parts, rank, chunk)) for rank in self._takers(chunk)}
         if me not in sends:
             transfer = self.group.transfer(sends, {})
-            return lambda: transfer.wait() or []
+
+            def finish_sending() -> list[Tensor]:
+                transfer.wait()
+                return []
+
+            return finish_sending
         own = sends.pop(me)
         pooled = own.new_empty(self.block.rows, own.shape[1])
         places = {rank: place.on(like.device) for rank, place in self.block.places.items()}

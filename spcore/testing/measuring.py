@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from spcore.model.overrides import parameter_names
 
@@ -70,10 +69,11 @@ def worst(ranks: Sequence[Measurement]) -> Measurement:
     )
 
 
-def train_step(model: nn.Module, batch: Mapping[str, Any]) -> torch.Tensor:
+def train_step(model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
     """Forward and backward, from no gradients and with no cache. Without a loss, the first output's mean is one."""
     model.zero_grad(set_to_none=True)
-    no_cache = {"use_cache": False} if "use_cache" in parameter_names(type(model)) else {}
+    kind: type = type(model)
+    no_cache = {"use_cache": False} if "use_cache" in parameter_names(kind) else {}
     loss = model(**batch, **no_cache)[0].float().mean()
     loss.backward()
     return loss.detach()

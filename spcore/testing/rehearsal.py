@@ -86,8 +86,8 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
     try:
         with shadowed(changes):
             parallelize(model, group, check_inputs=False, **options)
-            stand_in = {(parallel_of(model).engine, "kernel"): lambda config, device: _HollowKernel()}
-            with shadowed(stand_in), LiveBytes([*model.parameters(), *model.buffers(), *batch.values()]) as live:
+            changes = {(parallel_of(model).engine, "kernel"): lambda config, device: _HollowKernel()}
+            with shadowed(changes), LiveBytes([*model.parameters(), *model.buffers(), *batch.values()]) as live:
                 train_step(model, batch)
         return Rehearsal(live.peak, sum(offloaded), explain(model))
     finally:

@@ -126,7 +126,7 @@ def test_a_narrow_latent_travels_in_place_of_the_heads():
     assert run_ranks(main, 2) == [True, True]
 
 
-@pytest.mark.parametrize("ranks", [4, 5])
+@pytest.mark.parametrize("ranks", [4, pytest.param(5, marks=pytest.mark.slow)])
 def test_ranks_that_skip_different_steps_keep_their_transfers_in_order(ranks):
     def main():
         engine = Engine(Group.of(None), "ring")
