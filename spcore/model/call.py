@@ -21,7 +21,6 @@ from spcore.model.cache import SplitCache
 from spcore.model.cached import CachedCut
 from spcore.model.cut import Cut
 from spcore.model.generation import new_cache
-from spcore.model.gradients import describe_weights
 from spcore.model.lazy import Lazy, Sharded, map_tensors
 from spcore.model.overrides import by_name, by_position, parameter_names, shadowed
 from spcore.model.randomness import Randomness, offer_seed
@@ -87,7 +86,7 @@ class Entry:
             facts["the method"] = f"{type(module).__name__}.{self.method}"
             facts["the cache's length"] = str(cache.get_seq_length() if isinstance(cache, Cache) else 0)
             facts["the mode"] = _mode(module, parallel)
-            facts["the set of trainable weights"] = describe_weights(found)
+            facts["the set of trainable weights"] = parallel.gradients.describe_weights(found, contents)
             remedy = "Give every rank of the group the same, whole batch, or run one rank alone in spcore.unsplit."
             seed = agree(group, facts, what="batches", remedy=remedy, offer=offer_seed())
         if not split and torch.is_grad_enabled():
@@ -117,7 +116,7 @@ class Entry:
             args, kwargs = by_position(arguments, positional)
             output = original(*args, **kwargs)
         if head_name is not None:
-            output = head.finish_logits(call, output, arguments)
+            output = head.finish_logits(call, module, output, arguments)
         return map_tensors(output, call.assemble) if outermost else output
 
     def _prepare(self, call: Call, module: nn.Module, arguments: dict[str, Any], tower: SplitTower | None) -> None:

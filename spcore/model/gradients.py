@@ -24,11 +24,12 @@ from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.family import Tower
 from spcore.model.lazy import map_tensors
+from spcore.model.locality.hooks import user_hooks
 from spcore.model.overrides import Override, locate, shadowed
 from spcore.model.stacks import ddp, fsdp, zero
-from spcore.model.stacks.averaging import average_parameters, reached_from
+from spcore.model.stacks.averaging import average_parameters, parameters_behind, reached_from
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
-from spcore.model.stacks.survey import Survey, compare_new_weights, survey, whole_tensors
+from spcore.model.stacks.survey import Survey, compare_new_weights, identities, new_weights, survey
 
 _AUTOGRAD = torch.autograd.Variable._execution_engine
 Named = dict[str, nn.Parameter]
@@ -61,9 +62,9 @@ class GradientSync:
     def __init__(self, root: nn.Module, group: Group, mode: bool | Literal["auto"]) -> None:
         self.root, self.group, self.mode = root, group, mode
         self.postponed = False
-        self._reset(set(whole_tensors(survey(root, group))))
+        self._reset(identities(survey(root, group)))
 
-    def _reset(self, compared: set[str]) -> None:
+    def _reset(self, compared: dict[str, Any]) -> None:
         self._compared = compared
         self._unaveraged: dict[int, nn.Parameter] = {}
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
@@ -75,7 +76,7 @@ class GradientSync:
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
         twin = memo[id(self)] = object.__new__(GradientSync)
         twin.group, twin.mode, twin.postponed = self.group, self.mode, False
-        twin._reset(set(self._compared))
+        twin._reset(dict(self._compared))
         twin.root = copy.deepcopy(self.root, memo)
         return twin
 
@@ -107,6 +108,11 @@ class GradientSync:
                 output = lockstep.finish(forward())
         else:
             output = forward()
+        plain = self.mode and self.group.size > 1 and not found.states and found.engine is None
+        if duties is not None and plain and any(user_hooks(self.root)):  # a hook may bring a parameter of its own
+            outside = parameters_behind(output, arguments, found.parameters.values())
+            for named in (duties.trainable, duties.late):
+                named.update({f"outside parameter {index}": parameter for index, parameter in enumerate(outside)})
         if duties is not None and (duties.trainable or found.states or duties.engine is not None):
             if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
                 output = map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
@@ -115,6 +121,14 @@ class GradientSync:
 
     def survey(self) -> Survey:
         return survey(self.root, self.group)
+
+    def describe_weights(self, found: Survey, check_weights: bool) -> str:
+        """For the ranks to compare at each call: which weights there are, which of them train, and which are new."""
+        tensors = {**found.parameters, **found.buffers, **{n: shard.sharded_param for n, shard in found.shards.items()}}
+        flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
+        new = new_weights(found, self._compared) if check_weights else []
+        trained = sum(flag[1] for flag in flags)
+        return f"{trained} of {len(flags)} tensors, {len(new)} new #{digest(repr((flags, new))):014x}"
 
     def _duties(self, found: Survey) -> _Duties:
         if not self.mode:
@@ -229,13 +243,6 @@ class GradientSync:
         if self._lockstep is not None:
             self._lockstep.leave(state, args[-1])
         return original(*args)
-
-
-def describe_weights(found: Survey) -> str:
-    """For the ranks to compare at each call: which weights there are, and which of them train."""
-    tensors = {**found.parameters, **found.buffers, **{n: shard.sharded_param for n, shard in found.shards.items()}}
-    flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
-    return f"{sum(flag[1] for flag in flags)} of {len(flags)} tensors #{digest(repr(flags)):014x}"
 
 
 def _is_read_early(parameter: nn.Parameter) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from spcore.model import compat, guard
 from spcore.model.lazy import Sharded, map_tensors
@@ -31,13 +31,17 @@ def head_name(module: nn.Module) -> str | None:
 
 def head_changes(call: Call, module: Any, name: str, arguments: Mapping[str, Any]) -> dict[tuple[object, str], Any]:
     """For `shadowed`: the stand-ins for the head and the loss."""
-    drops_logits = arguments.get("labels") is not None and not call.parallel.options.keep_logits
-    lazy = drops_logits or call.parallel.reducer is not None
+    lazy = _drops_logits(call, module, arguments) or call.parallel.reducer is not None
     changes: dict[tuple[object, str], Any] = {(module, name): StandIn(module._modules[name], partial(_run, call, lazy))}
     if lazy and arguments.get("labels") is not None:
         loss = partial(causal_lm_loss if compat.has_stock_loss(module) else _with_whole_logits, module.loss_function)
         changes[module, "_loss_function"] = loss
     return changes
+
+
+def _drops_logits(call: Call, module: nn.Module, arguments: Mapping[str, Any]) -> bool:
+    wanted = arguments.get("labels") is None or call.parallel.options.keep_logits
+    return call.split and not wanted and isinstance(module, GenerationMixin)
 
 
 def _with_whole_logits(loss_function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -59,14 +63,25 @@ def _run(call: Call, lazy: bool, head: nn.Module, *args: Any, **kwargs: Any) -> 
             return Sharded.of(head(hidden.local), hidden.tokens, hidden.leading)
 
 
-def finish_logits(call: Call, output: Any, arguments: Mapping[str, Any]) -> Any:
+def finish_logits(call: Call, module: nn.Module, output: Any, arguments: Mapping[str, Any]) -> Any:
     """Put None, or what the caller's reducer makes of them, in the place of the logits."""
-    reducer, has_labels = call.parallel.reducer, arguments.get("labels") is not None
-    if reducer is None and (call.parallel.options.keep_logits or not has_labels or not call.split):
+    reducer = call.parallel.reducer
+    if reducer is None and not _drops_logits(call, module, arguments):
         return output
-    logits: Any = output.get("logits") if isinstance(output, Mapping) else output[int(has_labels)]
+    logits = _find_logits(output, reducing=reducer is not None)
+    if logits is None or (reducer is None and logits is output):
+        return output
     kept = None if reducer is None else _reduce(logits, reducer)
     return map_tensors(output, lambda tensor: kept if tensor is logits else tensor)
+
+
+def _find_logits(output: Any, *, reducing: bool) -> Tensor | None:
+    """In a tuple, any number of losses may come first, and a subclass may return something else altogether."""
+    if isinstance(output, Mapping):
+        return output.get("logits")
+    tensors = [item for item in (output if isinstance(output, tuple | list) else [output]) if isinstance(item, Tensor)]
+    lazy = next((tensor for tensor in tensors if isinstance(tensor, LazyLogits)), None)
+    return next((tensor for tensor in tensors if tensor.ndim == 3), None) if lazy is None and reducing else lazy
 
 
 def _reduce(logits: Tensor, reducer: Reduce) -> Tensor:

@@ -67,7 +67,7 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
 
     with reduce_logits(model, pick):
         output = model(**batch)
-    values = output["logits"] if isinstance(output, Mapping) else output[0]
+    values = output["logits"] if isinstance(output, Mapping) else next(item for item in output if item.ndim)
     if values.shape != tokens.shape:
         raise SpcoreError(
             f"The model gives logits at {list(values.shape)} positions for {list(tokens.shape)} tokens, as when prompt "

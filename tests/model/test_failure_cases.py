@@ -359,3 +359,30 @@ def test_the_mask_may_be_overwritten_before_the_backward_pass(tokens):
     stock = example_model("llama")
     for actual in run_ranks(lambda: step(spcore.parallelize(stock)), 2):
         assert_same_step(actual, step(copy.deepcopy(stock)))
+
+
+def test_a_parameter_that_a_hook_brings_in_gets_its_gradient(tokens):
+    def step(model):
+        vector = torch.nn.Parameter(torch.linspace(-1, 1, 48))
+        model.model.layers[0].register_forward_hook(lambda layer, args, output: output + vector)
+        model(**labelled(tokens()), use_cache=False).loss.backward()
+        return Step({}, {**gradients(model).gradients, "vector": vector.grad})
+
+    stock = example_model("llama")
+    for actual in run_ranks(lambda: step(spcore.parallelize(stock)), 2):
+        assert_same_step(actual, step(copy.deepcopy(stock)))
+
+
+def test_a_tuple_loses_only_its_logits(tokens):
+    stock, batch = example_model("mixtral"), labelled(tokens(), output_router_logits=True, return_dict=False)
+    expected = stock(**batch, use_cache=False)
+    loss, aux_loss, logits, *_ = spcore.parallelize(stock)(**batch)
+    torch.testing.assert_close((loss, aux_loss), expected[:2])
+    assert logits is None
+
+
+def test_a_masked_lm_keeps_its_logits(tokens):
+    config = transformers.DistilBertConfig(vocab_size=128, dim=16, n_layers=1, n_heads=2, hidden_dim=16)
+    stock = transformers.DistilBertForMaskedLM(config).eval()
+    expected = stock(**labelled(tokens())).logits
+    torch.testing.assert_close(spcore.parallelize(stock)(**labelled(tokens())).logits, expected)

@@ -152,3 +152,16 @@ def test_a_layer_added_afterwards(tokens):
     model.model.layers.append(copy.deepcopy(model.model.layers[0]))
     with pytest.raises(SpcoreError, match=r"gained layers.*restore"):
         model(tokens())
+
+
+def test_weights_that_are_resized_or_replaced_afterwards_are_compared_again(tokens):
+    def main():
+        resize = lambda model: model.resize_token_embeddings(140, mean_resizing=False)  # noqa: E731
+        for change in (resize, lambda model: model.set_output_embeddings(nn.Linear(48, 128, bias=False))):
+            model = spcore.parallelize(example_model("llama"))
+            torch.manual_seed(dist.get_rank())
+            change(model)
+            with pytest.raises(RankMismatchError, match="same seed"):
+                model(tokens())
+
+    run_ranks(main, 2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from spcore.distributed.group import Group
+from spcore.model.lazy import map_tensors
 
 _BUCKET_ELEMENTS = 1 << 23
 
@@ -54,13 +55,23 @@ def _buckets(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 def reached_from(node: Any) -> set[int]:
     """The ids of the leaf tensors to which an autograd node passes gradients."""
-    leaves, seen, waiting = set(), {node}, [node]
+    return set(map(id, _leaves([node], set())))
+
+
+def parameters_behind(output: Any, inputs: Any, known: Iterable[Tensor]) -> list[nn.Parameter]:
+    """The parameters, other than the `known`, that `output` depends on but not through `inputs`."""
+    ends: list[list[Any]] = [[], []]
+    for nodes, value in zip(ends, (output, inputs), strict=True):
+        map_tensors(value, lambda tensor, nodes=nodes: nodes.append(tensor.grad_fn) or tensor)  # type: ignore[misc]
+    ours, leaves = set(map(id, known)), _leaves(ends[0], set(ends[1]))
+    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in ours]
+
+
+def _leaves(waiting: list[Any], seen: set[Any]) -> Iterator[Tensor]:
     while waiting:
         node = waiting.pop()
-        if (leaf := getattr(node, "variable", None)) is not None:
-            leaves.add(id(leaf))
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                waiting.append(child)
-    return leaves
+        if node is not None and node not in seen:
+            seen.add(node)
+            if (leaf := getattr(node, "variable", None)) is not None:
+                yield leaf
+            waiting += [child for child, _ in node.next_functions]

@@ -85,9 +85,20 @@ def whole_tensors(found: Survey) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in plain if not tensor.is_meta and "ds_id" not in vars(tensor)}
 
 
-def compare_new_weights(found: Survey, group: Group, compared: set[str]) -> None:
-    """Check the weights that `parallelize` could not: those added since, still on the meta device then, or sharded."""
-    mine = {name: (None, tensor) for name, tensor in whole_tensors(found).items() if name not in compared}
+def identities(found: Survey) -> dict[str, Any]:
+    """What changes when a weight is resized or replaced. Models replace their own buffers, so those go by shape."""
+    whole = whole_tensors(found).items()
+    return {name: (tensor.shape, id(tensor) if name in found.parameters else 0) for name, tensor in whole}
+
+
+def new_weights(found: Survey, compared: dict[str, Any]) -> list[str]:
+    return [name for name, identity in identities(found).items() if compared.get(name) != identity]
+
+
+def compare_new_weights(found: Survey, group: Group, compared: dict[str, Any]) -> None:
+    """Check the weights that `parallelize` could not: those new since, still on the meta device then, or sharded."""
+    tensors = {**found.parameters, **found.buffers}
+    mine: dict[str, tuple[Any, Tensor]] = {name: (None, tensors[name]) for name in new_weights(found, compared)}
     for name, shard in found.shards.items():
         if name not in compared:
             mine[name] = getattr(shard.mesh_info, "shard_mesh_rank", None), shard.sharded_param._local_tensor
@@ -103,4 +114,4 @@ def compare_new_weights(found: Survey, group: Group, compared: set[str]) -> None
                     f"The ranks have different weights: {name} is {expected} on rank {other} but {text} on rank "
                     f"{rank}. Set the same seed on the group's ranks before creating or initialising weights."
                 )
-    compared.update(mine)
+    compared.update({**dict.fromkeys(mine), **identities(found)})
