@@ -21,6 +21,7 @@ _TOLERANCE = 0.005  # of a share of work, in one halving
 _SAMPLES = 128
 _POLISHED_SHARE = 1024  # with fewer tokens a rank, scattering them would cost more than the imbalance
 _POLISHED_EXCESS = 0.035
+_MOST_EXCESS = 0.045  # over the mean, in work and in tokens
 
 
 def balance(
@@ -28,8 +29,8 @@ def balance(
 ) -> list[Runs]:
     """Tokens for each rank, cut at multiples of `merge`.
 
-    Token counts depend only on the total, unless `slack` lets the busiest rank exceed the mean cost by that fraction
-    to keep sequences whole. A token then costs its keys plus `token_cost`.
+    Token counts are even, bar the rare case in `_polish`, unless `slack` lets the busiest rank exceed the mean cost by
+    that fraction to keep sequences whole. A token then costs its keys plus `token_cost`.
     """
     total = len(masks[0]) // merge
     shares = [stop - start for start, stop in runs.even_bounds(total, ranks)]
@@ -136,6 +137,14 @@ def _polish(owned: list[Runs], work: np.ndarray) -> list[Runs]:
             break
         loads[[busy, owners[cheaper]]] += -moved[cheaper], moved[cheaper]
         owners[[dearest, cheaper]] = owners[cheaper], busy
+    # If the dear tokens are all alike, no swap helps. Then cheap ones leave, at the price of even token counts.
+    order = np.argsort(loads, kind="stable")
+    for busy, idle in zip(order[::-1][: len(owned) // 2], order, strict=False):
+        excess = loads[busy] - (1 + _MOST_EXCESS) * loads.mean()
+        if excess > 0:
+            tokens = np.flatnonzero(owners == busy)
+            cheapest = tokens[np.argsort(costs[tokens], kind="stable")[: int(_MOST_EXCESS * len(tokens))]]
+            owners[cheapest[: np.searchsorted(costs[cheapest].cumsum(), excess) + 1]] = idle
     return [runs.from_numbers(np.flatnonzero(owners == rank)) for rank in range(len(owned))]
 
 

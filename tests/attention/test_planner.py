@@ -136,3 +136,12 @@ def test_equal_batches_share_a_plan_and_old_plans_are_dropped():
 def test_impossible_options_are_refused(strategy, size):
     with pytest.raises(SpcoreError, match=r"(?i)choose from"):
         Planner(ImaginaryGroup(0, 4), strategy, size)
+
+
+@pytest.mark.parametrize("long", [449, 513, 577])
+def test_balance_when_the_dear_tokens_are_all_alike_and_one_is_left_over(long):
+    mask = Mask.sequences(np.insert(np.ones(4096 * 64, dtype=int), 1000, long), causal=False)
+    owned = balance([mask], 64)
+    assert_partition(owned, len(mask))
+    for amounts in (loads(mask, owned), np.array([runs.count(mine) for mine in owned])):
+        assert amounts.max() <= 1.05 * amounts.mean()
