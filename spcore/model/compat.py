@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import math
 import re
@@ -17,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import output_capturing
 
 from spcore.errors import SpcoreError
+from spcore.model.overrides import cached
 
 IMPLEMENTATION = "spcore"
 # The cache argument is `past_key_values` in 5.17 and `cache` in 5.27; some layers have a name of their own.
@@ -31,7 +31,7 @@ def is_layer(module: nn.Module) -> bool:
     return isinstance(module, GradientCheckpointingLayer)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def calls_attention_interface(cls: type) -> bool:
     functions = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
     return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions)
@@ -108,7 +108,7 @@ def _view(config: Any, only: Collection[int] | None) -> Any:
     return view
 
 
-@functools.cache
+@cached
 def _view_class(cls: type, own: bool, inner: tuple[str, ...]) -> type:
     view = type(cls.__name__, (_Slot, cls), {"__module__": cls.__module__})
     if own:

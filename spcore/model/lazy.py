@@ -82,7 +82,7 @@ class _Stand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, cls: type, shape: tuple[int, ...], dtype: torch.dtype, adjoint: Any) -> Any:
         ctx.adjoint = adjoint
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.device)  # type: ignore[arg-type]
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

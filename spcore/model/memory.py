@@ -63,7 +63,10 @@ class _Tiled:
         if shard is not None:
             # The same number on all ranks, in case hooks inside gather weights; and no tile is empty.
             fewest = min(shard.layout.counts)
-            self.rows, self.tiles = shard.layout.rows, min(math.ceil(fewest / hidden.shape[-1]), _MAX_TILES)
+            # ZeRO-3's hooks span data-parallel groups, whose lengths differ, so there the length must not count.
+            gathers = any("ds_id" in vars(parameter) for parameter in module.parameters())
+            useful = fewest if gathers else math.ceil(fewest / hidden.shape[-1])
+            self.rows, self.tiles = shard.layout.rows, min(useful, _MAX_TILES)
         elif torch._C._current_graph_task_id() == -1:  # else a checkpoint recomputes the last call without its shard
             self.rows, self.tiles = 0, 1
         leading, tiles = hidden.shape[:-1], self.tiles

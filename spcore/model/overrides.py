@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -15,6 +15,7 @@ _RECORDS = "_spcore_overrides"
 _MISSING = object()
 # handler(module, original, *args, **kwargs), where `original` is bound to the module
 Handler = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Override:
@@ -41,8 +42,8 @@ class Override:
 
         # Trainer and `generate` read the signature. accelerate would follow `__wrapped__`, and strip the override.
         replaced = getattr(self.previous, "__func__", getattr(type(module), name))
-        self.function: Any = functools.wraps(replaced)(method)
-        self.function.__signature__ = inspect.signature(replaced)
+        self.function = functools.wraps(replaced)(method)
+        vars(self.function)["__signature__"] = inspect.signature(replaced)
         del self.function.__wrapped__
         module.__dict__[name] = MethodType(self.function, module)
 
@@ -119,7 +120,12 @@ def locate(module: nn.Module, path: str) -> tuple[nn.Module, str]:
     return unwrapped(module), name
 
 
-@functools.lru_cache(maxsize=512)
+def cached(function: Function) -> Function:
+    """`lru_cache` that keeps the signature: its own takes no class as an argument, in a type checker's eyes."""
+    return cast(Function, functools.lru_cache(maxsize=1024)(function))
+
+
+@cached
 def parameter_names(cls: type, method: str = "forward") -> tuple[str, ...]:
     """The method's named parameters after `self`, the positional ones first."""
     parameters = list(inspect.signature(getattr(cls, method)).parameters.values())[1:]

@@ -76,7 +76,7 @@ def _padded(stock: nn.Module, tokens: torch.Tensor) -> Case:
     return batch, run_step(stock, batch)
 
 
-def _packed(stock: nn.Module, tokens: torch.Tensor) -> Case:
+def _packed(stock: nn.Module, tokens: torch.Tensor) -> Case | None:
     lengths = (5, 7, 2, 7)
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
     batch = {"input_ids": tokens, "position_ids": positions, "labels": tokens.masked_fill(positions == 0, -100)}

@@ -36,6 +36,8 @@ class SequenceParallelMixin(_Base):
     sequence_parallel_options: further arguments for `spcore.parallelize`.
     """
 
+    gather_function: Any
+
     def __init__(
         self,
         *args: Any,
