@@ -76,7 +76,8 @@ def _ranges(predicate: Predicate, query: np.ndarray, length: int, remapped: bool
         return _Ranges(query - held["sliding_window"], query + held["sliding_window"] + 1)
     if kind == "remap_positions_for_packed_sequence":  # always under a packing mask; in a document, positions step by 1
         return _ranges(held["mask_function"], query, length, remapped=True)
-    if remapped:
+    # Block ids belong to tokens. Looked up by position, as 5.27 does, a document would get the first one's images.
+    if remapped and kind != "blockwise_overlay":
         return unknown
     if kind == "chunked_overlay":
         lo = query - (query - held["left_padding"].cpu().numpy()[:, None]) % held["chunk_size"]
