@@ -87,7 +87,7 @@ def bench(
 
 def _check_plot(path: Path) -> None:
     if importlib.util.find_spec("matplotlib") is None:
-        raise SpcoreError("--plot needs matplotlib. Install it: pip install 'spcore[plot]'.")
+        raise SpcoreError("--plot needs matplotlib. Install it: pip install matplotlib.")
     if path.suffix.lower() not in _PLOT_SUFFIXES or not path.parent.is_dir() or path.is_dir():
         raise SpcoreError(f"Cannot draw to {path}. Name a {', '.join(_PLOT_SUFFIXES)} file in a folder that exists.")
 

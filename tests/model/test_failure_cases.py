@@ -119,7 +119,8 @@ def test_a_decoder_asked_to_be_bidirectional(tokens, exact):
 @pytest.mark.parametrize(("ranks", "heads", "kv_heads"), [(1, 6, 2), (4, 6, 2), (4, 28, 4), (8, 6, 2), (8, 28, 4)])
 def test_any_shape(tokens, exact, ranks, heads, kv_heads):
     stock = example_model("llama", hidden_size=heads * 4, num_attention_heads=heads, num_key_value_heads=kv_heads)
-    batches = [labelled(tokens(*shape)) for shape in ((1, 17), (1, 3), (1, 2), (3, 13))]
+    batches = [labelled(tokens(*shape)) for shape in ((1, 17), (1, 3), (3, 13))]
+    batches.append({"input_ids": tokens(1, 2)})  # no labels: they would score only the token that has a single key
     run_ranks(partial(exact, strategies=("ulysses", "ring", "hybrid")), ranks, stock, *batches)
 
 

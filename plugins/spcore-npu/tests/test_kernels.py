@@ -161,7 +161,7 @@ def test_probe_says_why_it_is_idle(double, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [])
     assert "not installed" in spcore_npu.probe()
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so')")
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert "libhccl.so" in spcore_npu.probe()
 
 
