@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,9 +28,9 @@ _QUERIES_AT_ONCE = 4096  # from all ranks together
 
 def merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
     """`[ranks, n, H, Dv + 1]`, each with its lse last -> `out [n, H, Dv]` and `lse [n, H]`."""
-    lse = parts[..., -1:]
-    total = lse.logsumexp(0)
-    return (parts[..., :-1] * (lse - total).exp_().nan_to_num_(0.0)).sum(0), total.squeeze(-1)
+    out, lse = parts.tensor_split([-1], dim=-1)
+    total = functools.reduce(torch.logaddexp, lse.unbind())
+    return (out * lse.softmax(0).nan_to_num_(0.0)).sum(0), total.squeeze(-1)
 
 
 def as_part(out: Tensor, lse: Tensor) -> Tensor:
@@ -65,14 +67,16 @@ class Turn:
         """`k` and `v` have a row for each slot of `store`, which already holds the new tokens."""
         layout, group = self.layout, self.group
 
-        def local(queries: Tensor, new: np.ndarray, piece: int) -> Tensor:
+        def local(queries: Tensor, new: np.ndarray, piece: int) -> Callable[[], Tensor]:
             key = (mask, piece, store.start, store.slot(1, 0), store.slot(0, 0), config.heads // config.kv_heads)
             if key not in self._plans:
                 self._plans[key] = self._plan(new, store, mask, config, q.device)
-            return _compute(queries, k, v, kernel, config, *self._plans[key])
+            return functools.partial(_compute, queries, k, v, kernel, config, *self._plans[key])
 
         if layout.size == 1:
-            out, lse = merge_parts(group.stack(local(q, np.arange(layout.total), 0)))
+            # The receives are posted first, so that each rank's part leaves the moment it is ready.
+            parts = q.new_empty(group.size, *q.shape[:2], config.value_size + 1, dtype=wide(q.dtype))
+            out, lse = merge_parts(group.stack_into(parts, local(q, np.arange(layout.total), 0)))
         else:
             pieces, step = [], max(_QUERIES_AT_ONCE // group.size, 1)
             owned = [runs.numbers(theirs) for theirs in layout.runs]
@@ -83,7 +87,7 @@ class Turn:
                 )
                 mine = q[start : start + size]
                 queries = group.stack(F.pad(mine, (0, 0, 0, 0, 0, size - len(mine)))).flatten(0, 1)
-                parts = local(queries, new.ravel(), start).unflatten(0, (group.size, size))
+                parts = local(queries, new.ravel(), start)().unflatten(0, (group.size, size))
                 arrived = parts.clone()
                 peers = [rank for rank in range(group.size) if rank != group.rank]
                 group.transfer({rank: parts[rank] for rank in peers}, {rank: arrived[rank] for rank in peers}).wait()

@@ -6,6 +6,7 @@ each rank's entries.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,9 @@ class Store:
         return torch.where((self.start <= positions) & (positions < self.stop), positions + offsets, -1).flatten()
 
     @torch.no_grad()
-    def append(self, local: Tensor, layout: Layout, rows: int, keep_from: int = 0) -> None:
-        """Take in new tokens `[layout.rows, heads, size]`, sending each to its rank. A collective.
+    def append(self, local: Tensor, layout: Layout, rows: int, keep_from: int = 0) -> Callable[[], None]:
+        """Take in new tokens `[layout.rows, heads, size]`, sending each to its rank. A collective, which the
+        returned function ends.
 
         A layout of one rank means that every rank holds all the new tokens. Positions before `keep_from` are dropped.
         """
@@ -65,16 +67,21 @@ class Store:
         if layout.size == 1:
             mine = local.unflatten(0, (rows, count))[:, first - past + (self.rank - first) % self.ranks :: self.ranks]
             self.buffer[:, :, self._slots(first, self.stop)] = mine.permute(2, 0, 1, 3)
-            return
+            return lambda: None
         tokens = [np.divmod(runs.numbers(theirs), count) for theirs in layout.runs]
         homes = [np.where(new + past >= first, (new + past) % self.ranks, -1) for _, new in tokens]
         sends = {rank: local[_index(np.flatnonzero(homes[self.rank] == rank), local)] for rank in range(self.ranks)}
         own = sends.pop(self.rank)
         arrivals = {rank: own.new_empty(int((homes[rank] == self.rank).sum()), *own.shape[1:]) for rank in sends}
-        layout.group.transfer(sends, arrivals).wait()
-        for rank, entries in {**arrivals, self.rank: own}.items():
-            row, new = (column[homes[rank] == self.rank] for column in tokens[rank])
-            self.flat[_index(self.slot(row, new + past), local)] = entries
+        transfer = layout.group.transfer(sends, arrivals)
+
+        def finish() -> None:
+            transfer.wait()
+            for rank, entries in {**arrivals, self.rank: own}.items():
+                row, new = (column[homes[rank] == self.rank] for column in tokens[rank])
+                self.flat[_index(self.slot(row, new + past), local)] = entries
+
+        return finish
 
     def forget(self, position: int) -> None:
         """Drop the positions before this one, and free their room once that is worth a copy."""

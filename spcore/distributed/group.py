@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
@@ -132,6 +132,18 @@ class Group:
             return tensor[None]
         result = tensor.new_empty(self.size, *tensor.shape)
         dist.all_gather(list(result.unbind()), tensor.contiguous(), group=self.process_group)
+        return result
+
+    def stack_into(self, result: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        """`stack(compute())`, for a small tensor on which the next step waits."""
+        if self.size == 1 or result.device.type != "cpu":
+            return self.stack(compute())
+        # gloo's collectives pass through worker threads, which costs more than the exchange.
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        works = [dist.irecv(result[peer], group=self.process_group, group_src=peer) for peer in peers]
+        result[self.rank] = compute()
+        works += [dist.isend(result[self.rank], group=self.process_group, group_dst=peer) for peer in peers]
+        Transfer(works).wait()
         return result
 
     def gather_objects(self, value: Any) -> list[Any]:

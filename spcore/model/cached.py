@@ -7,12 +7,12 @@ in training. A decoding step is too short to split: every rank runs it, and only
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.decoding import Turn, as_part, merge_parts
@@ -22,9 +22,13 @@ from spcore.attention.store import Store
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
+from spcore.model import bridge
 from spcore.model.cache import SplitCache
 from spcore.model.cut import Cut
+from spcore.model.overrides import by_name, by_position
+from spcore.model.scope import scope
 from spcore.model.shard import Shard
+from spcore.model.wrap import Wrap
 
 if TYPE_CHECKING:
     from spcore.model.call import Call
@@ -55,7 +59,8 @@ class LayerCache:
 
     def append(self, name: str, local: Tensor) -> tuple[Tensor, Tensor]:
         """Store the shard's `[n, heads, size]`. Returns this rank's entries and their numbers (-1: no token)."""
-        store = self._cut.append(self._layer, name, local)
+        store, finish = self._cut.append(self._layer, name, local)
+        finish()
         return store.flat, store.numbers(self._cut.forward.shape[1])
 
     def stack(self, tensor: Tensor) -> Tensor:
@@ -79,6 +84,7 @@ class CachedCut(Cut):
             raise SpcoreError("A call failed while it was extending this cache. Start from a new one.")
         self.cache, self.past = cache, cache.get_seq_length()
         self._uses: Counter[int] = Counter()
+        self._step_masks: dict[Mask, Mask] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -93,15 +99,14 @@ class CachedCut(Cut):
     def layer_cache(self, index: int) -> LayerCache:
         return LayerCache(self, index)
 
-    def append(self, layer: Any, name: Hashable, local: Tensor, keep_from: int = 0) -> Store:
+    def append(self, layer: Any, name: Hashable, local: Tensor, keep_from: int = 0) -> tuple[Store, Callable[[], None]]:
         store = layer.stores.setdefault(name, Store(self.cache.rank, self.cache.ranks))
         if store.stop != self.past or (self.past and store.flat.shape[1:] != local.shape[1:]):
             raise SpcoreError(
                 "A layer's keys do not continue those in the cache: the model has changed, or it skips layers. "
                 "Call model.eval(), and start from a new cache."
             )
-        store.append(local.detach(), self.layout, self.turn.rows, keep_from)
-        return store
+        return store, store.append(local.detach(), self.layout, self.turn.rows, keep_from)
 
     def attend(
         self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None
@@ -112,9 +117,14 @@ class CachedCut(Cut):
         layer, use = self.cache.layers[shard.index], self._uses[shard.index]
         self._uses[shard.index] += 1
         keep_from = max(self.forward.shape[1] - layer.window + 1, 0) if layer.window else 0
-        stores = [self.append(layer, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried)]
-        if not self.past:
-            return super().attend(shard, q, keys, mask, config, sinks)
+        appends = (self.append(layer, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried))
+        stores, finishes = zip(*appends, strict=True)
+        # A prompt attends as in training, while its keys travel to their stores.
+        out = None if self.past else super().attend(shard, q, keys, mask, config, sinks)
+        for finish in finishes:
+            finish()
+        if out is not None:
+            return out
         with torch.no_grad():
             if isinstance(keys, Latent):
                 k, v = keys.expand(stores[0].flat.reshape(-1, *keys.values.shape[1:]), *keys.weights)
@@ -124,6 +134,27 @@ class CachedCut(Cut):
         for store in stores:
             store.forget(keep_from)
         return out
+
+    def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Decoding one row splits nothing, so once a mask has been seen, its layers need only the cache taken out."""
+        given = (*args, *kwargs.values())
+        masks = [mask for mask in map(bridge.carried_mask, given) if mask is not None]
+        known = self._step_masks.get(masks[0]) if len(masks) == 1 else None
+        if known is None:
+            output = super()._run_layer(index, layer, *args, **kwargs)
+            simple = type(self.tower.wrap) is Wrap and not torch.is_grad_enabled()
+            if simple and len(masks) == 1 and self.past and self.layout.size == self.turn.rows == 1:
+                self._step_masks[masks[0]] = self._within_documents(masks[0])
+            return output
+        scope.shard = shard = Shard(self, index, known)
+        args, kwargs = by_position(self._without_cache(by_name((), args, kwargs)), len(args))
+        output = layer(*args, **kwargs)
+        self._check_mixed(shard)
+        shard.in_layer = False
+        return output
+
+    def _without_cache(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {name: None if value is self.cache else value for name, value in arguments.items()}
 
     def _describe(self, hidden: Tensor) -> None:
         super()._describe(hidden)
@@ -156,8 +187,7 @@ class CachedCut(Cut):
         return super()._dense(value)
 
     def _split(self, shard: Shard, arguments: dict[str, Any], first: str, holders: list[str]) -> dict[str, Any]:
-        without = {name: None if value is self.cache else value for name, value in arguments.items()}
-        return super()._split(shard, without, first, holders)
+        return super()._split(shard, self._without_cache(arguments), first, holders)
 
     def _join(self, shard: Shard, tensor: Tensor) -> Tensor:
         if self.past and tensor.grad_fn is not None:

@@ -111,12 +111,7 @@ class Cut:
             output = recompute.call_layer(layer, shard, args, kwargs)
         scope.shard = between = Shard(self, index, mask)
         between.in_layer = False
-        if self.tower.recovers[index] and not shard.mixed:
-            raise UnsupportedModelError(
-                f"Layer {index} of {self.tower.label} computed its attention without transformers' attention "
-                "interface, so it saw one shard alone. Undo the patch that replaced it, or use a plugin for it. "
-                "If you replaced the layer after parallelize, call spcore.restore and parallelize again."
-            )
+        self._check_mixed(shard)
 
         joined: dict[int, Tensor] = {}
 
@@ -126,6 +121,15 @@ class Cut:
         for values, known in captured:
             values[known:] = map_tensors(values[known:], join)
         return map_tensors(output, join)
+
+    def _check_mixed(self, shard: Shard) -> None:
+        index = shard.index
+        if self.tower.recovers[index] and not shard.mixed:
+            raise UnsupportedModelError(
+                f"Layer {index} of {self.tower.label} computed its attention without transformers' attention "
+                "interface, so it saw one shard alone. Undo the patch that replaced it, or use a plugin for it. "
+                "If you replaced the layer after parallelize, call spcore.restore and parallelize again."
+            )
 
     def _draws(self, layout: Layout) -> AbstractContextManager[None]:
         """Where every rank runs the same tokens, as in a decoding step, they must draw alike."""

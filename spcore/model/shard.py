@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,8 @@ from spcore.model.wrap import Forward
 if TYPE_CHECKING:
     from spcore.model.cached import LayerCache
     from spcore.model.cut import Cut
+
+_config = lru_cache(maxsize=256)(AttentionConfig)  # validating one is a noticeable part of a decoding step
 
 
 class Shard:
@@ -104,7 +107,7 @@ class Shard:
             k, v = keys.expand(keys.values[:1], *keys.weights) if isinstance(keys, Latent) else keys
         if sinks is not None and sinks.numel() != q.shape[1]:
             raise SpcoreError(f"There are {sinks.numel()} attention sinks for {q.shape[1]} heads. Give one for each.")
-        config = AttentionConfig(
+        config = _config(
             q.shape[1],
             q.shape[2],
             kv_heads=k.shape[1],

@@ -57,12 +57,13 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         _, model = pair(num_key_value_heads=1)
         output = model.generate(tokens(1, 300), **LENGTH, return_dict_in_generate=True)
         window, full = output[CACHE].layers
-        calls, gather = [], dist.all_gather
+        calls, gather, send = [], dist.all_gather, dist.isend
         dist.all_gather = lambda *args, **kwargs: calls.append(args[1].numel()) or gather(*args, **kwargs)
+        dist.isend = lambda *args, **kwargs: calls.append(args[0].numel()) or send(*args, **kwargs)
         sent = spcore.explain(model).sent_bytes
         with torch.no_grad():
             model(output.sequences[:, -1:], **{CACHE: output[CACHE]})
-        assert calls == [2, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
+        assert calls == [2, *[6 * 9] * 4]  # the fingerprint, then each layer's output and lse to both peers
         assert spcore.explain(model).sent_bytes == sent
         return [(layer.keys.shape[2], layer.keys.untyped_storage().nbytes() // (8 * 4)) for layer in (window, full)]
 
