@@ -86,6 +86,7 @@ class Case:
 
     contenders: who runs unless others are asked for. stock_rounds: a limit, where stock takes minutes.
     new_tokens: generate this many, in place of a training step. options: for `spcore.parallelize`.
+    ties: rounding may flip a choice between two keys of all but equal score, so an error is shown, not judged.
     """
 
     title: str
@@ -96,6 +97,7 @@ class Case:
     contenders: tuple[str, ...] = ("stock", "spcore")
     stock_rounds: int | None = None
     new_tokens: int = 0
+    ties: bool = False
     ranks: int = 2
     dtype: torch.dtype = torch.float32
     checkpointing: bool = False
@@ -162,7 +164,7 @@ CPU_CASES = {
     "windowed": Case("Windowed", "mistral", dict(DECODER, sliding_window=1024), contenders=_ALL),
     "one-image": Case("One image", "qwen2_5_vl", VISION, (256,), ((96, 96),), contenders=_ALL),
     "many-images": Case("16 images", "qwen2_5_vl", VISION, (256,), _MANY_IMAGES, contenders=_ALL),
-    "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1),
+    "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1, ties=True),
     "glm-dsa-64k": Case("GLM-DSA, 64K", "glm_moe_dsa", GLM_DSA, (65536,), contenders=("spcore",)),
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),
     "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), new_tokens=33),

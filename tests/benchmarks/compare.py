@@ -105,7 +105,9 @@ def trial(case, name, device, steps):
 
 
 def run_case(case, names, device, rounds, steps):
-    """One entry for each contender. Its verdict is "exact", "wrong", "unchecked", "refuses" or "not installed"."""
+    """One entry for each contender. Its verdict is "exact", "differs", "wrong", "unchecked", "refuses" or
+    "not installed".
+    """
     entries = {name: {"verdict": "unchecked" if is_installed(name, device) else "not installed"} for name in names}
     trials, results = {name: [] for name in names}, {}
     _ = case.model_class  # imported before the ranks are forked
@@ -129,7 +131,8 @@ def run_case(case, names, device, rounds, steps):
             entry.update(_summary(trials[name]))
             if "stock" in results:
                 error = max(max(step_errors(rank, results["stock"][0]).values()) for rank in results[name])
-                entry.update(error=error, verdict="exact" if error < TOLERANCES[case.dtype] else "wrong")
+                otherwise = "differs" if case.ties else "wrong"
+                entry.update(error=error, verdict="exact" if error < TOLERANCES[case.dtype] else otherwise)
     return entries
 
 

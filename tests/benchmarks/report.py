@@ -49,7 +49,8 @@ def _cell(entries, name):
     if name == "stock" or "seconds" not in stock:
         return f"{time}, {memory}"
     speed, share = stock["seconds"] / entry["seconds"], entry["memory"] / max(stock["memory"], 1)
-    return f"{time} ({speed:.2f}x), {memory} ({share:.2g})"
+    note = f"; error {entry['error']:.2g}" if entry["verdict"] == "differs" else ""
+    return f"{time} ({speed:.2f}x), {memory} ({share:.2g}){note}"
 
 
 def _strategies(cases):
@@ -83,7 +84,7 @@ def plot(results, path):
 
     def bars(relative):
         def bar(entry, stock):
-            return relative(entry, stock) if entry["verdict"] == "exact" else entry["verdict"]
+            return relative(entry, stock) if entry["verdict"] in ("exact", "differs") else entry["verdict"]
 
         return {
             case["title"]: {

@@ -3,6 +3,7 @@
 Claiming proves nothing. The core's guard tries each kind of layer, and refuses those that mix tokens outside attention.
 """
 
+import inspect
 from typing import Any
 
 import spcore
@@ -36,15 +37,7 @@ def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
     return None
 
 
-def _keep_tokens(
-    original: Any,
-    module: Any,
-    hidden_states: Any,
-    per_layer_inputs: Any,
-    position_embeddings: Any,
-    causal_mask_mapping: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> tuple[Any, ...]:
-    """As the model itself does under flash attention."""
-    return hidden_states, per_layer_inputs, position_embeddings, causal_mask_mapping
+def _keep_tokens(original: Any, module: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """As the model itself does under flash attention: hand back the arguments that come before `logits_to_keep`."""
+    arguments = inspect.signature(getattr(type(module), _DROP_TOKENS)).bind(module, *args, **kwargs).arguments
+    return tuple(arguments.values())[1 : list(arguments).index("logits_to_keep")]
