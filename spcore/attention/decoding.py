@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
-from spcore.attention.kernel import Kernel, Work, work_for
+from spcore.attention.kernel import Kernel, Work, without_autocast, work_for
 from spcore.attention.mask import Mask, Pointwise
 from spcore.attention.merge import Softmax, fold_sinks, wide
 from spcore.attention.store import Store
@@ -26,16 +24,19 @@ from spcore.errors import SpcoreError
 _QUERIES_AT_ONCE = 4096  # from all ranks together
 
 
-def merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
-    """`[ranks, n, H, Dv + 1]`, each with its lse last -> `out [n, H, Dv]` and `lse [n, H]`."""
+def merged_output(parts: Tensor) -> Tensor:
+    """`[ranks, n, H, Dv + 1]`, each with its lse last -> `[n, H, Dv]`."""
     out, lse = parts.tensor_split([-1], dim=-1)
-    total = functools.reduce(torch.logaddexp, lse.unbind())
-    return (out * lse.softmax(0).nan_to_num_(0.0)).sum(0), total.squeeze(-1)
+    return (out * lse.softmax(0).nan_to_num_(0.0)).sum(0)
+
+
+def merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
+    return merged_output(parts), parts[..., -1].logsumexp(0)
 
 
 def as_part(out: Tensor, lse: Tensor) -> Tensor:
-    dtype = wide(lse.dtype)
-    return torch.cat([out.to(dtype), lse.to(dtype).unsqueeze(-1)], dim=-1)
+    part = torch.cat([out, lse.unsqueeze(-1)], dim=-1)
+    return part.to(wide(part.dtype))
 
 
 @dataclass(frozen=True)
@@ -67,16 +68,17 @@ class Turn:
         """`k` and `v` have a row for each slot of `store`, which already holds the new tokens."""
         layout, group = self.layout, self.group
 
-        def local(queries: Tensor, new: np.ndarray, piece: int) -> Callable[[], Tensor]:
-            key = (mask, piece, store.start, store.slot(1, 0), store.slot(0, 0), config.heads // config.kv_heads)
+        def local(queries: Tensor, new: np.ndarray, piece: int) -> Tensor:
+            key = (mask, config, piece, store.start, store.slot(1, 0), store.slot(0, 0))
             if key not in self._plans:
                 self._plans[key] = self._plan(new, store, mask, config, q.device)
-            return functools.partial(_compute, queries, k, v, kernel, config, *self._plans[key])
+            return _compute(queries, k, v, kernel, config, *self._plans[key])
 
         if layout.size == 1:
-            # The receives are posted first, so that each rank's part leaves the moment it is ready.
-            parts = q.new_empty(group.size, *q.shape[:2], config.value_size + 1, dtype=wide(q.dtype))
-            out, lse = merge_parts(group.stack_into(parts, local(q, np.arange(layout.total), 0)))
+            parts = group.stack_now(local(q, np.arange(layout.total), 0))
+            if sinks is None:
+                return merged_output(parts).to(q.dtype)
+            out, lse = merge_parts(parts)
         else:
             pieces, step = [], max(_QUERIES_AT_ONCE // group.size, 1)
             owned = [runs.numbers(theirs) for theirs in layout.runs]
@@ -87,7 +89,7 @@ class Turn:
                 )
                 mine = q[start : start + size]
                 queries = group.stack(F.pad(mine, (0, 0, 0, 0, 0, size - len(mine)))).flatten(0, 1)
-                parts = local(queries, new.ravel(), start)().unflatten(0, (group.size, size))
+                parts = local(queries, new.ravel(), start).unflatten(0, (group.size, size))
                 arrived = parts.clone()
                 peers = [rank for rank in range(group.size) if rank != group.rank]
                 group.transfer({rank: parts[rank] for rank in peers}, {rank: arrived[rank] for rank in peers}).wait()
@@ -144,17 +146,16 @@ def _compute(
     fold: bool,
 ) -> Tensor:
     """This rank's part of the result, as `[n, H, Dv + 1]`."""
-    queries = len(q)
+    (queries, heads, size), groups = q.shape, k.shape[1]
     q = (q if order is None else q[order]).contiguous()
     if fold:
-        q = q.unflatten(1, (k.shape[1], -1)).transpose(1, 2).flatten(0, 1)
+        q = q.view(queries, groups, -1, size).transpose(1, 2).flatten(0, 1)
     softmax = Softmax(q, config.value_size)
     if work.tiles:
-        assert config.scale is not None
-        with torch.autocast(q.device.type, enabled=False):
-            for piece in kernel.forward(q, k, v, replace(work, scale=config.scale, softcap=config.softcap)):
+        with without_autocast(q):
+            for piece in kernel.forward(q, k, v, work):
                 softmax.add(*piece)
     part = as_part(*softmax.result())
     if fold:
-        part = part.unflatten(0, (queries, -1)).transpose(1, 2).flatten(1, 2)
+        part = part.view(queries, heads // groups, groups, -1).transpose(1, 2).flatten(1, 2)
     return part if order is None else torch.empty_like(part).index_copy_(0, order, part)

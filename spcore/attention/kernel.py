@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
@@ -56,6 +58,12 @@ class Kernel(Protocol):
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         """Yield `(query_rows, key_rows, dq, dk, dv)`. `out` and `lse` are merged over all keys, and finite."""
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    """The context in which a kernel is called."""
+    kind = like.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
 
 
 def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:

@@ -25,14 +25,18 @@ class Softmax:
     def __init__(self, q: Tensor, value_size: int) -> None:
         self._q, self._value_size = q, value_size
         self._state: tuple[Tensor, Tensor] | None = None
-        self._written = np.zeros(len(q), dtype=bool)
+        self._written: np.ndarray | None = None  # None while the state, if any, covers every row
 
     def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
-        fresh = isinstance(rows, slice) and not self._written[rows].any()
-        self._written[rows if isinstance(rows, slice) else slice(None)] = True
-        if self._state is None and _covers(rows, len(self._q)):
-            self._state = out, lse
-            return
+        if self._state is None:
+            if _covers(rows, self._q.shape[0]):
+                self._state = out, lse
+                return
+            self._written = np.zeros(len(self._q), dtype=bool)
+        fresh = False
+        if self._written is not None:
+            fresh = isinstance(rows, slice) and not self._written[rows].any()
+            self._written[rows if isinstance(rows, slice) else slice(None)] = True
         total, total_lse = self._state = tuple(t.to(wide(self._q.dtype)) for t in self.result())  # type: ignore[assignment]
         if fresh:
             total[rows], total_lse[rows] = out, lse

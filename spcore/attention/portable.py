@@ -37,7 +37,7 @@ class PortableKernel:
             if not fused:
                 yield queries, *plain.forward(q[queries], k[keys], v[keys], added, work)
                 continue
-            out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
                 *_batched((q[queries], k[keys], v[keys]), repeats, added),
                 is_causal=tile.is_causal,
                 attn_mask=added,
@@ -83,9 +83,14 @@ def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
 
 def _batched(tensors: tuple[Tensor, ...], repeats: int, added: Tensor | None) -> list[Tensor]:
     """`[repeats * T, H, D]` -> `[repeats, H, T, D]`, with the one head size and one dtype that the fused op takes."""
-    size = max(tensor.shape[-1] for tensor in tensors)
-    padded = (t if t.shape[-1] == size else F.pad(t, (0, size - t.shape[-1])) for t in tensors)
-    return [(t if added is None else t.to(added.dtype)).unflatten(0, (repeats, -1)).transpose(1, 2) for t in padded]
+    size, batched = max(tensor.shape[-1] for tensor in tensors), []
+    for tensor in tensors:
+        _, heads, own = tensor.shape
+        padded = tensor if own == size else F.pad(tensor, (0, size - own))
+        batched.append(
+            (padded if added is None else padded.to(added.dtype)).view(repeats, -1, heads, size).transpose(1, 2)
+        )
+    return batched
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -40,7 +40,8 @@ class Store:
     @property
     def flat(self) -> Tensor:
         """`[rows * capacity, heads, size]`, spare slots included."""
-        return self.buffer.flatten(1, 2).transpose(0, 1)
+        heads, rows, capacity, size = self.buffer.shape
+        return self.buffer.as_strided((rows * capacity, heads, size), (size, rows * capacity * size, 1))
 
     def slot(self, row: Any, position: Any) -> Any:
         """Where in `flat` this rank's first entry at or after a position is."""
@@ -53,17 +54,20 @@ class Store:
         offsets = torch.arange(rows, device=self.buffer.device)[:, None] * length
         return torch.where((self.start <= positions) & (positions < self.stop), positions + offsets, -1).flatten()
 
-    @torch.no_grad()
     def append(self, local: Tensor, layout: Layout, rows: int, keep_from: int = 0) -> Callable[[], None]:
         """Take in new tokens `[layout.rows, heads, size]`, sending each to its rank. A collective, which the
         returned function ends.
 
         A layout of one rank means that every rank holds all the new tokens. Positions before `keep_from` are dropped.
         """
-        count, past = layout.total // rows, self.stop
+        count, past, local = layout.total // rows, self.stop, local.detach()
         self.start = max(self.start, keep_from)
         self._reserve(local, rows, past + count)
         self.stop, first = past + count, max(past, self.start)
+        if layout.size == 1 and count == 1:
+            if past % self.ranks == self.rank and past >= self.start:
+                self.buffer.select(2, self.before(past) - self._base).copy_(local.transpose(0, 1))
+            return lambda: None
         if layout.size == 1:
             mine = local.unflatten(0, (rows, count))[:, first - past + (self.rank - first) % self.ranks :: self.ranks]
             self.buffer[:, :, self._slots(first, self.stop)] = mine.permute(2, 0, 1, 3)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from spcore.distributed.links import Links
 from spcore.errors import SpcoreError
 
 
@@ -134,17 +135,18 @@ class Group:
         dist.all_gather(list(result.unbind()), tensor.contiguous(), group=self.process_group)
         return result
 
-    def stack_into(self, result: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        """`stack(compute())`, for a small tensor on which the next step waits."""
-        if self.size == 1 or result.device.type != "cpu":
-            return self.stack(compute())
-        # gloo's collectives pass through worker threads, which costs more than the exchange.
-        peers = [rank for rank in range(self.size) if rank != self.rank]
-        works = [dist.irecv(result[peer], group=self.process_group, group_src=peer) for peer in peers]
-        result[self.rank] = compute()
-        works += [dist.isend(result[self.rank], group=self.process_group, group_dst=peer) for peer in peers]
-        Transfer(works).wait()
-        return result
+    def stack_now(self, tensor: Tensor) -> Tensor:
+        """`stack`, for a small tensor on which the next operation waits."""
+        links = self._links if tensor.is_cpu and self.size > 1 and tensor.numel() else None
+        return self.stack(tensor) if links is None else links.stack(tensor)
+
+    @cached_property
+    def _links(self) -> Links | None:
+        if self.process_group is None or self._backends.get("cpu") != "gloo":
+            return None
+        backend: Any = self.process_group._get_backend(torch.device("cpu"))
+        timeout = getattr(getattr(backend, "options", None), "_timeout", dist.constants.default_pg_timeout)
+        return Links.connect(self.rank, self.gather_objects, timeout.total_seconds())
 
     def gather_objects(self, value: Any) -> list[Any]:
         if self.size == 1:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
-from spcore.attention.decoding import Turn, as_part, merge_parts
+from spcore.attention.decoding import Turn, as_part, merged_output
 from spcore.attention.engine import Latent
 from spcore.attention.mask import Mask
 from spcore.attention.store import Store
@@ -65,11 +65,11 @@ class LayerCache:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one shape, as `[ranks, ...]`."""
-        return self._cut.parallel.group.stack(tensor.detach())
+        return self._cut.parallel.group.stack_now(tensor.detach())
 
     def merge(self, out: Tensor, lse: Tensor) -> Tensor:
         """Attention over all entries, from each rank's `out [n, H, Dv]` and `lse [n, H]` for the same queries."""
-        return merge_parts(self.stack(as_part(out, lse)))[0]
+        return merged_output(self.stack(as_part(out, lse)))
 
 
 class CachedCut(Cut):
@@ -100,13 +100,15 @@ class CachedCut(Cut):
         return LayerCache(self, index)
 
     def append(self, layer: Any, name: Hashable, local: Tensor, keep_from: int = 0) -> tuple[Store, Callable[[], None]]:
-        store = layer.stores.setdefault(name, Store(self.cache.rank, self.cache.ranks))
-        if store.stop != self.past or (self.past and store.flat.shape[1:] != local.shape[1:]):
+        if name not in layer.stores:
+            layer.stores[name] = Store(self.cache.rank, self.cache.ranks)
+        store = layer.stores[name]
+        if store.stop != self.past or (self.past and store.buffer.shape[::3] != local.shape[1:]):
             raise SpcoreError(
                 "A layer's keys do not continue those in the cache: the model has changed, or it skips layers. "
                 "Call model.eval(), and start from a new cache."
             )
-        return store, store.append(local.detach(), self.layout, self.turn.rows, keep_from)
+        return store, store.append(local, self.layout, self.turn.rows, keep_from)
 
     def attend(
         self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, StoppingCriteriaList
 
@@ -106,4 +105,4 @@ class _StopTogether(StoppingCriteriaList):
         self.group = group
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.group.sum_(super().__call__(*args, **kwargs).to(torch.int32)) > 0
+        return self.group.stack_now(super().__call__(*args, **kwargs)).any(0)

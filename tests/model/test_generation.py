@@ -8,6 +8,7 @@ import torch.distributed as dist
 import transformers
 
 import spcore
+from spcore.distributed.links import Links
 from spcore.model import compat
 from spcore.model.cache import SplitCache
 from spcore.model.overrides import parameter_names
@@ -34,6 +35,11 @@ def test_every_strategy(ranks, strategy):
     check_generation("qwen2", ranks=ranks, strategy=strategy)
 
 
+def test_ranks_on_different_hosts(monkeypatch):
+    monkeypatch.setattr(Links, "connect", lambda *args: None)
+    check_generation("qwen2", ranks=2)
+
+
 def test_turns_of_any_length_and_holes_in_the_mask(tokens, monkeypatch):
     monkeypatch.setattr("spcore.attention.decoding._QUERIES_AT_ONCE", 12)
 
@@ -57,13 +63,13 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         _, model = pair(num_key_value_heads=1)
         output = model.generate(tokens(1, 300), **LENGTH, return_dict_in_generate=True)
         window, full = output[CACHE].layers
-        calls, gather, send = [], dist.all_gather, dist.isend
+        calls, gather, stack = [], dist.all_gather, Links.stack
         dist.all_gather = lambda *args, **kwargs: calls.append(args[1].numel()) or gather(*args, **kwargs)
-        dist.isend = lambda *args, **kwargs: calls.append(args[0].numel()) or send(*args, **kwargs)
+        Links.stack = lambda *args: calls.append(args[1].numel()) or stack(*args)
         sent = spcore.explain(model).sent_bytes
         with torch.no_grad():
             model(output.sequences[:, -1:], **{CACHE: output[CACHE]})
-        assert calls == [2, *[6 * 9] * 4]  # the fingerprint, then each layer's output and lse to both peers
+        assert calls == [2, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
         assert spcore.explain(model).sent_bytes == sent
         return [(layer.keys.shape[2], layer.keys.untyped_storage().nbytes() // (8 * 4)) for layer in (window, full)]
 

@@ -1,0 +1,74 @@
+import os
+import socket
+import tempfile
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from spcore import SpcoreError
+from spcore.distributed.group import Group
+from spcore.distributed.launch import run_ranks
+
+
+def samples(rank):
+    """From one byte to many times a socket's buffer, and not all contiguous."""
+    torch.manual_seed(rank)
+    dtypes = (torch.float32, torch.bfloat16, torch.int64, torch.bool)
+    tensors = [torch.randn(shape).relu().to(dtype) for dtype in dtypes for shape in ((), (0, 2), (3, 5), (700, 1001))]
+    return [*tensors, torch.randn(4, 6).T, torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)]
+
+
+def assert_stacks(group, ranks):
+    for mine, *everyones in zip(samples(dist.get_rank()), *map(samples, ranks), strict=True):
+        assert torch.equal(group.stack_now(mine), torch.stack(everyones))
+
+
+def test_ranks_of_one_host_exchange_over_links_and_leave_nothing_behind(tmp_path, monkeypatch):
+    def main():
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        monkeypatch.chdir(tmp_path)
+        subgroup = dist.new_group([0, 2])
+        descriptors = len(os.listdir("/dev/fd"))
+        group = Group.of(None)
+        assert_stacks(group, range(3))
+        assert group._links is not None
+        if dist.get_rank() != 1:
+            assert_stacks(Group.of(subgroup), (0, 2))
+        del group
+        assert len(os.listdir("/dev/fd")) == descriptors
+
+    run_ranks(main, 3)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("failing", ["bind", "connect"])
+def test_all_ranks_use_the_process_group_if_one_is_out_of_reach(failing, monkeypatch):
+    def refuse(*args):
+        raise FileNotFoundError
+
+    def main():
+        if dist.get_rank() == 2:
+            monkeypatch.setattr(socket.socket, failing, refuse)
+        group = Group.of(None)
+        assert_stacks(group, range(3))
+        assert group._links is None
+
+    run_ranks(main, 3)
+
+
+@pytest.mark.parametrize("fault", ["leaves", "stalls"])
+def test_a_missing_peer_is_an_error_within_the_groups_time_limit(fault):
+    def main():
+        group = Group.of(dist.new_group(timeout=timedelta(seconds=5)))
+        group.stack_now(torch.ones(1))
+        if dist.get_rank() == 0:
+            for _ in range(2):
+                with pytest.raises(SpcoreError, match="failed or left"):
+                    group.stack_now(torch.ones(1))
+        elif fault == "leaves":
+            del group
+        dist.barrier()
+
+    run_ranks(main, 2, timeout=60)
