@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from spcore.attention.merge import Sum, fold_sinks, sinks_gradient, wide
 from spcore.attention.ring import Ring
 from spcore.attention.ulysses import Exchange
+from spcore.distributed.collectives import connect
 
 
 def attend(
@@ -23,6 +24,7 @@ def attend(
     sinks: Tensor | None,
 ) -> Tensor:
     """`q [rows, H, D]` and its keys -> `[rows, H, Dv]`. With an exchange, the payload is `(k, v)`."""
+    connect(ring.group, q.device)
     if sinks is None and not (torch.is_grad_enabled() and any(t.requires_grad for t in (q, *payload, *weights))):
         ring = replace(ring, needs_lse=False)
     q, *carried = (_unit_stride(tensor) for tensor in (q, *payload))

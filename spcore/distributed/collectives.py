@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -13,6 +14,18 @@ from spcore.distributed.group import Group
 from spcore.distributed.runs import RowCache, Runs
 
 Columns = Sequence[slice | Tensor]
+_connected: WeakKeyDictionary[Group, set[torch.device]] = WeakKeyDictionary()
+
+
+def connect(group: Group, device: torch.device) -> None:
+    """Every rank calls this before transfers in which some may take no part.
+
+    A device's backend sets itself up in its first call on a group, which all ranks must join. Control messages do not
+    see to that where they travel on the host.
+    """
+    if device.type != "cpu" and device not in _connected.setdefault(group, set()):
+        group.sum_(torch.zeros(1, dtype=torch.int32, device=device))
+        _connected[group].add(device)
 
 
 class Route:
@@ -31,9 +44,10 @@ class Route:
 
     def pull(self, local: Tensor, columns: Columns | None = None) -> Tensor:
         me, device = self.group.rank, local.device
+        connect(self.group, device)
         sends = {peer: runs.take(local, source.on(device)) for peer, source in enumerate(self.sources)}
         if columns is not None:
-            sends = {peer: part[:, columns[peer]] for peer, part in sends.items()}
+            sends = {peer: part[:, _on(device, columns[peer])] for peer, part in sends.items()}
         own = sends.pop(me)
         result = local.new_empty(self.wanted_rows, *own.shape[1:])
         places = {peer: place.on(device) for peer, place in enumerate(self.places)}
@@ -52,6 +66,7 @@ class Route:
 
     def push(self, wanted: Tensor, columns: Columns | None = None, width: int = 0) -> Tensor:
         me, device = self.group.rank, wanted.device
+        connect(self.group, device)
         sends = {peer: runs.take(wanted, place.on(device)) for peer, place in enumerate(self.places)}
         tail = wanted.shape[1:] if columns is None else (width, *wanted.shape[2:])
         shapes = [tail] * self.group.size if columns is None else [(_size(c, width), *tail[1:]) for c in columns]
@@ -65,12 +80,17 @@ class Route:
             part = parts.pop(peer)
             if columns is None:
                 runs.add_rows(result, source.on(device), part)
-            elif isinstance(index := columns[peer], slice):
+            elif isinstance(index := _on(device, columns[peer]), slice):
                 runs.add_rows(result[:, index], source.on(device), part)
             else:
-                spread = result.new_zeros(len(part), *tail).index_add_(1, index.to(device), part.to(exact))
+                spread = result.new_zeros(len(part), *tail).index_add_(1, index, part.to(exact))
                 runs.add_rows(result, source.on(device), spread)
         return result.to(wanted.dtype)
+
+
+def _on(device: torch.device, columns: slice | Tensor) -> slice | Tensor:
+    """Indexing with a host tensor would wait for the device."""
+    return columns if isinstance(columns, slice) else columns.to(device, non_blocking=columns.is_cpu)
 
 
 def _size(columns: slice | Tensor, width: int) -> int:
