@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ import spcore
 from spcore import Tile, TileBatch, Work
 from spcore_cuda.tensors import aligned, dense, padded_size, upload
 
-_LONG_CACHE = 512  # keys from which a lone query is worth a call of its own, which splits them over the GPU
+# A variable-length call gives a few queries one thread block a head, however many keys they have. A dense call splits
+# the keys over the GPU. Decoding has more than one query, since the engine turns a KV head's query heads into rows.
+_FEW_QUERIES, _LONG_CACHE = 64, 2048
 
 
 @dataclass(frozen=True)
@@ -50,19 +53,19 @@ class FlashKernel:
         for call in self._calls(work, q.device):
             queries, keys = call.batch.queries, call.batch.keys
             inputs = [aligned(tensor, size) for tensor in (q[queries], k[keys], v[keys])]
-            if call.batch.q_offsets == (0, 1):
+            if len(call.batch.tiles) == 1 and call.batch.tiles[0].is_full:
                 out, lse, *_ = torch.ops.aten._flash_attention_forward(
                     *(tensor[None] for tensor in inputs),
                     None,
                     None,
-                    1,
+                    call.max_queries,
                     call.max_keys,
                     0.0,
                     False,
                     False,
                     scale=work.scale,
                 )
-                out, lse = out[0], lse.reshape(-1, 1)
+                out, lse = out[0], lse[0]
             else:
                 ragged, window = _flash_arguments(call)
                 out, lse, *_ = torch.ops.aten._flash_attention_forward(
@@ -94,7 +97,7 @@ class FlashKernel:
 
 
 def _decodes(tile: Tile) -> bool:
-    return tile.shape[0] == 1 and tile.shape[1] >= _LONG_CACHE
+    return tile.is_full and tile.shape[0] <= _FEW_QUERIES and tile.shape[1] >= _LONG_CACHE
 
 
 def _flash_arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, int]]:
@@ -113,7 +116,7 @@ def _flash_arguments(call: Call) -> tuple[tuple[Any, ...], dict[str, int]]:
 
 
 class EfficientKernel:
-    """float32, large heads and GPUs before Ampere. Bands that are not causal go to the portable kernel."""
+    """float32, large heads and GPUs before Ampere. What the op cannot do goes to the portable kernel."""
 
     name = "efficient"
 
@@ -173,16 +176,33 @@ class EfficientKernel:
 
     def _plan(self, work: Work, device: torch.device) -> tuple[list[Call], Work]:
         if (self.name, device) not in work.cache:
-            # The statistics of every sequence are padded to the longest one's.
-            batches = TileBatch.pack(filter(_is_efficient, work.tiles), device, max_tiles=64)
-            others = tuple(tile for tile in work.tiles if not _is_efficient(tile))
+            parts = [_efficient_cut(tile) for tile in work.tiles]
+            fused = sorted((tile for tile, _ in parts if tile), key=_length_class)
+            others = tuple(tile for _, tile in parts if tile)
+            classes = (alike for _, alike in groupby(fused, _length_class))
+            batches = [batch for alike in classes for batch in TileBatch.pack(alike, device, max_tiles=64)]
             work.cache[self.name, device] = [Call.of(batch, device) for batch in batches], others, {}
         calls, others, cache = work.cache[self.name, device]
         return calls, replace(work, tiles=others, cache=cache, needs_lse=True)
 
 
-def _is_efficient(tile: Tile) -> bool:
-    return tile.is_full or tile.right == 0
+def _efficient_cut(tile: Tile) -> tuple[Tile | None, Tile | None]:
+    """The part that the op can do, and the rest.
+
+    Its only band is a causal window, which the backward pass counts from the top left, so that must be square.
+    """
+    if tile.left is None and tile.right in (None, 0):
+        return tile, None
+    if tile.right != 0:
+        return None, tile
+    q0, q1, k0, k1 = tile[:4]
+    corner = k1 - (q1 - q0)
+    return tile.clip(q0, q1, corner, k1), tile.clip(q0, q1, k0, corner)
+
+
+def _length_class(tile: Tile) -> int:
+    """The backward pass allocates the longest sequence's `dq` for every sequence, so a call holds like lengths."""
+    return max(tile.shape[0], 64).bit_length()
 
 
 def _efficient_mask(batch: TileBatch) -> tuple[int, int | None]:

@@ -175,20 +175,23 @@ class Ops:
         grads = differentiate(*tensors, lse[0, ..., 0], self.cudnn_mask(q, k, causal), scale)
         return tuple(t.transpose(0, 1)[None] for t in grads)
 
-    def efficient_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window):
+    def efficient_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window, *, backward=False):
         assert len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "no grouped heads"
         assert max_q <= q.shape[1] and max_k <= k.shape[1] and (mask_type or window is None)
         for rows, keys in sequences(cu_q, cu_k, max_q, max_k, q.shape[1], k.shape[1]):
             n, m = rows.stop - rows.start, keys.stop - keys.start
-            limits = None if window is None else window - 1, 0 if mask_type else None
-            yield rows, keys, band(n, m, *limits, shift=m - n if mask_type == 2 else 0)
+            shift = m - n if mask_type == 2 else 0
+            causal = band(n, m, None, 0 if mask_type else None, shift=shift)
+            # Whatever the mask type, the backward pass counts its window from the top left.
+            near = band(n, m, None if window is None else window - 1, None, shift=0 if backward else shift)
+            yield rows, keys, causal & near
 
     def _efficient_attention_forward(
         self, q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_type, with_lse, *, scale, window_size=None
     ):
         check_loads(q, k, v)
         assert bias is None and dropout == 0 and with_lse
-        self.calls.append(("efficient", q.shape, k.shape))
+        self.calls.append(("efficient", q.shape, k.shape, (len(cu_q) - 1) * max_q))
         out = q.new_empty(*q.shape[:3], v.shape[-1])
         lse = torch.full((len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32), math.inf)
         for n, (i, j, seen) in enumerate(
@@ -222,7 +225,7 @@ class Ops:
         check_loads(grad, q, k, v, out)
         assert bias is None and dropout == 0 and not d_bias and out.is_contiguous()
         assert lse.shape == (len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32) and lse.is_contiguous()
-        tiles = self.efficient_tiles(q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window_size)
+        tiles = self.efficient_tiles(q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window_size, backward=True)
         parts = [
             differentiate(grad[0, i], q[0, i], k[0, j], v[0, j], out[0, i], lse[n, :, : len(seen)], seen, scale)
             for n, (i, j, seen) in enumerate(tiles)

@@ -37,7 +37,7 @@ def test_every_accepted_config_is_exact(device, caplog):
 
 
 def test_long_caches_and_large_heads(device):
-    rows = [Tile(0, 1, 0, 700), Tile(1, 2, 750, 1400), Tile(2, 3, 1400, 1410), Tile(3, 4, 1410, 1430)]
+    rows = [Tile(0, 1, 0, 2100), Tile(1, 5, 150, 2300), Tile(5, 6, 2300, 2310), Tile(6, 7, 2310, 2330)]
     check_kernel("cuda", HALF, SINGLE, device=device, tiles=rows)
     latent = AttentionConfig(2, 192, value_size=128, dtype=torch.bfloat16)
     check_kernel("cuda", latent, AttentionConfig(1, 320, dtype=torch.float16), device=device, tiles=DOCUMENTS)
@@ -116,6 +116,29 @@ def test_later_layers_neither_plan_nor_read_from_the_device(doubles, monkeypatch
     with Record():
         run(kernel, config, work, 123)
     assert seen and not seen & {"_local_scalar_dense", "nonzero", "lift_fresh"}
+
+
+def test_each_long_cache_gets_the_dense_call_that_splits_its_keys(doubles):
+    config = AttentionConfig(2, 16, dtype=torch.bfloat16)
+    folded = tuple(Tile(4 * row, 4 * row + 4, 2100 * row, 2100 * row + 2050) for row in range(3))
+    run(ragged.FlashKernel(), config, Work(folded, 0.25), 12, 6300)
+    assert doubles.calls == [("flash", (1, 4, 2, 16), (1, 2050, 2, 16))] * 3
+
+
+def test_windows_with_more_keys_than_queries_in_float32(device):
+    tiles = [Tile(0, 90, 0, 130, 40, 0), Tile(90, 100, 100, 170, 60, 0), Tile(100, 200, 70, 170, 40, 0)]
+    check_kernel("cuda", SINGLE, device=device, tiles=tiles)
+
+
+def test_short_documents_are_not_padded_to_a_long_one(doubles):
+    lengths = [130] * 4 + [900] + [150] * 4
+    run(ragged.EfficientKernel(), SINGLE, Work(Mask.sequences(lengths, causal=True).tiles, 0.25), sum(lengths))
+    assert len(doubles.calls) == 2 and sum(padded for *_, padded in doubles.calls) < 2 * sum(lengths)
+
+
+def test_the_trial_does_not_depend_on_the_precision_of_plain_products(doubles, monkeypatch):
+    monkeypatch.setattr(spcore, "portable_kernel", None)
+    assert spcore_cuda.spcore_kernel(SINGLE, CPU).name == "efficient"
 
 
 def test_decoding_compiles_nothing(doubles):
