@@ -30,6 +30,7 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
             Tile(103, 150, 160, 172, 3, None),
         ),
         (Tile(0, 30, 0, 50, None, 0), Tile(30, 60, 50, 100, None, 0), Tile(0, 1, 100, 140)),
+        (Tile(0, 30, 0, 50), Tile(30, 60, 50, 100)),
     ],
     UnpadKernel: [(Tile(0, 40, 0, 40), Tile(40, 56, 40, 56))],
 }

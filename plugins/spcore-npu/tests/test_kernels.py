@@ -104,6 +104,18 @@ def test_an_op_with_other_conventions_is_declined(double, monkeypatch, caplog):
     assert "FusionKernel failed its trial" in caplog.text
 
 
+def test_the_trial_covers_each_layout_in_each_mode(double, monkeypatch):
+    original, seen = double.npu_fusion_attention, set()
+
+    def noting(query, key, value, heads, layout, **options):
+        seen.add((layout, options.get("sparse_mode", 0)))
+        return original(query, key, value, heads, layout, **options)
+
+    monkeypatch.setattr(double, "npu_fusion_attention", noting)
+    spcore_npu.spcore_kernel(TEXT, CPU)
+    assert seen == {(layout, mode) for layout in ("BSND", "TND") for mode in (0, 3, 4)}
+
+
 def test_unpad_is_exact(device, monkeypatch, caplog):
     monkeypatch.setenv("SPCORE_NPU_UNPAD", "1")
     check_kernel("npu", VISION, AttentionConfig(4, 64, kv_heads=2, dtype=torch.float16, masking="none"), device=device)
