@@ -54,7 +54,7 @@ def _edges(masks: Sequence[Mask], merge: int) -> np.ndarray:
     starts, stops = np.minimum(table[:, 0], table[:, 2]) // merge, -(-np.maximum(table[:, 1], table[:, 3]) // merge)
     order = np.argsort(starts, kind="stable")
     starts, reach = starts[order], np.maximum.accumulate(stops[order])
-    return np.unique(np.r_[0, starts[1:][starts[1:] >= reach[:-1]], len(masks[0]) // merge])
+    return runs.distinct(np.r_[0, starts[1:][starts[1:] >= reach[:-1]], len(masks[0]) // merge])
 
 
 def _deal_whole(edges: np.ndarray, work: np.ndarray, ranks: int, slack: float, token_cost: float) -> list[Runs] | None:
@@ -90,11 +90,13 @@ def _halve(tokens: Runs, shares: list[int], work: np.ndarray, edges: Sequence[np
 
 def _find_arc(circle: _Circle, size: int, target: float, edges: np.ndarray) -> int:
     """Where an arc of `size` tokens starts if it holds `target` work, preferring one that cuts few, short sequences."""
+    ends = np.array([0, size])
 
     def excess(starts: np.ndarray) -> np.ndarray:
-        return circle.work_before(starts + size) - circle.work_before(starts) - target
+        before, after = circle.work_before(np.add.outer(ends, starts))
+        return after - before - target
 
-    starts = np.unique(np.r_[np.arange(_SAMPLES + 1) * circle.size // _SAMPLES, circle.offsets])
+    starts = runs.distinct(np.concatenate([np.arange(_SAMPLES + 1) * circle.size // _SAMPLES, circle.offsets]))
     errors = excess(starts)
     if abs(errors[0]) <= _TOLERANCE * target:
         return 0
@@ -105,13 +107,14 @@ def _find_arc(circle: _Circle, size: int, target: float, edges: np.ndarray) -> i
             errors = excess(starts)
         return int(starts[np.abs(errors).argmin()] % circle.size)
     low, high, sign = starts[crossings], starts[crossings + 1], np.sign(errors[crossings])
+    each, misses = np.arange(len(low)), (errors[crossings], errors[crossings + 1])
     while (high - low).max() > 1:
         grid = low[:, None] + (high - low)[:, None] * np.arange(33) // 32
-        after = np.maximum((excess(grid) * sign[:, None] <= 0).argmax(1), 1)
-        each = np.arange(len(low))
-        low, high = grid[each, after - 1], grid[each, after]
-    found = np.where(np.abs(excess(low)) <= np.abs(excess(high)), low, high)
-    damage = circle.depth(found, edges) + circle.depth(found + size, edges)
+        errors = excess(grid)
+        after = np.maximum((errors * sign[:, None] <= 0).argmax(1), 1)
+        low, high, misses = grid[each, after - 1], grid[each, after], (errors[each, after - 1], errors[each, after])
+    found = np.where(np.abs(misses[0]) <= np.abs(misses[1]), low, high)
+    damage = circle.depth(np.add.outer(ends, found), edges).sum(0)
     return int(found[damage.argmin()] % circle.size)
 
 
@@ -156,12 +159,13 @@ class _Circle:
         self.starts, stops = np.array(tokens).T
         sizes, works = stops - self.starts, work[stops] - work[self.starts]
         self.offsets, self.size = sizes.cumsum() - sizes, int(sizes.sum())
+        self._shifts = self.starts - self.offsets
         self._base, self.work = works.cumsum() - works - work[self.starts], int(works.sum())
 
     def _locate(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         places = places % self.size
-        run = np.searchsorted(self.offsets, places, side="right") - 1
-        return run, self.starts[run] + places - self.offsets[run]
+        run = self.offsets[1:].searchsorted(places, side="right")
+        return run, places + self._shifts[run]
 
     def work_before(self, places: np.ndarray) -> np.ndarray:
         run, token = self._locate(places)

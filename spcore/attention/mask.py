@@ -17,7 +17,7 @@ from spcore.errors import SpcoreError
 # f(head, query, key), on index tensors that broadcast against each other
 Pointwise = Callable[[Tensor, Tensor, Tensor], Tensor]
 _SCAN_ELEMENTS = 1 << 22
-_CACHED_ELEMENTS = 1 << 13
+_CACHED_ELEMENTS = 1 << 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,8 +173,9 @@ def _steps(ends: np.ndarray) -> np.ndarray:
     """A byte for each step from one query's end to the next one's: 0, 1, or 2 for any other."""
     steps = np.empty(len(ends) - 1, dtype=np.uint8)
     for start in range(0, len(steps), _CACHED_ELEMENTS):
-        part = np.diff(ends[start : start + _CACHED_ELEMENTS + 1]).astype(np.uint64)  # a step back becomes large
-        steps[start : start + _CACHED_ELEMENTS] = np.minimum(part, 2, out=part)
+        some, into = ends[start : start + _CACHED_ELEMENTS + 1], steps[start : start + _CACHED_ELEMENTS]
+        into[:] = part = np.subtract(some[1:], some[:-1], dtype=np.int64)
+        into[part.view(np.uint64) > 1] = 2  # a step back becomes large
     return steps
 
 

@@ -121,7 +121,7 @@ def key_spans(mask: Mask, queries: Sequence[Runs]) -> tuple[np.ndarray, np.ndarr
     """Cut the mask's tiles where their owner changes; give each part's owner, first key and end of keys."""
     owned = sorted((start, stop, block) for block, mine in enumerate(queries) for start, stop in mine)
     starts, stops, blocks = np.array(owned, dtype=np.int64).reshape(-1, 3).T
-    cuts = np.unique(np.r_[starts, stops, mask.table[:, 0], mask.table[:, 1]])
+    cuts = runs.distinct(np.r_[starts, stops, mask.table[:, 0], mask.table[:, 1]])
     first, last = cuts[:-1], cuts[1:] - 1
     run = np.searchsorted(starts, first, side="right") - 1
     keep = (run >= 0) & (first < stops[run]) & (mask.hi[first] > mask.lo[first])

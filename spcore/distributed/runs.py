@@ -53,6 +53,12 @@ def numbers(runs: Runs) -> np.ndarray:
     return np.repeat(starts - (sizes.cumsum() - sizes), sizes) + np.arange(sizes.sum())
 
 
+def distinct(values: np.ndarray) -> np.ndarray:
+    """`np.unique`, at a fraction of its cost for a few integers."""
+    ordered = np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def from_numbers(members: np.ndarray) -> Runs:
     """The inverse of `numbers`."""
     if not len(members):
