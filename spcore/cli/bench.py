@@ -27,7 +27,9 @@ def bench(
     length: workload.Length = 4096,
     strategy: Annotated[
         list[str] | None,
-        typer.Option(help="stock, auto, ulysses, ring or hybrid. Repeatable. Default: all that differ."),
+        typer.Option(
+            metavar="NAME", help="stock, auto, ulysses, ring or hybrid. Repeatable. Default: all that differ."
+        ),
     ] = None,
     documents: workload.Documents = 1,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps for each strategy; the median is reported.")] = 3,
@@ -43,9 +45,10 @@ def bench(
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the results: .png, .svg or .pdf.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Time a training step under each strategy, and as stock on one rank, with random weights.
+    """Time a training step under each strategy, and as stock.
 
-    Under torchrun it uses the ranks that torchrun started. The exit status is 1 if no strategy could run.
+    The weights are random. Under torchrun it uses the ranks that torchrun started. The exit status is 1 if no
+    strategy could run.
     """
     launched = "TORCHELASTIC_RUN_ID" in os.environ
     world = int(os.environ["WORLD_SIZE"]) if launched else ranks or 2
@@ -75,7 +78,8 @@ def bench(
         options = {"backend": backend, "tile_mlp": tile_mlp, "offload_activations": offload_activations}
         job = timing.Job(work, work.batch(skeleton, length), device, steps, options)
         runs = timing.run_launched(job, names, show) if launched else timing.run_local(job, names, world, show)
-    result = {"model": model, "ranks": world, "length": length, "dtype": dtype, "device": device, "runs": runs}
+    result: dict[str, Any] = {"model": model, "tiny": source.checkpoint is None, "ranks": world, "length": length}
+    result.update(dtype=dtype, device=device, runs=runs)
     if leader:
         (print_json if as_json else _print_result)(result)
         if plot is not None:
@@ -93,7 +97,7 @@ def _check_plot(path: Path) -> None:
 
 
 def _print_result(result: dict[str, Any]) -> None:
-    say(f"{result['model']}: a training step in {result['dtype']} on {result['device']}\n")
+    say(f"{workload.title(result)}: a training step in {result['dtype']} on {result['device']}\n")
     finished = [run for run in result["runs"] if "error" not in run]
     stock = next((run["seconds"] for run in finished if run["strategy"] == "stock"), None)
     rows = (
@@ -116,7 +120,7 @@ def _print_result(result: dict[str, Any]) -> None:
 
 def _draw(result: dict[str, Any], path: Path) -> None:
     def bars(key: str, unit: int) -> dict[str, dict[str, float | str]]:
-        label = f"{result['model']}, {result['length']:,} tokens, {result['ranks']} ranks on {result['device']}"
+        label = f"{workload.title(result)}, {result['length']:,} tokens, {result['ranks']} ranks on {result['device']}"
         return {label: {run["strategy"]: run[key] / unit if key in run else "failed" for run in result["runs"]}}
 
     draw_bars(

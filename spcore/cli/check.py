@@ -28,9 +28,10 @@ def check(
     backend: Annotated[str | None, typer.Option(help="The kernel plugin to force, or portable.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare a split model's loss, logits and every gradient with the stock model's, on local ranks.
+    """Compare a split model with the stock one, on local ranks.
 
-    The exit status is 0 if they match, 1 if they do not, and 2 if the check could not run.
+    The exit status is 0 if the loss, the logits and every gradient match, 1 if they do not, and 2 if the check could
+    not run.
     """
     words = None if text is None else read_text(text)
     pictures = [read_image(path) for path in image or ()]

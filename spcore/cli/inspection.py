@@ -8,7 +8,10 @@ from spcore.cli.output import Json, Model, guarding_stdout, print_json, print_ta
 
 
 def inspect(model: Model, as_json: Json = False) -> None:
-    """Show the towers, attention modules, projector and patches of a model, from its config alone."""
+    """Show which parts of a model would be split.
+
+    It lists the towers, attention modules, projectors and patches, from the config alone.
+    """
     with guarding_stdout():
         from spcore.cli.models import find_source
 

@@ -17,7 +17,7 @@ from spcore.errors import SpcoreError
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub name (owner/name), a folder, or a model type such as llama.")
+    str, typer.Argument(metavar="MODEL", help="A hub name (owner/name), a folder, or a type such as llama, made tiny.")
 ]
 _PIPE_WIDTH = 10_000  # a reader of piped output wants one line for each row
 

@@ -41,13 +41,16 @@ def plan(
     tiny: workload.Tiny = False,
     as_json: Json = False,
 ) -> None:
-    """Predict a training step's strategy, memory, traffic and balance, from the config alone."""
+    """Predict a training step from the config alone.
+
+    It gives the strategy, and each rank's memory, traffic and balance. It needs no weights and no accelerator.
+    """
     budget = None if memory is None else parse_size(memory)
     with progress() as show:
         show("Importing torch and transformers")
         from spcore.attention.planner import ulysses_sizes
         from spcore.cli.models import find_source
-        from spcore.testing.hollow import hollow
+        from spcore.testing.hollow import ValuesNeeded, hollow
         from spcore.testing.rehearsal import ImaginaryGroup, Rehearsal, rehearse
 
         ulysses_sizes(strategy, ulysses_size, ranks)
@@ -66,14 +69,22 @@ def plan(
         def step(tokens: int, rank: int) -> Rehearsal:
             show(f"Rehearsing {tokens:,} tokens on rank {rank}")
             batch = work.batch(network, tokens)
-            with explained(f"A step of {model} cannot run without its weights' values", "Use spcore bench."):
-                return rehearse(network, batch, ImaginaryGroup(rank, ranks, ranks_per_host), **options)
+            remedy = "Measure a real step with `spcore bench`."
+            with explained(f"Cannot rehearse a step of {model}", remedy):
+                try:
+                    return rehearse(network, batch, ImaginaryGroup(rank, ranks, ranks_per_host), **options)
+                except ValuesNeeded as error:
+                    raise SpcoreError(
+                        f"Cannot plan {model}: it reads the values of its activations, as a sparse-attention indexer "
+                        f"does, and a plan knows only their shapes. {remedy}"
+                    ) from error
 
         # These two hold the extremes of a causal layout, and of heads that are dealt unevenly.
         ends = [step(length, rank) for rank in sorted({0, ranks - 1})]
         peak = max(end.memory for end in ends)
         result: dict[str, Any] = {
             "model": model,
+            "tiny": source.checkpoint is None,
             "ranks": ranks,
             "length": length,
             "dtype": work.dtype,
@@ -142,7 +153,7 @@ def _tower(tower: Any) -> dict[str, Any]:
 
 def _print_result(result: dict[str, Any], layers: str) -> None:
     where = "processors" if result["device"] == "cpu" else "accelerators"
-    say(f"{result['model']}: a training step in {result['dtype']}, on {where}")
+    say(f"{workload.title(result)}: a training step in {result['dtype']}, on {where}")
     say(re.sub(r" kernel \w+,", "", layers) + "\n")
     memory = result["memory_bytes"]
     rows = {

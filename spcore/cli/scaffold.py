@@ -23,7 +23,10 @@ def new_plugin(
     backend: Annotated[bool, typer.Option("--backend", help="Write a kernel plugin instead.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write spcore-NAME/ in the current folder: an installable plugin with a test and a README."""
+    """Start a plugin for a model family or a kernel.
+
+    It writes spcore-NAME/ in the current folder: an installable package with a test and a README.
+    """
     if backend == (model_type is not None):
         raise SpcoreError("Pass either --model-type TYPE, for a model family, or --backend, for a kernel.")
     with guarding_stdout():

@@ -89,5 +89,10 @@ def config_dtype(source: Source) -> str:
     return name if name in DTYPES else "float32"
 
 
+def title(result: dict[str, Any]) -> str:
+    """A model type is always tiny, and its figures must not pass for a published model's."""
+    return result["model"] + " (a tiny config)" * result["tiny"]
+
+
 def size_text(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

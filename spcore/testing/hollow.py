@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from spcore.model.lazy import Lazy
+
+
+class ValuesNeeded(RuntimeError):
+    """Code has asked for a hollow tensor's values."""
 
 
 class _Form(NamedTuple):
@@ -43,6 +47,7 @@ class _Block:
         return self.size
 
 
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _results: dict[Any, Any] = {}  # what an operation gives for inputs of these forms
 
 
@@ -59,6 +64,12 @@ class Hollow(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Hollow({list(self.shape)}, {self.dtype})"
 
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        raise ValuesNeeded("numpy")
+
+    def tolist(self) -> NoReturn:
+        raise ValuesNeeded("tolist")
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
@@ -73,17 +84,38 @@ class Hollow(Tensor):
 
 
 def hollow(skeleton: nn.Module) -> nn.Module:
-    """Give a model on the meta device hollow weights and buffers, in place. Tied ones stay tied."""
+    """Give a model on the meta device weights and buffers that take no memory, in place. Tied ones stay tied.
+
+    The weights are plain parameters, since fast paths decline any subclass. Run the model under `HollowWeights`.
+    """
     made: dict[Tensor, Any] = {}
     for module in skeleton.modules():
         for tensors in (module._parameters, module._buffers):
             for name, tensor in tensors.items():
                 if tensor is not None and tensor not in made:
-                    empty = Hollow.of(_form(tensor), _Block(tensor.nbytes))
+                    zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
                     is_weight = isinstance(tensor, nn.Parameter)
-                    made[tensor] = nn.Parameter(empty, tensor.requires_grad) if is_weight else empty
+                    made[tensor] = nn.Parameter(zeros, tensor.requires_grad) if is_weight else _hollow_like(tensor)
                 tensors[name] = None if tensor is None else made[tensor]
     return skeleton
+
+
+class HollowWeights(TorchDispatchMode):
+    """Inside, every operation gets hollow tensors in the place of `model`'s weights. `twins` holds them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.twins = {id(weight): _hollow_like(weight) for weight in model.parameters()}
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*map(self._swap, args), **{name: self._swap(value) for name, value in (kwargs or {}).items()})
+
+    def _swap(self, value: Any) -> Any:
+        return list(map(self._swap, value)) if isinstance(value, list) else self.twins.get(id(value), value)
+
+
+def _hollow_like(tensor: Tensor) -> Hollow:
+    return Hollow.of(_form(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")), _Block(tensor.nbytes))
 
 
 def _form(tensor: Tensor) -> _Form:
@@ -116,7 +148,12 @@ def _on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         Tensor, to_meta, (args, {**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
     )
     run = _grouped_product if function is torch.ops.aten._grouped_mm.default else function
-    return tree_map_only(Tensor, describe, run(*args, **kwargs))
+    try:
+        return tree_map_only(Tensor, describe, run(*args, **kwargs))
+    except RuntimeError as error:
+        if _READS_VALUES.isdisjoint(function.tags):
+            raise
+        raise ValuesNeeded(str(function)) from error
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any = None, *args: Any, **kwargs: Any) -> Tensor:

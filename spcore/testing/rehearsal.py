@@ -6,10 +6,9 @@ the attention kernel are imaginary.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,12 +18,12 @@ from spcore.attention import cost
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
 from spcore.distributed.group import Group, Transfer
-from spcore.model import guard, logits, loss, memory
+from spcore.model import guard, logits, memory
 from spcore.model.api import parallelize, restore
 from spcore.model.explain import Explanation, explain
 from spcore.model.overrides import shadowed
 from spcore.model.state import parallel_of
-from spcore.testing.hollow import LiveBytes
+from spcore.testing.hollow import HollowWeights, LiveBytes
 from spcore.testing.measuring import train_step
 
 _GUARDS = ("check_model", "layer", "tokenwise")
@@ -78,16 +77,17 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
 
     # The guards compare values. And the tensors claim to be on the host, so an accelerator's settings take its place.
     changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in _GUARDS}
-    changes[loss, "_is_plain_linear"] = partial(_with_real_weight, loss._is_plain_linear)
     if not on_host:
         changes[cost, "HOST"] = cost.ACCELERATOR
         changes[logits, "_TILE_ELEMENTS"] = dict.fromkeys((True, False), logits._TILE_ELEMENTS[False])
         changes.update({(memory, "_to_host"): to_host, (memory, "_from_host"): lambda fetch: fetch()})
+    weights = HollowWeights(model)
+    existing = [*weights.twins.values(), *model.buffers(), *batch.values()]
     try:
         with shadowed(changes):
             parallelize(model, group, check_inputs=False, **options)
             changes = {(parallel_of(model).engine, "kernel"): lambda config, device: _HollowKernel()}
-            with shadowed(changes), LiveBytes([*model.parameters(), *model.buffers(), *batch.values()]) as live:
+            with shadowed(changes), LiveBytes(existing) as live, weights:
                 train_step(model, batch)
         return Rehearsal(live.peak, sum(offloaded), explain(model))
     finally:
@@ -96,12 +96,6 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
 
 def _unguarded(*args: Any, **kwargs: Any) -> Any:
     return nullcontext()
-
-
-def _with_real_weight(check: Callable[..., bool], lazy: logits.LazyLogits, *args: Any) -> bool:
-    """The loss takes its fast path only for a weight of the ordinary type."""
-    with shadowed({(lazy.head, "_parameters"): {**lazy.head._parameters, "weight": nn.Parameter(torch.empty(0))}}):
-        return check(lazy, *args)
 
 
 class _HollowKernel:

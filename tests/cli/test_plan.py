@@ -9,6 +9,11 @@ from spcore.cli.plan import longest, parse_size
 from spcore.cli.workload import MAX_LENGTH
 
 SHAPE = dict(hidden_size=128, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=1024)
+EXPERTS = dict(moe_intermediate_size=64, n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1)
+LATENT = dict(EXPERTS, num_key_value_heads=4, first_k_dense_replace=1, q_lora_rank=32, kv_lora_rank=16)
+LATENT.update(qk_nope_head_dim=32, qk_rope_head_dim=16, v_head_dim=48)
+DELTA = dict(head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=32)
+DELTA.update(linear_value_head_dim=32, layer_types=["linear_attention", "full_attention"])
 
 
 @pytest.fixture
@@ -34,6 +39,8 @@ def slow(*values):
         slow("llama", {}, "--ranks 2 --length 16384 --documents 16 --strategy auto --checkpointing --tile-mlp"),
         slow("gemma2", {"head_dim": 32, "sliding_window": 256}, "--ranks 3 --length 4096 --strategy auto"),
         slow("mixtral", {"num_local_experts": 4}, "--ranks 2 --length 4096 --strategy auto"),
+        slow("deepseek_v3", LATENT, "--ranks 2 --length 4096 --strategy auto"),
+        slow("qwen3_5_text", DELTA, "--ranks 2 --length 4096 --strategy auto"),
     ],
 )
 def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, model_type, config, options):
@@ -47,6 +54,18 @@ def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, mo
     assert {kind["strategy"] for kind in predicted["towers"][0]["attention"]} == set(real["chosen"])
 
 
+def test_latent_attention_is_planned_on_its_latent(folder, report):
+    result = report(f"plan {folder('deepseek_v3', **LATENT)} --ranks 2 --length 4096 --strategy ring --cpu")
+    assert [kind["latent"] for kind in result["towers"][0]["attention"]] == [True]
+
+
+def test_offloaded_inputs_leave_the_device(folder, report):
+    common = f"plan {folder(num_hidden_layers=4)} --ranks 1 --length 4096"
+    kept, moved = report(f"{common} --checkpointing"), report(f"{common} --offload-activations")
+    assert (kept["offloaded_bytes"], moved["offloaded_bytes"]) == (0, 4 * 4096 * 128 * 4)
+    assert moved["memory_bytes"]["step"] < kept["memory_bytes"]["step"]
+
+
 def test_the_longest_sequence_fits_and_a_longer_one_does_not(folder, report):
     common = f"plan {folder(num_hidden_layers=1)} --ranks 1"
     found = report(f"{common} --memory 1GiB")["longest"]
@@ -56,7 +75,7 @@ def test_the_longest_sequence_fits_and_a_longer_one_does_not(folder, report):
 
 def test_the_text_names_the_strategy_the_memory_and_a_budget_that_is_too_small(cli):
     text = cli("plan llama --ranks 2 --length 256 --strategy ring --memory 1KiB").stdout
-    for part in ("128 on each of 2 ranks", "ring", "busiest rank", "Memory in all", "No sequence fits"):
+    for part in ("tiny", "128 on each of 2 ranks", "ring", "busiest rank", "Memory in all", "No sequence fits"):
         assert part in text
 
 
@@ -95,6 +114,8 @@ def test_sizes():
         ("llama --ranks 4 --ulysses-size 3", "divide"),
         ("llama --length 8 --documents 7", "fewer"),
         ("vit --memory 1GiB", "language model"),
+        ("glm_moe_dsa --length 64", "sparse-attention indexer"),
+        ("deepseek_v32 --length 64", "spcore bench"),
         ("lama", "Did you mean llama"),
     ],
 )
