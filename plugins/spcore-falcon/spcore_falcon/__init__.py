@@ -21,6 +21,7 @@ _PATCHES = spcore.PatchTable(
         "mpt": [Patch(f"{_MODELING}.MptAttention.forward", "spcore_falcon.attention:mpt_forward")],
     }
 )
+_CHECK_TARGETS = Patch(f"{_MODELING}.*ForCausalLM.forward", "spcore_falcon.alibi:check_targets")
 
 _TINY: dict[str, Any] = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -48,18 +49,23 @@ def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
 
 @spcore.hookimpl
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
-    if tower.model_type not in examples or not _FAMILY.detect(tower.module):  # remote code uses these types too
+    if not _has_alibi(tower):
         return None
     from spcore_falcon.alibi import FalconWrap, MptWrap
 
-    if tower.model_type == "mpt":
-        return MptWrap()
-    return FalconWrap() if tower.module.config.alibi else None
+    return MptWrap() if tower.model_type == "mpt" else FalconWrap()
 
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch]:
-    return [] if tower.model_type == "falcon" and _falcon_uses_the_interface() else _PATCHES.patches(tower)
+    patches = [] if tower.model_type == "falcon" and _falcon_uses_the_interface() else _PATCHES.patches(tower)
+    return [*patches, _CHECK_TARGETS] if _has_alibi(tower) else patches
+
+
+def _has_alibi(tower: Tower) -> bool:
+    if tower.model_type not in examples or not _FAMILY.detect(tower.module):  # remote code uses these types too
+        return False
+    return tower.model_type == "mpt" or tower.module.config.alibi
 
 
 def _falcon_uses_the_interface() -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -66,3 +67,18 @@ class MptWrap(_Biased):
         # The model has turned a caller's 4-D mask into bool, with true for what is hidden.
         mask = forward.masks[-1] if forward.masks else spcore.Mask.dense(~given, *forward.shape)
         return mask.with_bias(lambda head, query, key: slopes[head] * (key - query))
+
+
+def check_targets(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Around a causal LM's `forward`. In stock, left padding attends evenly to its whole row, later tokens included."""
+    given = {**dict(zip(inspect.signature(type(model).forward).parameters, (model, *args), strict=False)), **kwargs}
+    mask, labels, shifted = (given.get(name) for name in ("attention_mask", "labels", "shift_labels"))
+    if labels is not None and isinstance(mask, Tensor) and mask.ndim == 2:
+        targets = labels[..., 1:] if shifted is None else shifted
+        leading = (mask.bool().cumsum(1) == 0)[:, -labels.shape[-1] :][:, : targets.shape[-1]].to(targets.device)
+        if leading.shape == targets.shape and bool((leading & (targets != given.get("ignore_index", -100))).any()):
+            raise spcore.SpcoreError(
+                f"A label is predicted from left padding, which in {type(model).__name__} sees later tokens. "
+                "Pad on the right, or set the labels of the padding and of each row's first real token to -100."
+            )
+    return original(model, *args, **kwargs)

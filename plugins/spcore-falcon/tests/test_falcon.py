@@ -92,6 +92,22 @@ def test_packed_and_padded_rows_equal_separate_runs(variant):
     run_ranks(run, 2)
 
 
+def test_a_label_predicted_from_left_padding_is_refused_with_alibi_and_exact_without():
+    rotary, biased = build("falcon-grouped"), [build("falcon-rw"), build("mpt")]
+    tokens, mask = example_batch(rotary, 12)["input_ids"], (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
+    expected = run_step(rotary, batch)
+
+    def run():
+        assert_same_step(run_step(spcore.parallelize(rotary), batch), expected)
+        for model in map(spcore.parallelize, biased):
+            for labels in ({}, {"labels": torch.full_like(tokens, -100), "shift_labels": batch["labels"].roll(-1, 1)}):
+                with pytest.raises(spcore.SpcoreError, match="predicted from left padding"):
+                    model(**{**batch, **labels})
+
+    run_ranks(run, 2)
+
+
 @pytest.mark.parametrize("variant", ["falcon-multi-query", "mpt"])
 def test_a_four_dimensional_mask(variant):
     model = build(variant)
