@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 # Their hooks only bring the weights in and move tensors; any other hook may change the result.
 _WEIGHT_SHARDERS = ("deepspeed.", "torch.distributed.")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _CONTAINERS = (nn.Identity, nn.ModuleDict, nn.ParameterDict)
 
 
@@ -36,6 +37,6 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _is_unhooked(module: nn.Module) -> bool:
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    hooks = (hook for table in _HOOKS for hook in getattr(module, table).values())
     known = all(getattr(hook, "__module__", "").startswith(_WEIGHT_SHARDERS) for hook in hooks)
     return known and "forward" not in vars(module)

@@ -77,7 +77,7 @@ def _attention(
     q_plain, q_turned = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
     latent, k_turned = module.kv_a_proj_with_mqa(hidden).split([module.kv_lora_rank, module.qk_rope_head_dim], dim=-1)
     q_turned, k_turned = home.apply_rotary_pos_emb_interleave(q_turned.transpose(1, 2), k_turned[:, None], *rotary)
-    q_plain, q_turned = q_plain[0], q_turned[0].transpose(0, 1)
+    q = torch.cat([q_plain[0], q_turned[0].transpose(0, 1)], dim=-1)
     latent = torch.cat([module.kv_a_layernorm(latent)[0], k_turned[0, 0]], dim=-1)
 
     if module.indexer is not None:
@@ -86,20 +86,19 @@ def _attention(
         raise SpcoreError("The first layer's indexer type is 'shared', but no layer precedes it. Make it 'full'.")
     assert indices is not None
 
-    matrix = matrix_of(module.kv_b_proj, latent[:, : module.kv_lora_rank])
-    if matrix is None:
-        out = _attend(shard, module, _expanded, torch.cat([q_plain, q_turned], dim=-1), latent, indices[0])
+    # Both forms take the same queries and give the same values, so ranks need not agree: one may have a hook.
+    matrix = matrix_of(module.kv_b_proj, latent[:, : module.kv_lora_rank]) if _expands_as_stock(home, module) else None
+    form = partial(_expanded, shard, module) if matrix is None else partial(_absorbed, shard, module, matrix)
+    if (visiting := _store(shard, "latent", latent)) is not None:
+        out = visiting.attend(q, indices[0], form)
     else:
-        to_keys, to_values = matrix.unflatten(0, (q_plain.shape[1], -1)).tensor_split([module.qk_nope_head_dim], dim=1)
-        q = torch.cat([torch.einsum("nhd,hdr->nhr", q_plain, to_keys), q_turned], dim=-1)
-        out = torch.einsum("nhr,hdr->nhd", _attend(shard, module, _absorbed, q, latent, indices[0]), to_values)
+        out = Fetching.of(shard, q.device).attend(q, latent, indices[0], form)
     return module.o_proj(out.flatten(1)[None]), indices
 
 
-def _attend(shard: Shard, module: Any, form: Any, q: Tensor, latent: Tensor, indices: Tensor) -> Tensor:
-    if (visiting := _store(shard, "latent", latent)) is not None:
-        return visiting.attend(q, indices, partial(form, shard, module))
-    return Fetching.of(shard, q.device).attend(q, latent, indices, partial(form, shard, module))
+def _expands_as_stock(home: ModuleType, module: Any) -> bool:
+    """False if a subclass or another library has replaced `expand_kv`, which the absorbed form never calls."""
+    return getattr(module.expand_kv, "__globals__", None) is vars(home)
 
 
 def _store(shard: Shard, name: str, local: Tensor) -> Visiting | None:
@@ -110,10 +109,15 @@ def _store(shard: Shard, name: str, local: Tensor) -> Visiting | None:
     return Visiting(shard, *stored) if shard.forward.past else None
 
 
-def _absorbed(shard: Shard, module: Any, q: Tensor, latent: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+def _absorbed(
+    shard: Shard, module: Any, matrix: Tensor, q: Tensor, latent: Tensor, rows: Tensor
+) -> tuple[Tensor, Tensor]:
     """All heads share one key, the latent, whose unrotated part is also the value."""
-    keys = latent[:, None]
-    return shard.sparse_attention(q, keys, keys[..., : module.kv_lora_rank], rows, scale=module.scaling)
+    to_keys, to_values = matrix.unflatten(0, (q.shape[1], -1)).tensor_split([module.qk_nope_head_dim], dim=1)
+    q_plain, q_turned = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
+    q, keys = torch.cat([torch.einsum("nhd,hdr->nhr", q_plain, to_keys), q_turned], dim=-1), latent[:, None]
+    out, lse = shard.sparse_attention(q, keys, keys[..., : module.kv_lora_rank], rows, scale=module.scaling)
+    return torch.einsum("nhr,hdr->nhd", out, to_values), lse
 
 
 def _expanded(shard: Shard, module: Any, q: Tensor, latent: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

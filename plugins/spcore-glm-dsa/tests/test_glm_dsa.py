@@ -122,6 +122,37 @@ def test_wrapped_projections_stay_exact(stock):
     assert_exact(2, {**cases, "a rank without keys": (curved, text(1, 21, attention_mask=left))})
 
 
+def test_nothing_that_absorption_would_skip_is_dropped(stock):
+    class Bounded(modeling_glm_moe_dsa.GlmMoeDsaAttention):
+        def expand_kv(self, *latent):
+            keys, values = super().expand_kv(*latent)
+            return keys, values.tanh()
+
+    subclassed, hooked = copy.deepcopy(stock), copy.deepcopy(stock)
+    subclassed.model.layers[0].self_attn.__class__ = Bounded
+    hooked.model.layers[0].self_attn.kv_b_proj.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],))
+    assert_exact(2, {"expand_kv": (subclassed, text(1, 21)), "a backward hook": (hooked, text(1, 21))})
+
+
+def test_a_hook_on_one_rank_alone(stock):
+    @torch.no_grad()
+    def converse(model):
+        output, logits = model.eval()(text(2, 7)["input_ids"], use_cache=True), []
+        cache = next({name: output[name]} for name in ("cache", "past_key_values") if name in output)
+        for length in (1, 12):
+            logits.append(model(text(2, length)["input_ids"], **cache).logits)
+        return torch.cat(logits, dim=1)
+
+    expected = converse(stock)
+
+    def on_rank():
+        if dist.get_rank():
+            stock.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+        assert (converse(spcore.parallelize(stock)) - expected).norm() < 1e-4 * expected.norm()
+
+    run_ranks(on_rank, 2)
+
+
 def test_lora_is_absorbed_unless_its_dropout_is_active(stock):
     projection, latent = with_lora(stock, lora_dropout=0.1).model.layers[0].self_attn.kv_b_proj, torch.randn(5, 16)
     assert matrix_of(projection.train(), latent) is None
