@@ -38,6 +38,7 @@ class Call:
         self.masks: list[Mask] = []
         self.given: dict[str, Any] = {}
         self.parameters: set[str] = set()
+        self.token_shapes: set[tuple[int, ...]] = set()  # of the hidden states, whole and on each rank
         self.lazy_outputs = False
 
     def assemble(self, tensor: Tensor) -> Tensor:
@@ -75,23 +76,26 @@ class Entry:
             if found is None:
                 return forward()
             towers = [tower.spec for tower in parallel.towers]
-            return parallel.gradients.run(forward, arguments, towers, found, parallel.options.check_inputs)
+            checks = parallel.options.check_inputs
+            return parallel.gradients.run(forward, arguments, towers, found, checks, call.token_shapes)
 
     def _begin(self, module: nn.Module, arguments: Mapping[str, Any], found: Survey | None) -> Call:
         parallel, group, cache = self.parallel, self.parallel.group, _cache(arguments)
+        # Under FSDP2's CPU offload, the weights wait on the host.
+        device = found.states[0]._device if found is not None and found.states else _device(module)
         split, seed = not parallel.alone and isinstance(cache, SplitCache | None), None
         if found is not None and group.size > 1:
             contents = parallel.options.check_inputs
             facts = {name: describe(value, contents=contents) for name, value in arguments.items() if value is not None}
             facts["the method"] = f"{type(module).__name__}.{self.method}"
             facts["the cache's length"] = str(cache.get_seq_length() if isinstance(cache, Cache) else 0)
-            facts["the mode"] = _mode(module, parallel)
+            facts["the mode"] = _mode(module, parallel, device.type)
             facts["the set of trainable weights"] = parallel.gradients.describe_weights(found, contents)
             remedy = "Give every rank of the group the same, whole batch, or run one rank alone in spcore.unsplit."
             seed = agree(group, facts, what="batches", remedy=remedy, offer=offer_seed())
         if not split and torch.is_grad_enabled():
             parallel.note_unsplit_graph()
-        return Call(parallel, split, Randomness(seed if split else None, group.rank, _device(module)))
+        return Call(parallel, split, Randomness(seed if split else None, group.rank, device))
 
     def _with_true_gradient(self, tensor: Tensor) -> Tensor:
         return with_mean_gradient(tensor, self.parallel.group) if tensor.requires_grad else tensor
@@ -178,9 +182,8 @@ def _device(module: nn.Module) -> torch.device:
     return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
 
 
-def _mode(module: nn.Module, parallel: Parallel) -> str:
+def _mode(module: nn.Module, parallel: Parallel, kind: str) -> str:
     """All else that decides which collectives run, and on what sizes."""
-    kind = _device(module).type
     autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
     checkpointed = sum(
         bool(getattr(layer, "gradient_checkpointing", False)) for t in parallel.towers for layer in t.layers

@@ -161,6 +161,8 @@ class Cut:
         planner = self.parallel.engine.planner
         self.layout = planner.layout(masks, merge=merge, slack=_SLACK[spec.kind], token_cost=_TOKEN_COST * width)
         self.tower.record.start(self.layout)
+        shards = ((1, max(count, 1))[-len(self.leading) :] for count in self.layout.counts)
+        self._call.token_shapes.update([self.leading, *shards])
         self.started = True
 
     def _mask(self, arguments: dict[str, Any], holders: list[str]) -> Mask | None:

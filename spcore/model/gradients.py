@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +18,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from spcore.distributed.agreement import agree, digest
+from spcore.distributed.agreement import agree, describe, digest
 from spcore.distributed.collectives import mean_over_ranks
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
@@ -27,7 +27,7 @@ from spcore.model.lazy import map_tensors
 from spcore.model.locality.hooks import user_hooks
 from spcore.model.overrides import Override, locate, shadowed
 from spcore.model.stacks import ddp, fsdp, zero
-from spcore.model.stacks.averaging import average_parameters, parameters_behind, reached_from
+from spcore.model.stacks.averaging import average_parameters, reached_from, weights_behind
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
 from spcore.model.stacks.survey import Survey, compare_new_weights, identities, new_weights, survey
 
@@ -92,8 +92,9 @@ class GradientSync:
         towers: Sequence[Tower],
         found: Survey,
         check_weights: bool,
+        token_shapes: Container[tuple[int, ...]],
     ) -> Any:
-        """Make one call of the model, and arrange for its backward passes."""
+        """Make one call of the model, which fills in `token_shapes`, and arrange for its backward passes."""
         if check_weights and self.group.size > 1:
             compare_new_weights(found, self.group, self._compared)
         duties = self._duties(found) if torch.is_grad_enabled() else None
@@ -109,10 +110,8 @@ class GradientSync:
         else:
             output = forward()
         plain = self.mode and self.group.size > 1 and not found.states and found.engine is None
-        if duties is not None and plain and any(user_hooks(self.root)):  # a hook may bring a parameter of its own
-            outside = parameters_behind(output, arguments, found.parameters.values())
-            for named in (duties.trainable, duties.late):
-                named.update({f"outside parameter {index}": parameter for index, parameter in enumerate(outside)})
+        if duties is not None and plain and any(user_hooks(self.root)):  # a hook may bring a weight of its own
+            self._adopt(duties, weights_behind(output, arguments, found.parameters.values(), token_shapes))
         if duties is not None and (duties.trainable or found.states or duties.engine is not None):
             if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
                 output = map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
@@ -155,6 +154,14 @@ class GradientSync:
             elif id(parameter) not in done:
                 duties.late[name] = parameter
         return duties
+
+    def _adopt(self, duties: _Duties, weights: list[nn.Parameter]) -> None:
+        outside = {f"outside weight {index}": weight for index, weight in enumerate(weights)}
+        if outside:
+            facts = {name: describe(weight, contents=False) for name, weight in outside.items()}
+            agree(self.group, facts, what="weights in forward hooks", remedy="Use the same hooks on every rank.")
+        duties.trainable.update(outside)
+        duties.late.update(outside)
 
     def _watch(self, duties: _Duties, tensor: Tensor) -> Tensor:
         # A view that is changed in place loses its hooks; its base does not.

@@ -18,6 +18,7 @@ from spcore.model import recompute
 from spcore.model.detect import mixers
 from spcore.model.overrides import Override
 from spcore.model.scope import scope
+from spcore.model.stacks.gathering import gathers_inside
 
 if TYPE_CHECKING:
     from spcore.model.shard import Shard
@@ -61,11 +62,9 @@ class _Tiled:
         shard = scope.shard
         hidden = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         if shard is not None:
-            # The same number on all ranks, in case hooks inside gather weights; and no tile is empty.
-            fewest = min(shard.layout.counts)
-            # ZeRO-3's hooks span data-parallel groups, whose lengths differ, so there the length must not count.
-            gathers = any("ds_id" in vars(parameter) for parameter in module.parameters())
-            useful = fewest if gathers else math.ceil(fewest / hidden.shape[-1])
+            # The same number on all ranks, in case hooks inside communicate. Those that gather weights span
+            # data-parallel groups, whose lengths differ, so with them the length must not count.
+            useful = _MAX_TILES if gathers_inside(module) else math.ceil(min(shard.layout.counts) / hidden.shape[-1])
             self.rows, self.tiles = shard.layout.rows, min(useful, _MAX_TILES)
         elif torch._C._current_graph_task_id() == -1:  # else a checkpoint recomputes the last call without its shard
             self.rows, self.tiles = 0, 1
@@ -74,8 +73,10 @@ class _Tiled:
             return original(*args, **kwargs)
 
         def cut(value: Any) -> Any:
-            tokenwise = isinstance(value, Tensor) and value.shape[: len(leading)] == leading
-            return value.split(sizes, len(leading) - 1) if tokenwise else [value] * tiles
+            if not isinstance(value, Tensor) or value.shape[: len(leading)] != leading:
+                return [value] * tiles
+            parts = value.split([size for size in sizes if size], len(leading) - 1)
+            return [*parts, *parts[:1] * (tiles - len(parts))]  # not every MLP takes an empty input
 
         def run(*values: Any) -> Tensor:
             result = original(*values[:positional], **dict(zip(names, values[positional:], strict=True)))
@@ -89,7 +90,8 @@ class _Tiled:
         bound = run if shard is None else partial(recompute.call_bound, shard, run)
         each = partial(checkpoint, bound, use_reentrant=False) if torch.is_grad_enabled() else run
         parts = zip(*map(cut, (*args, *kwargs.values())), strict=True)
-        return torch.cat([each(*part) for part in parts], len(leading) - 1)
+        result = torch.cat([each(*part) for part in parts], len(leading) - 1)
+        return result if all(sizes) else result.narrow(len(leading) - 1, 0, self.rows).clone()
 
 
 def offloading(shard: Shard, layer: nn.Module, hidden: Tensor) -> AbstractContextManager[Any]:

@@ -362,12 +362,17 @@ def test_the_mask_may_be_overwritten_before_the_backward_pass(tokens):
         assert_same_step(actual, step(copy.deepcopy(stock)))
 
 
-def test_a_parameter_that_a_hook_brings_in_gets_its_gradient(tokens):
+@pytest.mark.parametrize("trainable", [torch.nn.Parameter, torch.Tensor.requires_grad_])
+def test_a_weight_that_a_hook_brings_in_gets_its_gradient(tokens, trainable):
     def step(model):
-        vector = torch.nn.Parameter(torch.linspace(-1, 1, 48))
-        model.model.layers[0].register_forward_hook(lambda layer, args, output: output + vector)
-        model(**labelled(tokens()), use_cache=False).loss.backward()
-        return Step({}, {**gradients(model).gradients, "vector": vector.grad})
+        vector, matrix = trainable(torch.linspace(-1, 1, 48)[None, None].clone()), trainable(torch.eye(48))
+        model.model.layers[0].register_forward_hook(lambda layer, args, output: output @ matrix + vector)
+        # Leaves that are activations, whole and of uneven shards, are left alone.
+        model.model.embed_tokens.requires_grad_(False)
+        model.enable_input_require_grads()
+        model.model.layers[0].self_attn.o_proj.register_forward_hook(lambda *args: args[2].detach().requires_grad_())
+        model(**labelled(tokens(1, 17)), use_cache=False).loss.backward()
+        return Step({}, {**gradients(model).gradients, "vector": vector.grad, "matrix": matrix.grad})
 
     stock = example_model("llama")
     for actual in run_ranks(lambda: step(spcore.parallelize(stock)), 2):

@@ -1,4 +1,5 @@
 import copy
+import shutil
 
 import pytest
 import torch
@@ -88,6 +89,15 @@ def test_compiled_layers(kit, build):
         assert_same_step(kit.gradients(model), kit.gradients(stock))
 
     run_ranks(rank, 2)
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a compiler")
+def test_layers_compiled_by_inductor(kit):
+    def rank():
+        stock = example_model("llama")
+        kit.check(in_place(spcore.parallelize(copy.deepcopy(stock)), "inductor"), kit.expected(stock))
+
+    run_ranks(rank, 2, timeout=600)
 
 
 def test_a_compiled_whole_model_is_exact(kit):

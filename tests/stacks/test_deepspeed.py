@@ -142,6 +142,17 @@ def test_a_lora_head_under_stage_three(kit, initialize):
     run_ranks(rank, 4)
 
 
+def test_tiled_mlps_under_stage_three(kit, initialize):
+    """One data-parallel group has fewer tokens a rank than there are tiles."""
+
+    def rank():
+        mesh = kit.mesh(2, 2)
+        engine = initialize(spcore.parallelize(example_model("llama"), mesh["sp"], tile_mlp=True), 3)
+        assert_same_step(train(kit, engine, mesh, 4), reference(kit, example_model("llama"), steps=4))
+
+    run_ranks(rank, 4, timeout=120)
+
+
 def test_another_sequence_group_than_the_engines_is_refused(kit, initialize):
     def rank():
         engine = initialize(spcore.parallelize(example_model("llama")), 2, mesh_param=(2, 2))

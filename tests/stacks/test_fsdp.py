@@ -284,3 +284,15 @@ def test_refusals(kit):
                 kit.loss(model)
 
     run_ranks(rank, 2)
+
+
+def test_tiled_mlps_whose_parts_are_sharded_by_themselves(kit):
+    stock = example_model("llama")
+
+    def rank():
+        mesh, model = kit.mesh(2, 2), copy.deepcopy(stock)
+        kit.shard(model.model.layers[0].mlp.up_proj, kit.world())
+        kit.shard(spcore.parallelize(model, mesh["sp"], tile_mlp=True), kit.world())
+        kit.check(model, kit.expected(stock), mesh)
+
+    run_ranks(rank, 4, timeout=60)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -58,13 +58,22 @@ def reached_from(node: Any) -> set[int]:
     return set(map(id, _leaves([node], set())))
 
 
-def parameters_behind(output: Any, inputs: Any, known: Iterable[Tensor]) -> list[nn.Parameter]:
-    """The parameters, other than the `known`, that `output` depends on but not through `inputs`."""
+def weights_behind(output: Any, inputs: Any, known: Iterable[Tensor], tokens: Container[Any]) -> list[Any]:
+    """The weights, other than the `known`, that `output` depends on but not through `inputs`.
+
+    A hook may also make a leaf of an activation. So a bare tensor counts only if it is a vector or a matrix, and if
+    its leading dimensions are none of the shapes in `tokens`.
+    """
+
+    def is_weight(leaf: Tensor) -> bool:
+        leading = leaf.shape[:-1]
+        return isinstance(leaf, nn.Parameter) or ((len(leading) < 2 or leading.numel() == 1) and leading not in tokens)
+
     ends: list[list[Any]] = [[], []]
     for nodes, value in zip(ends, (output, inputs), strict=True):
         map_tensors(value, lambda tensor, nodes=nodes: nodes.append(tensor.grad_fn) or tensor)  # type: ignore[misc]
     ours, leaves = set(map(id, known)), _leaves(ends[0], set(ends[1]))
-    return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter) and id(leaf) not in ours]
+    return [leaf for leaf in leaves if id(leaf) not in ours and is_weight(leaf)]
 
 
 def _leaves(waiting: list[Any], seen: set[Any]) -> Iterator[Tensor]:

@@ -53,5 +53,10 @@ def without_gathering(module: nn.Module) -> AbstractContextManager[None]:
     return shadowed(changes)
 
 
+def gathers_inside(module: nn.Module) -> bool:
+    """Whether a call of the module's own `forward` gathers weights."""
+    return any(_gathering(part._forward_pre_hooks) for part in module.modules() if part is not module)
+
+
 def _gathering(hooks: dict[int, Any]) -> dict[int, Any]:
     return {key: hook for key, hook in hooks.items() if (getattr(hook, "__module__", None) or "").startswith(_HOMES)}
