@@ -119,7 +119,8 @@ class Turn:
                 share = config.heads // config.kv_heads
                 tiles = tuple(Tile(t.q_start * share, t.q_stop * share, t.k_start, t.k_stop) for t in tiles)
             return work_for(config, tiles), moved, fold
-        query_numbers, key_numbers = torch.from_numpy(queries).to(device), store.numbers(length).clamp_min(0)
+        query_numbers = torch.from_numpy(queries).to(device, non_blocking=True)
+        key_numbers = store.numbers(length).clamp_min(0)
 
         def local(function: Pointwise | None) -> Pointwise | None:
             return function and (lambda head, query, key: function(head, query_numbers[query], key_numbers[key]))

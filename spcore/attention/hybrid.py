@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from spcore.attention.kernel import without_autocast
 from spcore.attention.merge import Sum, fold_sinks, sinks_gradient, wide
 from spcore.attention.ring import Ring
 from spcore.attention.ulysses import Exchange
@@ -37,10 +38,6 @@ def _unit_stride(tensor: Tensor) -> Tensor:
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _no_autocast(tensor: Tensor) -> torch.autocast:
-    return torch.autocast(tensor.device.type, enabled=False)
-
-
 def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     if sinks is not None:
         out, lse = fold_sinks(out, lse, sinks)
@@ -51,7 +48,7 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) 
 class _RingOnly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, carried: int, sinks: Tensor | None, q: Tensor, *rest: Tensor) -> Tensor:
-        with _no_autocast(q):
+        with without_autocast(q):
             out, lse = _finish(*ring.forward(q, rest[:carried], rest[carried:], 0), sinks, q.dtype)
         ctx.ring, ctx.carried = ring, carried
         ctx.save_for_backward(sinks, out, lse, q, *rest)
@@ -62,7 +59,7 @@ class _RingOnly(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sinks, out, lse, q, *rest = ctx.saved_tensors
         grad = _unit_stride(grad)
-        with _no_autocast(q):
+        with without_autocast(q):
             grads = ctx.ring.backward(grad, q, rest[: ctx.carried], rest[ctx.carried :], out, lse, 0)
             d_sinks = None if sinks is None else sinks_gradient(grad, out, lse, sinks).to(sinks.dtype)
         return None, None, d_sinks, *grads
@@ -86,7 +83,7 @@ class _Hybrid(torch.autograd.Function):
             if pooled:
                 heads = exchange.mine[chunk].query
                 keys = pooled[1:] if pooled[1].shape[1] else keys
-                with _no_autocast(q):
+                with without_autocast(q):
                     out, lse = ring.forward(pooled[0], keys, (), heads.start)
                     out, lse = _finish(out, lse, None if sinks is None else sinks[heads], q.dtype)
                 saved += [pooled[0], *keys, out, lse]
@@ -114,7 +111,7 @@ class _Hybrid(torch.autograd.Function):
             if pooled:
                 heads = exchange.mine[chunk].query
                 q, k, v, out, lse = saved[5 * chunk : 5 * chunk + 5]
-                with _no_autocast(q):
+                with without_autocast(q):
                     grads = ctx.ring.backward(pooled[0], q, (k, v), (), out, lse, heads.start)
                     if d_sinks is not None:
                         d_sinks[heads] = sinks_gradient(pooled[0], out, lse, sinks[heads])

@@ -37,11 +37,9 @@ class PortableKernel:
             if not fused:
                 yield queries, *plain.forward(q[queries], k[keys], v[keys], added, work)
                 continue
+            query, key, value = _batched((q[queries], k[keys], v[keys]), repeats, added)
             out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-                *_batched((q[queries], k[keys], v[keys]), repeats, added),
-                is_causal=tile.is_causal,
-                attn_mask=added,
-                scale=work.scale,
+                query, key, value, is_causal=tile.is_causal, attn_mask=added, scale=work.scale
             )
             out, lse = _flat(out)[..., : v.shape[-1]], _flat(lse)
             if added is not None and work.allow is not None:  # the op gives 0, not minus infinity, for an empty row

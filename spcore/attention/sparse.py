@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
-from spcore.attention.kernel import Kernel, Work, work_for
+from spcore.attention.kernel import Kernel, Work, without_autocast, work_for
 from spcore.attention.merge import Softmax, Sum, wide
 from spcore.distributed.runs import Rows
 from spcore.errors import SpcoreError
@@ -134,7 +134,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kernel: Kernel, work: Work) -> Any:
         softmax = Softmax(q, v.shape[2])
-        with torch.autocast(q.device.type, enabled=False):
+        with without_autocast(q):
             for piece in kernel.forward(q, k, v, replace(work, indices=indices)) if len(q) and len(k) else ():
                 softmax.add(*piece)
         out, lse = softmax.result()
@@ -151,7 +151,7 @@ class _Attend(torch.autograd.Function):
         dq, dk, dv = Sum(q), Sum(k), Sum(v)
         if len(q) and len(k):
             work, finite = replace(ctx.work, indices=indices), lse.nan_to_num(neginf=0.0)
-            with torch.autocast(q.device.type, enabled=False):
+            with without_autocast(q):
                 for queries, keys, *parts in ctx.kernel.backward(grad.contiguous(), q, k, v, out, finite, work):
                     for total, rows, part in zip((dq, dk, dv), (queries, keys, keys), parts, strict=True):
                         total.add(rows, part)

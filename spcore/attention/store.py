@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spcore.distributed import runs
+from spcore.distributed.collectives import connect
 from spcore.distributed.layout import Layout
 
 _SPARE = 32  # room for one more entry in this many, so that a decoding step seldom copies the store
@@ -77,6 +78,7 @@ class Store:
         sends = {rank: local[_index(np.flatnonzero(homes[self.rank] == rank), local)] for rank in range(self.ranks)}
         own = sends.pop(self.rank)
         arrivals = {rank: own.new_empty(int((homes[rank] == self.rank).sum()), *own.shape[1:]) for rank in sends}
+        connect(layout.group, local.device)
         transfer = layout.group.transfer(sends, arrivals)
 
         def finish() -> None:

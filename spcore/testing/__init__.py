@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from spcore.testing.generation import check_generation as check_generation
     from spcore.testing.kernels import check_kernel as check_kernel
     from spcore.testing.shrink import shrink_config as shrink_config
+    from spcore.testing.trial import passes_trial as passes_trial
 
 _HOMES = {
     "run_ranks": "distributed.launch",
@@ -31,6 +32,7 @@ _HOMES = {
     "check_family": "testing.families",
     "check_generation": "testing.generation",
     "check_kernel": "testing.kernels",
+    "passes_trial": "testing.trial",
 }
 __all__ = sorted(_HOMES)
 

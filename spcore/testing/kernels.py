@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from spcore.attention.backends import find_backend, select_kernel
 from spcore.attention.config import AttentionConfig
@@ -112,8 +113,9 @@ def _ask(backend: str, config: AttentionConfig, device: torch.device) -> Kernel 
 
 @contextmanager
 def _as_in_the_engine(device: torch.device) -> Iterator[None]:
-    """No autograd and no autocast. The hooks keep a surrounding checkpoint from counting what is saved here."""
+    """No autograd and no autocast. A surrounding checkpoint, selective or not, sees nothing of what runs here."""
     with (
+        _disable_current_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),

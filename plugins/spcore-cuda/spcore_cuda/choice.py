@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import logging
-from functools import cache
-
 import torch
 
-import spcore
 from spcore import AttentionConfig, Kernel, Tile
+from spcore.testing import passes_trial
 from spcore_cuda.cudnn import CudnnKernel, WithCudnn
 from spcore_cuda.flex import FlexKernel
 from spcore_cuda.ragged import EfficientKernel, FlashKernel
 from spcore_cuda.tensors import padded_size
-
-log = logging.getLogger("spcore.cuda")
 
 _DENSE_TRIAL = (Tile(0, 256, 0, 256, None, 0), Tile(128, 256, 256, 512))
 # Every kind of band, with lengths that show the alignment of the diagonal and the layout of the statistics.
@@ -39,25 +34,18 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
 def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | None:
     if config.dtype == torch.float64 or not config.needs <= {"softcap", "bias", "allow"}:
         return None
-    # Only what picks an op's code is kept, so that layers and models share a trial.
-    small = AttentionConfig(
-        2 if config.heads == config.kv_heads else 4,
-        config.head_size,
-        kv_heads=2,
-        value_size=config.value_size,
-        dtype=config.dtype,
-        softcap=config.softcap,
-        bias="bias" in config.needs,
-        masking="asymmetric" if "allow" in config.needs else "causal",
-    )
+
+    def passes(kind: type) -> bool:
+        return passes_trial(kind, config, device, *_TRIALS[kind])
+
     if config.needs:
-        return FlexKernel(may_fall_back=True) if _passes(FlexKernel, small, device) else None
-    offered = offered_ops(small, device)
-    usable = (kind for kind in (FlashKernel, EfficientKernel) if kind in offered and _passes(kind, small, device))
+        return FlexKernel(may_fall_back=True) if passes(FlexKernel) else None
+    offered = offered_ops(config, device)
+    usable = (kind for kind in (FlashKernel, EfficientKernel) if kind in offered and passes(kind))
     ragged = next(usable, None)
     if ragged is None:
         return None
-    return WithCudnn(ragged()) if CudnnKernel in offered and _passes(CudnnKernel, small, device) else ragged()
+    return WithCudnn(ragged()) if CudnnKernel in offered and passes(CudnnKernel) else ragged()
 
 
 def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
@@ -81,17 +69,3 @@ def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
             and backends.can_use_cudnn_attention(layer(*sizes)),
         }
     return {kind for kind, offered in offers.items() if offered}
-
-
-@cache
-def _passes(kind: type, config: AttentionConfig, device: torch.device) -> bool:
-    """The ops are private to torch and free to change, so each proves itself on a small input first."""
-    try:
-        for tiles in _TRIALS[kind]:
-            spcore.testing.check_kernel(kind(), config, device=device, tiles=tiles)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        log.warning("%s failed its trial on %s, so a slower kernel takes its place: %s", kind.__name__, device, error)
-        return False
-    return True

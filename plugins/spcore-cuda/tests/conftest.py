@@ -13,6 +13,8 @@ from spcore_cuda import choice, cudnn, flex, ragged
 from torch.library import _scoped_library
 from torch.nn.attention import flex_attention
 
+from spcore.testing import trial
+
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -274,12 +276,12 @@ def doubles(monkeypatch):
     monkeypatch.setattr(cudnn, "LEAST_SCORES", 0)
     monkeypatch.setattr(flex, "BLOCK", 16)
     monkeypatch.setattr(flex, "compiled", lambda: ops.flex)
-    choice._passes.cache_clear()
+    trial._verdict.cache_clear()
     with _scoped_library("aten", "IMPL") as library:
         for name in (name for name in vars(Ops) if "attention" in name):
             library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
         yield ops
-    choice._passes.cache_clear()
+    trial._verdict.cache_clear()
 
 
 @pytest.fixture

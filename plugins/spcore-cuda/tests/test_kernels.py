@@ -10,6 +10,7 @@ import spcore_cuda
 import torch
 from spcore_cuda import choice, cudnn, flex, ragged
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import spcore
 from spcore import AttentionConfig, Mask, Tile, Work
@@ -33,7 +34,9 @@ def test_every_accepted_config_is_exact(device, caplog):
     checked = check_kernel("cuda", device=device)
     assert {config.dtype for config in checked} == {torch.float16, torch.bfloat16, torch.float32}
     assert {need for config in checked for need in config.needs} == {"softcap", "bias", "allow"}
-    assert not [record for record in caplog.records if record.name == "spcore.cuda"], "an op was replaced"
+    assert not [record for record in caplog.records if record.name in ("spcore.cuda", "spcore.trial")], (
+        "an op was replaced"
+    )
 
 
 def test_long_caches_and_large_heads(device):
@@ -90,6 +93,19 @@ def test_layers_share_one_trial(doubles):
     doubles.calls.clear()
     spcore_cuda.spcore_kernel(replace(HALF, heads=32, masking="local", window=5, scale=0.1), CPU)
     assert not doubles.calls
+
+
+def test_a_selective_checkpoint_does_not_replay_the_trial(doubles):
+    def attend(*inputs):
+        return spcore.distributed_attention(*inputs, HALF, backend="cuda")
+
+    def saving_attention():
+        return create_selective_checkpoint_contexts([torch.ops.aten._flash_attention_forward.default])
+
+    inputs = [torch.randn(1, 12, heads, 16, dtype=HALF.dtype, requires_grad=True) for heads in (4, 2, 2)]
+    first = checkpoint(attend, *inputs, use_reentrant=False, context_fn=saving_attention)
+    actual, expected = (torch.autograd.grad(out.sum(), inputs) for out in (first, attend(*inputs)))
+    assert all(map(torch.equal, actual, expected))
 
 
 def test_cudnn_sees_the_same_few_layouts_at_any_length(doubles):

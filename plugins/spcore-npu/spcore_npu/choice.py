@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from functools import cache
 
 import torch
 
-import spcore
 from spcore import AttentionConfig, Kernel, SpcoreError, Tile
+from spcore.testing import passes_trial
 from spcore_npu.fusion import FusionKernel
 from spcore_npu.unpad import UnpadKernel
-
-log = logging.getLogger("spcore.npu")
 
 UNPAD_SWITCH = "SPCORE_NPU_UNPAD"
 _MAX_HEADS, _MAX_HEAD_SIZE = 256, 768
@@ -40,13 +36,14 @@ def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | Non
     too_large = config.heads > _MAX_HEADS or max(config.head_size, config.value_size) > _MAX_HEAD_SIZE
     if config.needs or config.dtype == torch.float64 or too_large:
         return None
-    # Only what picks an op's code is kept, so that layers and models share a trial.
-    heads = 2 if config.heads == config.kv_heads else 4
-    small = AttentionConfig(heads, config.head_size, kv_heads=2, value_size=config.value_size, dtype=config.dtype)
-    if not _passes(FusionKernel, small, device):
+
+    def passes(kind: type) -> bool:
+        return passes_trial(kind, config, device, *_TRIALS[kind])
+
+    if not passes(FusionKernel):
         return None
     fits_unpad = config.masking == "none" and config.dtype != torch.float32 and config.head_size == config.value_size
-    return UnpadKernel() if _wants_unpad() and fits_unpad and _passes(UnpadKernel, small, device) else FusionKernel()
+    return UnpadKernel() if _wants_unpad() and fits_unpad and passes(UnpadKernel) else FusionKernel()
 
 
 def _wants_unpad() -> bool:
@@ -54,17 +51,3 @@ def _wants_unpad() -> bool:
     if value not in ("0", "1"):
         raise SpcoreError(f"{UNPAD_SWITCH} is {value!r}. Set it to 1 or 0.")
     return value == "1"
-
-
-@cache
-def _passes(kind: type, config: AttentionConfig, device: torch.device) -> bool:
-    """The ops' conventions vary with the chip and CANN, so each proves itself on a small input first."""
-    try:
-        for tiles in _TRIALS[kind]:
-            spcore.testing.check_kernel(kind(), config, device=device, tiles=tiles)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        log.warning("%s failed its trial on %s, so a slower kernel takes its place: %s", kind.__name__, device, error)
-        return False
-    return True

@@ -14,8 +14,9 @@ import pytest
 import spcore_npu
 import torch
 import torch.distributed as dist
-from spcore_npu import choice
 from torch.library import _scoped_library
+
+from spcore.testing import trial
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 COMPRESSED = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
@@ -166,14 +167,14 @@ def double(monkeypatch):
     module.npu_rotary_mul = ops.npu_rotary_mul
     monkeypatch.setitem(sys.modules, "torch_npu", module)
     monkeypatch.setattr(spcore_npu, "_DEVICE", "cpu")
-    choice._passes.cache_clear()
+    trial._verdict.cache_clear()
     with _scoped_library("npu_double", "FRAGMENT") as library:
         for name, schema in SCHEMAS.items():
             library.define(name + schema)
             library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
             setattr(module, name, getattr(torch.ops.npu_double, name))
         yield ops
-    choice._passes.cache_clear()
+    trial._verdict.cache_clear()
 
 
 @pytest.fixture(params=["double", "npu"])
