@@ -1,17 +1,19 @@
 """A sequence-parallel Trainer against the stock one with the same global batch."""
 
+import importlib
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import ParallelismConfig
+from accelerate import DistributedType, ParallelismConfig, PartialState
 from spcore_train import SequenceParallelMixin
 from torch.utils.data import IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -64,6 +66,46 @@ def test_twenty_steps_are_the_same_in_every_layout(settings, assert_same_run):
     for results in run_ranks(lambda: [train(settings, size, **options) for size in (1, 2, 4)], 4):
         for actual in results:
             assert_same_run(actual, expected)
+
+
+def zero(stage):
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    sharding = {"stage": stage, "reduce_bucket_size": 8000, "stage3_param_persistence_threshold": 0}
+    config = {"zero_allow_untested_optimizer": True, "zero_optimization": {**sharding, "allgather_bucket_size": 8000}}
+    return {"deepspeed": {**dict.fromkeys(automatic, "auto"), **config}}
+
+
+def fsdp(**config):
+    return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
+
+
+STACKS = {"zero2": zero(2), "zero3": zero(3), "fsdp": fsdp(), "fsdp, checkpoints": fsdp(activation_checkpointing=True)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", STACKS)
+def test_sharded_weights(settings, assert_same_run, monkeypatch, stack):
+    # accelerate shards only on accelerators, so it is told that the gloo ranks are such.
+    monkeypatch.setattr(PartialState, "_prepare_backend", lambda *args: ("gloo", DistributedType.MULTI_GPU))
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    deepspeed = pytest.importorskip("deepspeed") if "zero" in stack else None
+
+    def main(size):
+        if deepspeed:  # only inference uses this operator, whose build takes a minute
+            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
+        changes = {"max_steps": 3, "use_cpu": False, "eval_strategy": "steps", "eval_steps": 2, **STACKS[stack]}
+        trainer = build(settings, size, changes=changes, model=model, eval_dataset=samples(7))
+        trainer.train()
+        assert trainer.is_deepspeed_enabled if deepspeed else trainer.is_fsdp_enabled
+        with deepspeed.zero.GatheredParameters(list(model.parameters())) if deepspeed else nullcontext():
+            weights = [(p if deepspeed else p.full_tensor()).clone() for p in model.state_dict().values()]
+        return trainer.state.log_history, weights
+
+    model = example_model("llama")
+    expected = run_ranks(main, 2, 0)[0]
+    for actual in run_ranks(main, 4, 2):
+        assert_same_run(actual, expected)
 
 
 class Weighted(Trainer):
