@@ -23,6 +23,7 @@ from spcore.errors import SpcoreError
 from spcore.model.api import parallelize
 from spcore.model.detect import detect
 from spcore.model.explain import explain
+from spcore.model.lazy import map_tensors
 from spcore.testing.comparison import run_step
 from spcore.testing.measuring import Measurement, measure, tensor_memory, train_step, worst
 
@@ -110,7 +111,7 @@ def _measure(job: Job, strategy: str, show: Show) -> _RankRun:
     model = job.work.model(job.device)
     if split:
         parallelize(model, strategy=strategy, **job.options)
-    batch = {name: value.to(device) for name, value in job.batch.items()}
+    batch = map_tensors(job.batch, lambda tensor: tensor.to(device))
     step = partial(train_step, model, batch)
 
     show("measuring memory")

@@ -44,6 +44,8 @@ class Workload:
         import torch
         import transformers
 
+        from spcore.testing.families import enable_checkpointing
+
         torch.manual_seed(0)
         cls = getattr(transformers, self.source.model_class)
         build = cls.from_config if self.source.model_class.startswith("Auto") else cls._from_config
@@ -51,7 +53,7 @@ class Workload:
             with torch.device(device):
                 model = build(copy.deepcopy(self.source.config), dtype=getattr(torch, self.dtype))
             if self.checkpointing:
-                getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+                enable_checkpointing(model)
         return model.train(self.checkpointing)  # checkpointing needs training mode; otherwise dropout is left out
 
     def batch(self, model: Any, length: int) -> dict[str, Any]:
@@ -59,6 +61,7 @@ class Workload:
         import torch
 
         from spcore.distributed.runs import even_bounds
+        from spcore.model.lazy import map_tensors
         from spcore.testing.examples import example_batch
 
         if not takes_any_length(model):
@@ -66,7 +69,7 @@ class Workload:
                 raise SpcoreError(f"{type(model).__name__} does not take packed text. Leave out --documents.")
             with explained(f"Cannot make up a batch for {type(model).__name__}", "Name a language model."):
                 batch = example_batch(model, length)
-            return {name: t.to(model.dtype) if t.is_floating_point() else t for name, t in batch.items()}
+            return map_tensors(batch, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor)
         if self.documents > length // 2:
             raise SpcoreError(f"{length} tokens do not make {self.documents} documents of two. Ask for fewer.")
         # The special tokens that stand for pictures come last in a vocabulary.

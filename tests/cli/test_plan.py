@@ -59,6 +59,11 @@ def test_latent_attention_is_planned_on_its_latent(folder, report):
     assert [kind["latent"] for kind in result["towers"][0]["attention"]] == [True]
 
 
+def test_a_contrastive_model_is_planned_on_its_example(report):
+    result = report("plan clip --ranks 2 --length 16 --checkpointing")
+    assert {tower["name"] for tower in result["towers"]} == {"text_model", "vision_model"}
+
+
 def test_offloaded_inputs_leave_the_device(folder, report):
     common = f"plan {folder(num_hidden_layers=4)} --ranks 1 --length 4096"
     kept, moved = report(f"{common} --checkpointing"), report(f"{common} --offload-activations")
