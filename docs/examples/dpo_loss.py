@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--beta", type=float, default=0.1)
     parser.add_argument("--learning-rate", type=float, default=1e-6)
     args = parser.parse_args()
-    pairs = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines() if line.strip()]
+    pairs = [json.loads(line) for line in args.data.read_text(encoding="utf-8").split("\n") if line.strip()]
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if device.type != "cpu":

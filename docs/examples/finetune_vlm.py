@@ -45,7 +45,7 @@ def main():
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, default=1e-5)
     args = parser.parse_args()
-    samples = [json.loads(line) for line in args.data.read_text(encoding="utf-8").splitlines() if line.strip()]
+    samples = [json.loads(line) for line in args.data.read_text(encoding="utf-8").split("\n") if line.strip()]
 
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     if device.type != "cpu":
