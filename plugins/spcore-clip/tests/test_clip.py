@@ -14,8 +14,8 @@ def test_family(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_clip.examples)
-def test_family_in_full(model_type):
-    check_family(model_type, ranks=(2, 3, 4))
+def test_family_everywhere(model_type, check_everywhere):
+    check_everywhere(model_type)
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])

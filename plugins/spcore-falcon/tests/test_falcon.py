@@ -47,9 +47,8 @@ def test_family(variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["falcon-grouped-alibi", "falcon-multi-query", "mpt"])
-def test_family_everywhere(variant):
-    check_family(build(variant), ranks=(2, 3))  # on a prime number of ranks, hybrid is one of the other two
-    check_family(build(variant), ranks=4, strategies=("ulysses", "ring", "hybrid"))
+def test_family_everywhere(variant, check_everywhere):
+    check_everywhere(build(variant))
 
 
 @pytest.mark.slow

@@ -68,9 +68,8 @@ def test_deepseek():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_glm_dsa.examples)
-def test_every_group_size_and_strategy(model_type):
-    check_family(model_type, ranks=(2, 3))
-    check_family(model_type, ranks=4, strategies=["ulysses", "ring", "hybrid"])
+def test_family_everywhere(model_type, check_everywhere):
+    check_everywhere(model_type)
 
 
 def test_generation(stock, monkeypatch):

@@ -23,9 +23,8 @@ def test_family(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_llama.examples)
-def test_family_everywhere(model_type):
-    check_family(model_type, ranks=(2, 3))  # on a prime number of ranks, hybrid is one of the other two
-    check_family(model_type, ranks=4, strategies=("ulysses", "ring", "hybrid"))
+def test_family_everywhere(model_type, check_everywhere):
+    check_everywhere(model_type)
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,8 @@ def test_family(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_qwen2vl.examples)
-def test_family_in_full(model_type):
-    check_family(model_type, ranks=(2, 3, 4))
+def test_family_everywhere(model_type, check_everywhere):
+    check_everywhere(model_type)
 
 
 def test_generation():
