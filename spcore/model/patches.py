@@ -25,7 +25,6 @@ _installed: dict[tuple[str, str], list[Any]] = {}  # (module, function) -> [the 
 class _Replacement:
     function: Callable[..., Any]
     device: str | None
-    refusal: str = ""  # raised unless the replacement calls the original
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Replacement:
         return self
@@ -37,20 +36,32 @@ class _Replacement:
                 return original(*args, **kwargs)
         return self.function(original, *args, **kwargs)
 
+
+@dataclass(frozen=True)
+class _MethodReplacement:
+    """A method's override. `stock` is the function that the patch is written for; None if the instance has its own."""
+
+    replacement: _Replacement
+    target: Target
+    stock: Callable[..., Any] | None
+
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """As a method's override."""
-        if scope.parallel is None:
+        target = self.target
+        changed = getattr(type(module), target.name) is not self.stock  # the class may change after `parallelize`
+        if scope.parallel is None or (changed and target.is_backend):  # only a faster way to compute the stock method
             return original(*args, **kwargs)
-        refusal = self.refusal
 
         def unbound(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal refusal
-            refusal = ""
+            nonlocal changed
+            changed = False
             return original(*args, **kwargs)
 
-        result = self.run(unbound, module, *args, **kwargs)
-        if refusal:
-            raise UnsupportedModelError(refusal)
+        result = self.replacement.run(unbound, module, *args, **kwargs)
+        if changed:
+            raise UnsupportedModelError(
+                f"{type(module).__name__}.{target.name} is not the stock {target.path}, and the patch from "
+                f"{target.plugin} would drop the difference. Undo the change, or write a plugin for this class."
+            )
         return result
 
 
@@ -68,18 +79,10 @@ class Patches:
 
     def override_methods(self) -> Iterator[Override]:
         # Looked at before the first override, which would itself count as a change.
-        found = [
-            (target, module, _is_changed(module, target)) for target in self.targets for module in target.instances
-        ]
-        for target, module, changed in found:
-            if changed and target.is_backend:
-                continue  # only a faster way to compute the stock method
-            refusal = (
-                f"{type(module).__name__}.{target.name} is not the stock {target.path}, and the patch from "
-                f"{target.plugin} would drop the difference. Undo the change, or write a plugin for this class."
-            )
-            replacement = _Replacement(target.replacement, target.device, refusal if changed else "")
-            yield Override(module, target.name, replacement)
+        found = [(target, module, _stock(module, target)) for target in self.targets for module in target.instances]
+        for target, module, stock in found:
+            replacement = _Replacement(target.replacement, target.device)
+            yield Override(module, target.name, _MethodReplacement(replacement, target, stock))
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -100,9 +103,10 @@ class Patches:
                         setattr(sys.modules[key[0]], key[1], _installed.pop(key)[0])
 
 
-def _is_changed(module: nn.Module, target: Target) -> bool:
-    """Whether a subclass, or another library, has put a method of its own in the target's place."""
-    return getattr(getattr(module, target.name), "__func__", None) is not getattr(target.owner, target.name)
+def _stock(module: nn.Module, target: Target) -> Callable[..., Any] | None:
+    """The target, unless a subclass or another library has put a method of its own in its place."""
+    stock = getattr(target.owner, target.name)
+    return stock if getattr(getattr(module, target.name), "__func__", None) is stock else None
 
 
 @functools.cache

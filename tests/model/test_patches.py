@@ -207,7 +207,7 @@ def test_a_function_that_two_towers_share_is_patched_once(plugin, stock):
         spcore.detect(pair)
 
 
-@pytest.mark.parametrize("how", ["subclass", "instance"])
+@pytest.mark.parametrize("how", ["subclass", "later subclass", "instance"])
 @pytest.mark.parametrize(
     "patch", [Patch(MLP, doubled), Patch(MLP, from_scratch), Patch(MLP, from_scratch, device="cpu")]
 )
@@ -216,13 +216,18 @@ def test_a_method_that_someone_else_changed_is_never_dropped(plugin, stock, how,
         return -LlamaMLP.forward(self, x)
 
     mlp = stock.model.model.layers[0].mlp
-    if how == "subclass":
-        mlp.__class__ = type("Negated", (LlamaMLP,), {"forward": forward})
-    else:
+    negated = type("Negated", (LlamaMLP,), {"forward": forward})
+    if how == "instance":
         mlp.forward = MethodType(forward, mlp)
+    else:
+        mlp.__class__ = negated
     expected = scaled_step(stock.model, stock.batch, mlp=2 if patch.replacement is doubled else 1)
     plugin([patch])
+    if how == "later subclass":
+        mlp.__class__ = LlamaMLP
     model = spcore.parallelize(stock.model)
+    if how == "later subclass":
+        mlp.__class__ = negated
     if patch.replacement is doubled or patch.device:
         assert_same_step(run_step(model, stock.batch), expected)
     else:
