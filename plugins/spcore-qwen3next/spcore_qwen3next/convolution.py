@@ -25,7 +25,9 @@ class Halos:
         sources[places] = np.arange(len(tokens))
         halos = self._sources(tokens[fresh], self._document(tokens[fresh]), self.wanted[layout.rank])
         sources[places[fresh, None] + np.arange(-reach, 0)] = len(tokens) + halos
-        self.sources, self.places = (torch.from_numpy(index).to(device) for index in (sources, places))
+        self.sources, self.places = (
+            torch.from_numpy(index).to(device, non_blocking=True) for index in (sources, places)
+        )
 
     def convolve(self, convolve: Callable[[Tensor], Tensor], local: Tensor, kept: dict[str, Tensor] | None) -> Tensor:
         """Apply `convolve`, which maps `[1, channels, length]`, to the shard `[n, channels]`.
@@ -41,7 +43,8 @@ class Halos:
             ends, documents = self.edges[1:], np.arange(len(self.edges) - 1)
             wanted = self._before(ends, documents)
             known = torch.cat([self._fetch(local.detach(), [wanted] * self.layout.size), opening])
-            kept["convolution"] = known[torch.from_numpy(self._sources(ends, documents, wanted)).to(self.device)]
+            last = torch.from_numpy(self._sources(ends, documents, wanted)).to(self.device, non_blocking=True)
+            kept["convolution"] = known[last]
         return convolve(sequence.T[None])[0].T.index_select(0, self.places)
 
     def _document(self, tokens: np.ndarray) -> np.ndarray:
