@@ -155,15 +155,16 @@ class Case:
 
 
 _ALL = ("stock", "spcore", "deepspeed", "ringmaster", "ring", "ulysses")
+_WITH_COPIES = (*_ALL, "copies")
 _MISTRAL = dict(DECODER, sliding_window=None)
 _MANY_IMAGES = ((16, 16), (16, 32), (32, 32), (32, 48)) * 4
 
 CPU_CASES = {
-    "dense": Case("Dense", "mistral", _MISTRAL, contenders=_ALL),
+    "dense": Case("Dense", "mistral", _MISTRAL, contenders=_WITH_COPIES),
     "packed": Case("Packed", "mistral", _MISTRAL, DOCUMENTS, contenders=_ALL),
     "windowed": Case("Windowed", "mistral", dict(DECODER, sliding_window=1024), contenders=_ALL),
     "one-image": Case("One image", "qwen2_5_vl", VISION, (256,), ((96, 96),), contenders=_ALL),
-    "many-images": Case("16 images", "qwen2_5_vl", VISION, (256,), _MANY_IMAGES, contenders=_ALL),
+    "many-images": Case("16 images", "qwen2_5_vl", VISION, (256,), _MANY_IMAGES, contenders=_WITH_COPIES),
     "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1, ties=True),
     "glm-dsa-64k": Case("GLM-DSA, 64K", "glm_moe_dsa", GLM_DSA, (65536,), contenders=("spcore",)),
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),

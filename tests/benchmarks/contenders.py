@@ -98,6 +98,7 @@ def _sum_step(model, local, whole):
 
 CONTENDERS = {
     "stock": stock,
+    "copies": stock,  # a whole step on every rank at once, which shows how the machine itself scales
     "spcore": with_spcore,
     "deepspeed": with_deepspeed,
     "ringmaster": with_ringmaster,

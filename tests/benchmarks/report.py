@@ -18,6 +18,7 @@ def tables(results):
     cases = results["cases"].values()
     training = [case for case in cases if not _generates(case)]
     parts = [_libraries(training), _strategies(training), *(_generation(case) for case in cases if _generates(case))]
+    parts.append(_copies(training))
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     card = "" if machine["device"] == "cpu" else f"{machine['device']}, "
@@ -62,6 +63,15 @@ def _strategies(cases):
             cells = [f"{times[name]:.2f} s" if name in times else "not run" for name in ("spcore", *names)]
             rows.append([case["title"], *cells, f"{times['spcore'] / min(fixed):.2f}"])
     return _table(["Case", "auto", *names, "auto / best"], rows)
+
+
+def _copies(cases):
+    rows = []
+    for case in cases:
+        stock, copies = (case["entries"].get(name, {}).get("seconds") for name in ("stock", "copies"))
+        if stock and copies:
+            rows.append([case["title"], f"{copies:.2f} s", f"{case['ranks'] * stock / copies:.2f}x"])
+    return _table(["Case", "Stock on every rank at once", "Throughput"], rows)
 
 
 def _generation(case):
