@@ -62,7 +62,7 @@ class Engine:
         """`q [rows, H, D]` with `k [rows, G, D]` and `v [rows, G, Dv]` -> `[rows, H, Dv]`, and the plan used."""
         latent = keys if isinstance(keys, Latent) else None
         latent_size = 0 if latent is None else latent.values.shape[1:].numel()
-        plan = self.planner.plan(layout, mask, config, on_host=q.device.type == "cpu", latent_size=latent_size)
+        plan = self.planner.plan(layout, mask, config, on_host=q.is_cpu, latent_size=latent_size)
         payload: tuple[Tensor, ...]
         weights: tuple[Tensor, ...] = ()
         if not isinstance(keys, Latent):

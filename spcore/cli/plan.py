@@ -75,8 +75,8 @@ def plan(
                     return rehearse(network, batch, ImaginaryGroup(rank, ranks, ranks_per_host), **options)
                 except ValuesNeeded as error:
                     raise SpcoreError(
-                        f"Cannot plan {model}: it reads the values of its activations, as a sparse-attention indexer "
-                        f"does, and a plan knows only their shapes. {remedy}"
+                        f"Cannot plan {model}: it reads the values of its activations, and a plan knows only their "
+                        f"shapes. {remedy}"
                     ) from error
 
         # These two hold the extremes of a causal layout, and of heads that are dealt unevenly.

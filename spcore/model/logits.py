@@ -43,7 +43,7 @@ class LazyLogits(Lazy):
 
     def tiles(self, rows: int) -> int:
         """Into how many tiles to cut `rows` tokens."""
-        limit = max(_TILE_ELEMENTS[self.device.type == "cpu"] // self.shape[-1], _MIN_TILE_ROWS)
+        limit = max(_TILE_ELEMENTS[self.hidden.local.is_cpu] // self.shape[-1], _MIN_TILE_ROWS)
         return max(math.ceil(rows / limit), min(rows // 4, 4), 1)
 
     def reduce(self, function: Reduce) -> Tensor:

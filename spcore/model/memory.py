@@ -100,7 +100,7 @@ def offloading(shard: Shard, layer: nn.Module, hidden: Tensor) -> AbstractContex
     if not (parallel.options.offload_activations and layer.training and torch.is_grad_enabled()):
         return nullcontext()
     if _is_checkpointed(layer):
-        return torch.autograd.graph.saved_tensors_hooks(partial(_to_host, hidden.shape), _from_host)
+        return torch.autograd.graph.saved_tensors_hooks(partial(to_host, hidden.shape), from_host)
     if not any(_is_checkpointed(other) for tower in parallel.towers for other in tower.layers):
         raise SpcoreError(
             "offload_activations=True moves the inputs of checkpointed layers to the host, and no layer is "
@@ -114,7 +114,7 @@ def _is_checkpointed(layer: nn.Module) -> bool:
     return any(vars(m).get("gradient_checkpointing") or "checkpoint_fn" in vars(m) for m in layer.modules())
 
 
-def _to_host(shape: torch.Size, tensor: Tensor) -> tuple[Tensor, torch.device]:
+def to_host(shape: torch.Size, tensor: Tensor) -> tuple[Tensor, torch.device]:
     if tensor.shape != shape:  # such as the rotary tables, which all layers share
         return tensor.detach(), tensor.device
     # Both copies are queued on the tensor's own stream, so the host never waits, and their order is safe.
@@ -122,5 +122,5 @@ def _to_host(shape: torch.Size, tensor: Tensor) -> tuple[Tensor, torch.device]:
     return copy.copy_(tensor.detach(), non_blocking=True), tensor.device
 
 
-def _from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
+def from_host(saved: tuple[Tensor, torch.device]) -> Tensor:
     return saved[0].to(saved[1], non_blocking=True)

@@ -53,6 +53,7 @@ _results: dict[Any, Any] = {}  # what an operation gives for inputs of these for
 
 class Hollow(Tensor):
     block: _Block
+    is_cpu = True  # code sizes its tiles by this, so a rehearsal for an accelerator turns it off
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod

@@ -10,20 +10,20 @@ from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
-from spcore.attention import cost
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
 from spcore.distributed.group import Group, Transfer
-from spcore.model import guard, logits, memory
+from spcore.model import guard, memory
 from spcore.model.api import parallelize, restore
 from spcore.model.explain import Explanation, explain
 from spcore.model.overrides import shadowed
 from spcore.model.state import parallel_of
-from spcore.testing.hollow import HollowWeights, LiveBytes
+from spcore.testing.hollow import Hollow, HollowWeights, LiveBytes
 from spcore.testing.measuring import train_step
 
 _GUARDS = ("check_model", "layer", "tokenwise")
@@ -75,16 +75,13 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
         like = tensor.new_empty(0)
         return lambda: like.new_empty(shape)
 
-    # The guards compare values. And the tensors claim to be on the host, so an accelerator's settings take its place.
-    changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in _GUARDS}
+    changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in _GUARDS}  # they compare values
     if not on_host:
-        changes[cost, "HOST"] = cost.ACCELERATOR
-        changes[logits, "_TILE_ELEMENTS"] = dict.fromkeys((True, False), logits._TILE_ELEMENTS[False])
-        changes.update({(memory, "_to_host"): to_host, (memory, "_from_host"): lambda fetch: fetch()})
+        changes.update({(memory, "to_host"): to_host, (memory, "from_host"): lambda fetch: fetch()})
     weights = HollowWeights(model)
     existing = [*weights.twins.values(), *model.buffers(), *batch.values()]
     try:
-        with shadowed(changes):
+        with shadowed(changes), mock.patch.object(Hollow, "is_cpu", on_host):
             parallelize(model, group, check_inputs=False, **options)
             changes = {(parallel_of(model).engine, "kernel"): lambda config, device: _HollowKernel()}
             with shadowed(changes), LiveBytes(existing) as live, weights:

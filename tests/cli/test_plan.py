@@ -12,6 +12,8 @@ SHAPE = dict(hidden_size=128, intermediate_size=512, num_attention_heads=4, num_
 EXPERTS = dict(moe_intermediate_size=64, n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1)
 LATENT = dict(EXPERTS, num_key_value_heads=4, first_k_dense_replace=1, q_lora_rank=32, kv_lora_rank=16)
 LATENT.update(qk_nope_head_dim=32, qk_rope_head_dim=16, v_head_dim=48)
+SPARSE = dict(LATENT, index_n_heads=4, index_head_dim=32, index_topk=128, indexer_types=["full", "shared"])
+SPARSE.update(mlp_layer_types=["dense", "sparse"])
 DELTA = dict(head_dim=32, linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=32)
 DELTA.update(linear_value_head_dim=32, layer_types=["linear_attention", "full_attention"])
 
@@ -40,6 +42,7 @@ def slow(*values):
         slow("gemma2", {"head_dim": 32, "sliding_window": 256}, "--ranks 3 --length 4096 --strategy auto"),
         slow("mixtral", {"num_local_experts": 4}, "--ranks 2 --length 4096 --strategy auto"),
         slow("deepseek_v3", LATENT, "--ranks 2 --length 4096 --strategy auto"),
+        slow("glm_moe_dsa", SPARSE, "--ranks 2 --length 4096 --strategy auto"),
         slow("qwen3_5_text", DELTA, "--ranks 2 --length 4096 --strategy auto"),
     ],
 )
@@ -57,6 +60,17 @@ def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, mo
 def test_latent_attention_is_planned_on_its_latent(folder, report):
     result = report(f"plan {folder('deepseek_v3', **LATENT)} --ranks 2 --length 4096 --strategy ring --cpu")
     assert [kind["latent"] for kind in result["towers"][0]["attention"]] == [True]
+
+
+@pytest.mark.parametrize("model_type", ["glm_moe_dsa", "deepseek_v32"])
+def test_sparse_attention_is_planned(report, model_type):
+    short, long = (report(f"plan {model_type} --ranks 2 --length {length}") for length in (256, 512))
+    assert long["sent_bytes"] == pytest.approx(2 * short["sent_bytes"], rel=0.05) and short["sent_bytes"]
+
+
+def test_a_model_that_reads_its_activations_is_refused(refusal, monkeypatch):
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", lambda _, x: x * x.sum().item())
+    assert "reads the values" in refusal("plan llama --length 64")
 
 
 def test_a_contrastive_model_is_planned_on_its_example(report):
@@ -119,8 +133,6 @@ def test_sizes():
         ("llama --ranks 4 --ulysses-size 3", "divide"),
         ("llama --length 8 --documents 7", "fewer"),
         ("vit --memory 1GiB", "language model"),
-        ("glm_moe_dsa --length 64", "sparse-attention indexer"),
-        ("deepseek_v32 --length 64", "spcore bench"),
         ("lama", "Did you mean llama"),
     ],
 )

@@ -22,7 +22,7 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
     Minus infinity is never chosen: slots that are left over have the place -1.
     """
-    if scores.device.type == "cpu" and scores.shape[1] > k:
+    if type(scores) is Tensor and scores.is_cpu and scores.shape[1] > k:
         # numpy's vectorised partition is six times as fast as topk, and settles it unless a tie straddles the cut.
         table = scores.numpy()
         cut = np.partition(table, -k, axis=1)[:, -k, None]
@@ -52,11 +52,11 @@ def select(
     `q` is `[n, heads, D]`, `weights` is `[n, heads]` and `keys` is `[m, D]`. Query `i` chooses from the rows
     `ranges[0][i] .. ranges[1][i]`, less those that `allow(queries, keys)` hides.
     """
-    strip, tile = _HOST if q.device.type == "cpu" else _DEVICE
+    strip, tile = _HOST if q.is_cpu else _DEVICE
     strip = min(strip, max(_STRIP_SCORES // int((ranges[1] - ranges[0]).max(initial=1)), 1))
-    lo, hi = (torch.from_numpy(ends).to(q.device)[:, None] for ends in ranges)
-    best = torch.full((len(q), k), -math.inf, dtype=torch.float32, device=q.device)
-    chosen = torch.full((len(q), k), -1, dtype=torch.int32, device=q.device)
+    lo, hi = (torch.from_numpy(ends).to(q.device, non_blocking=True)[:, None] for ends in ranges)
+    best = q.new_full((len(q), k), -math.inf, dtype=torch.float32)
+    chosen = q.new_full((len(q), k), -1, dtype=torch.int32)
     keys = keys.float()
     for rows in _strips(*ranges, strip):
         starts, stops = ranges[0][rows], ranges[1][rows]

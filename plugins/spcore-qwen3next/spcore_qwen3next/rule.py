@@ -85,7 +85,7 @@ def _filled(parts: list[Tensor]) -> Tensor:
 
 def _scan(piece: Rule, fused: Tensor, gates: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """transformers' own rule takes time quadratic in the length to differentiate, so it gets short pieces."""
-    length = _PIECE if fused.device.type == "cpu" else fused.shape[1] if _has_fused_rule() else _DEVICE_PIECE
+    length = _PIECE if fused.is_cpu else fused.shape[1] if _has_fused_rule() else _DEVICE_PIECE
     outs = []
     for part in zip(fused.split(length, dim=1), gates.split(length, dim=1), strict=True):
         out, state = piece(*part, state)
