@@ -24,21 +24,6 @@ from spcore.errors import SpcoreError
 _QUERIES_AT_ONCE = 4096  # from all ranks together
 
 
-def merged_output(parts: Tensor) -> Tensor:
-    """`[ranks, n, H, Dv + 1]`, each with its lse last -> `[n, H, Dv]`."""
-    out, lse = parts.tensor_split([-1], dim=-1)
-    return (out * lse.softmax(0).nan_to_num_(0.0)).sum(0)
-
-
-def merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
-    return merged_output(parts), parts[..., -1].logsumexp(0)
-
-
-def as_part(out: Tensor, lse: Tensor) -> Tensor:
-    part = torch.cat([out, lse.unsqueeze(-1)], dim=-1)
-    return part.to(wide(part.dtype))
-
-
 @dataclass(frozen=True)
 class Turn:
     """The new tokens of one call: `count` in each of `rows`, after `past` cached ones, held as `layout` says."""
@@ -77,8 +62,8 @@ class Turn:
         if layout.size == 1:
             parts = group.stack_now(local(q, np.arange(layout.total), 0))
             if sinks is None:
-                return merged_output(parts).to(q.dtype)
-            out, lse = merge_parts(parts)
+                return _merged_output(parts).to(q.dtype)
+            out, lse = _merge_parts(parts)
         else:
             pieces, step = [], max(_QUERIES_AT_ONCE // group.size, 1)
             owned = [runs.numbers(theirs) for theirs in layout.runs]
@@ -93,7 +78,7 @@ class Turn:
                 arrived = parts.clone()
                 peers = [rank for rank in range(group.size) if rank != group.rank]
                 group.transfer({rank: parts[rank] for rank in peers}, {rank: arrived[rank] for rank in peers}).wait()
-                pieces.append(merge_parts(arrived))
+                pieces.append(_merge_parts(arrived))
             out, lse = (torch.cat(column)[: len(q)] for column in zip(*pieces, strict=True))
         return (out if sinks is None else fold_sinks(out, lse, sinks)[0]).to(q.dtype)
 
@@ -156,7 +141,22 @@ def _compute(
         with without_autocast(q):
             for piece in kernel.forward(q, k, v, work):
                 softmax.add(*piece)
-    part = as_part(*softmax.result())
+    part = _as_part(*softmax.result())
     if fold:
         part = part.view(queries, heads // groups, groups, -1).transpose(1, 2).flatten(1, 2)
     return part if order is None else torch.empty_like(part).index_copy_(0, order, part)
+
+
+def _merged_output(parts: Tensor) -> Tensor:
+    """`[ranks, n, H, Dv + 1]`, each with its lse last -> `[n, H, Dv]`."""
+    out, lse = parts.tensor_split([-1], dim=-1)
+    return (out * lse.softmax(0).nan_to_num_(0.0)).sum(0)
+
+
+def _merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
+    return _merged_output(parts), parts[..., -1].logsumexp(0)
+
+
+def _as_part(out: Tensor, lse: Tensor) -> Tensor:
+    part = torch.cat([out, lse.unsqueeze(-1)], dim=-1)
+    return part.to(wide(part.dtype))

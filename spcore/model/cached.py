@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
-from spcore.attention.decoding import Turn, as_part, merged_output
+from spcore.attention.decoding import Turn
 from spcore.attention.engine import Latent
 from spcore.attention.mask import Mask
 from spcore.attention.store import Store
@@ -46,7 +46,6 @@ class LayerCache:
 
     def __init__(self, cut: CachedCut, index: int) -> None:
         self._cut, self._layer = cut, cut.cache.layers[index]
-        self.rank, self.ranks = cut.cache.rank, cut.cache.ranks
 
     @property
     def state(self) -> dict[str, Tensor]:
@@ -66,10 +65,6 @@ class LayerCache:
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one shape, as `[ranks, ...]`."""
         return self._cut.parallel.group.stack_now(tensor.detach())
-
-    def merge(self, out: Tensor, lse: Tensor) -> Tensor:
-        """Attention over all entries, from each rank's `out [n, H, Dv]` and `lse [n, H]` for the same queries."""
-        return merged_output(self.stack(as_part(out, lse)))
 
 
 class CachedCut(Cut):
