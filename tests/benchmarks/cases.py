@@ -156,6 +156,7 @@ class Case:
 
 _ALL = ("stock", "spcore", "deepspeed", "ringmaster", "ring", "ulysses")
 _WITH_COPIES = (*_ALL, "copies")
+_PAIR_WITH_COPIES = ("stock", "spcore", "copies")
 _MISTRAL = dict(DECODER, sliding_window=None)
 _MANY_IMAGES = ((16, 16), (16, 32), (32, 32), (32, 48)) * 4
 
@@ -168,7 +169,7 @@ CPU_CASES = {
     "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1, ties=True),
     "glm-dsa-64k": Case("GLM-DSA, 64K", "glm_moe_dsa", GLM_DSA, (65536,), contenders=("spcore",)),
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),
-    "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), new_tokens=33),
+    "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), contenders=_PAIR_WITH_COPIES, new_tokens=33),
 }
 
 _CARD = Case("", "llama", LLAMA_1B, ranks=1, dtype=torch.bfloat16, checkpointing=True)

@@ -18,7 +18,7 @@ def tables(results):
     cases = results["cases"].values()
     training = [case for case in cases if not _generates(case)]
     parts = [_libraries(training), _strategies(training), *(_generation(case) for case in cases if _generates(case))]
-    parts.append(_copies(training))
+    parts.append(_copies(cases))
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     card = "" if machine["device"] == "cpu" else f"{machine['device']}, "
@@ -68,20 +68,23 @@ def _strategies(cases):
 def _copies(cases):
     rows = []
     for case in cases:
-        stock, copies = (case["entries"].get(name, {}).get("seconds") for name in ("stock", "copies"))
+        title, key = ("First token", "first_token") if _generates(case) else (case["title"], "seconds")
+        stock, copies = (case["entries"].get(name, {}).get(key) for name in ("stock", "copies"))
         if stock and copies:
-            rows.append([case["title"], f"{copies:.2f} s", f"{case['ranks'] * stock / copies:.2f}x"])
+            rows.append([title, f"{copies:.2f} s", f"{case['ranks'] * stock / copies:.2f}x"])
     return _table(["Case", "Stock on every rank at once", "Throughput"], rows)
 
 
 def _generation(case):
-    entries, rows = {name: entry for name, entry in case["entries"].items() if "first_token" in entry}, []
-    units = (("first_token", 1, "{:.2f} s"), ("later_token", 1e3, "{:.1f} ms"), ("cache", 1 / MIB, "{:.0f} MiB"))
+    entries = {name: entry for name, entry in case["entries"].items() if "first_token" in entry and name != "copies"}
+    stock, rows = entries.get("stock"), []
     for name, entry in entries.items():
-        cells = [form.format(entry[key] * scale) for key, scale, form in units]
-        if name != "stock" and "stock" in entries:
-            ratios = (entry[key] / entries["stock"][key] for key, _, _ in units)
-            cells = [f"{cell} ({ratio:.2f})" for cell, ratio in zip(cells, ratios, strict=True)]
+        first, later, cache = entry["first_token"], entry["later_token"], entry["cache"]
+        cells = [f"{first:.2f} s", f"{later * 1e3:.1f} ms", f"{cache / MIB:.0f} MiB"]
+        if stock and name != "stock":
+            speeds = [f"{stock['first_token'] / first:.2f}x", f"{stock['later_token'] / later:.2f}x"]
+            ratios = [*speeds, f"{cache / stock['cache']:.2f}"]
+            cells = [f"{cell} ({ratio})" for cell, ratio in zip(cells, ratios, strict=True)]
         rows.append([name, *cells, entry["verdict"]])
     return _table([case["title"], "First token", "Each later token", "Cache a rank", "Logits"], rows)
 
