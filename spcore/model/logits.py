@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from spcore.errors import SpcoreError
 from spcore.model.lazy import Lazy, Sharded
-from spcore.model.stacks.gathering import as_one_call, without_gathering
+from spcore.model.replay import checkpoint_tiles
+from spcore.model.stacks.gathering import as_one_call
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
 # reduce(logits [n, vocabulary], token numbers [n]) -> [n, ...]
@@ -54,8 +54,7 @@ class LazyLogits(Lazy):
         """`reduce`, from inside `as_one_call`."""
 
         def tile(hidden: Tensor, tokens: Tensor) -> Tensor:
-            with without_gathering(head):
-                return function(_replay(steps, head(hidden)), tokens)
+            return function(_replay(steps, head(hidden)), tokens)
 
         head, steps, layout = self.head, self.steps, self.hidden.tokens
         count = self.tiles(max(layout.counts))  # the same on all ranks, in case the user's hooks communicate
@@ -64,7 +63,7 @@ class LazyLogits(Lazy):
         padded = local if len(local) >= count else local[rows]
         tokens = layout.tokens(self.device)[rows].tensor_split(count)
         parts = zip(padded.split([len(part) for part in tokens]), tokens, strict=True)
-        values = torch.cat([checkpoint(tile, *part, use_reentrant=False) for part in parts])
+        values = torch.cat(checkpoint_tiles(tile, parts, head.modules()))
         return values if len(local) >= count else values[: len(local)].clone()
 
     def _assemble(self) -> Tensor:

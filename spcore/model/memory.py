@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from spcore.distributed.runs import even_bounds
 from spcore.errors import SpcoreError
 from spcore.model import recompute
 from spcore.model.detect import mixers
 from spcore.model.overrides import Override
+from spcore.model.replay import checkpoint_tiles
 from spcore.model.scope import scope
 from spcore.model.stacks.gathering import gathers_inside
 
@@ -88,9 +88,10 @@ class _Tiled:
         positional, names = len(args), tuple(kwargs)
         sizes = [stop - start for start, stop in even_bounds(self.rows, tiles)]
         bound = run if shard is None else partial(recompute.call_bound, shard, run)
-        each = partial(checkpoint, bound, use_reentrant=False) if torch.is_grad_enabled() else run
         parts = zip(*map(cut, (*args, *kwargs.values())), strict=True)
-        result = torch.cat([each(*part) for part in parts], len(leading) - 1)
+        # Hooks that gather weights keep their own books on the modules, which must not be turned back.
+        steady = () if gathers_inside(module) else module.modules()
+        result = torch.cat(checkpoint_tiles(bound, parts, steady), len(leading) - 1)
         return result if all(sizes) else result.narrow(len(leading) - 1, 0, self.rows).clone()
 
 

@@ -21,7 +21,7 @@ _HOMES = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils
 def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
     """`compute(source)`, with the weights of `module` and its children gathered for it, and for its backward pass.
 
-    What `compute` calls again in the backward pass must run inside `without_gathering(module)`.
+    What `compute` calls again in the backward pass must see the hooks as they are now, as in `checkpoint_tiles`.
     """
     parts = list(module.modules())
     for part in parts:
@@ -33,7 +33,7 @@ def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], T
             changed = changed[0] if isinstance(changed, tuple) else changed
             if changed is not None:  # a child's precision is not for its siblings
                 source = changed if part is module else changed.to(source.dtype)
-    with without_gathering(module):
+    with _without_gathering(module):
         result = compute(source)
     for part in reversed(parts):
         for hook in _gathering(part._forward_hooks).values():
@@ -43,7 +43,7 @@ def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], T
     return result
 
 
-def without_gathering(module: nn.Module) -> AbstractContextManager[None]:
+def _without_gathering(module: nn.Module) -> AbstractContextManager[None]:
     changes: dict[tuple[object, str], Any] = {}
     for part in module.modules():
         for name in ("_forward_pre_hooks", "_forward_hooks"):
