@@ -101,7 +101,10 @@ def _run(job: Job, strategy: str, show: Show) -> _RankRun:
     with explained(f"{job.work.source.name} failed under {strategy}", "Try a shorter --length."):
         try:
             return _measure(job, strategy, lambda stage: show(f"{strategy}: {stage}"))
-        except torch.OutOfMemoryError:
+        except (RuntimeError, MemoryError) as error:
+            # The host's allocator has no error class of its own.
+            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
+                raise
             raise _OutOfMemory("Out of memory. Try --checkpointing, --tile-mlp or a shorter --length.") from None
 
 

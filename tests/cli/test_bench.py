@@ -18,12 +18,15 @@ def test_each_strategy_is_timed_and_drawn(report, tmp_path):
     assert "Tokens a second" in (tmp_path / "plot.svg").read_text()
 
 
-def test_a_strategy_that_runs_out_of_memory_spoils_no_other(cli, monkeypatch):
+@pytest.mark.parametrize("allocator", ["device", "host"])
+def test_a_strategy_that_runs_out_of_memory_spoils_no_other(cli, monkeypatch, allocator):
     measure = timing._measure
 
     def stock_fails(job, strategy, show):
         if strategy == "stock":
-            raise torch.OutOfMemoryError
+            if allocator == "device":
+                raise torch.OutOfMemoryError
+            torch.empty(1 << 60, dtype=torch.uint8)  # beyond the address space, so it takes no memory
         return measure(job, strategy, show)
 
     monkeypatch.setattr(timing, "_measure", stock_fails)
