@@ -21,7 +21,6 @@ VARIANTS = {
     "mpt": ("mpt", {}),
     "mpt-scaled": ("mpt", {"n_heads": 4, "attn_config": {"softmax_scale": 1.0, "clip_qkv": None}}),
 }
-QUICK_GENERATION = ("falcon-grouped-alibi", "mpt")
 
 
 def build(variant, **changes):
@@ -57,11 +56,15 @@ def test_other_variants_under_hybrid(variant):
     check_family(build(variant), ranks=4, strategies=["hybrid"])
 
 
-@pytest.mark.parametrize(
-    "variant", [name if name in QUICK_GENERATION else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS]
-)
+@pytest.mark.parametrize("variant", ("falcon-grouped-alibi", "mpt"))
 def test_generation(variant):
-    check_generation(build(variant), ranks=2 if variant in QUICK_GENERATION else 3)
+    check_generation(build(variant), ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_generation_on_every_group_size(variant):
+    check_generation(build(variant), ranks=(2, 3))
 
 
 @pytest.mark.parametrize("variant", ["falcon-rw", "mpt"])

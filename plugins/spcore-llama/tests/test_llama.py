@@ -13,8 +13,6 @@ from spcore.testing import (
     run_step,
 )
 
-QUICK_GENERATION = ("llama", "gemma2")
-
 
 @pytest.mark.parametrize("model_type", spcore_llama.examples)
 def test_family(model_type):
@@ -27,15 +25,15 @@ def test_family_everywhere(model_type, check_everywhere):
     check_everywhere(model_type)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        name if name in QUICK_GENERATION else pytest.param(name, marks=pytest.mark.slow)
-        for name in spcore_llama.examples
-    ],
-)
+@pytest.mark.parametrize("model_type", ("llama", "gemma2"))
 def test_generation(model_type):
-    check_generation(model_type, ranks=2 if model_type in QUICK_GENERATION else 3)
+    check_generation(model_type, ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", spcore_llama.examples)
+def test_generation_on_every_group_size(model_type):
+    check_generation(model_type, ranks=(2, 3))
 
 
 @pytest.mark.parametrize("cap", ["attn_logit_softcapping", "final_logit_softcapping"])

@@ -7,8 +7,6 @@ import torch
 import spcore
 from spcore.testing import assert_same_step, check_family, check_generation, example_model, run_ranks, run_step
 
-QUICK_GENERATION = ("gpt_oss", "deepseek_v3")
-
 
 @pytest.mark.parametrize("model_type", spcore_moe.examples)
 def test_family(model_type):
@@ -21,12 +19,15 @@ def test_family_everywhere(model_type, check_everywhere):
     check_everywhere(model_type)
 
 
-@pytest.mark.parametrize(
-    "model_type",
-    [name if name in QUICK_GENERATION else pytest.param(name, marks=pytest.mark.slow) for name in spcore_moe.examples],
-)
+@pytest.mark.parametrize("model_type", ("gpt_oss", "deepseek_v3"))
 def test_generation(model_type):
-    check_generation(model_type, ranks=2 if model_type in QUICK_GENERATION else 3)
+    check_generation(model_type, ranks=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", spcore_moe.examples)
+def test_generation_on_every_group_size(model_type):
+    check_generation(model_type, ranks=(2, 3))
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss"])
