@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,13 +35,18 @@ class Transfer:
 
 
 class Group:
-    """A process group, or a single rank without one. `sent_bytes` counts what `transfer` has sent."""
+    """A process group, or a single rank without one. `sent_bytes` counts what `transfer` has sent.
+
+    A thread holds `turn` for a whole call of a model: the call changes the model's modules while it runs, and two
+    calls' collectives would get mixed up.
+    """
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
         self.rank = 0 if process_group is None else dist.get_rank(process_group)
         self.size = 1 if process_group is None else dist.get_world_size(process_group)
         self.sent_bytes = 0
+        self.turn = threading.RLock()
 
     @classmethod
     def of(cls, group: Any) -> Group:
@@ -124,21 +130,37 @@ class Group:
     def broadcast_(self, tensor: Tensor) -> Tensor:
         """Overwrite a contiguous tensor with the first rank's."""
         if self.size > 1:
-            dist.broadcast(tensor, group=self.process_group, group_src=0)
+            buffer = self._within_reach(tensor)
+            dist.broadcast(buffer, group=self.process_group, group_src=0)
+            tensor.copy_(buffer)
         return tensor
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one shape, as `[size, ...]`. Not differentiable."""
         if self.size == 1:
             return tensor[None]
-        result = tensor.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(result.unbind()), tensor.contiguous(), group=self.process_group)
-        return result
+        mine = self._within_reach(tensor).contiguous()
+        result = mine.new_empty(self.size, *tensor.shape)
+        dist.all_gather(list(result.unbind()), mine, group=self.process_group)
+        return result.to(tensor.device)
+
+    def _within_reach(self, tensor: Tensor) -> Tensor:
+        # `generate` keeps its tokens and scores where the caller put the prompt, which may be the host.
+        return tensor.to(self.control_device) if tensor.is_cpu else tensor
+
+    def anywhere(self, flag: bool) -> bool:
+        """Whether it is true on any rank."""
+        return bool(self.stack(torch.tensor([flag], dtype=torch.uint8)).any())
 
     def stack_now(self, tensor: Tensor) -> Tensor:
         """`stack`, for a small tensor on which the next operation waits."""
         links = self._links if tensor.is_cpu and self.size > 1 and tensor.numel() else None
         return self.stack(tensor) if links is None else links.stack(tensor)
+
+    def mend_links(self) -> None:
+        """A collective. If an exchange was cut short on any rank, the next one connects the ranks again."""
+        if self.anywhere(getattr(vars(self).get("_links"), "broken", False)):
+            vars(self).pop("_links", None)
 
     @cached_property
     def _links(self) -> Links | None:

@@ -29,6 +29,7 @@ class Links:
 
     def __init__(self, rank: int, sockets: dict[int, socket.socket], piece: int, timeout: float) -> None:
         self._rank, self._sockets, self._piece = rank, sockets, piece
+        self.broken = False
         self._pollers = {peer: select.poll() for peer in sockets}
         for peer, link in sockets.items():
             link.settimeout(timeout)
@@ -77,12 +78,14 @@ class Links:
                 for peer in self._sockets:
                     self._read(peer, pieces[peer].data)
         except BaseException as error:
-            for link in self._sockets.values():  # half a message would be taken for the start of the next
-                link.close()
+            self.broken = True  # half a message would be taken for the start of the next
+            for link in self._sockets.values():
+                with contextlib.suppress(OSError):  # closing would not tell the peer while a forked worker has a copy
+                    link.shutdown(socket.SHUT_RDWR)
             if isinstance(error, OSError):
                 raise SpcoreError(
                     f"A rank of the group has failed or left in the middle of a decoding step ({error}). "
-                    "See that rank's own error. To go on, call spcore.restore and parallelize again on every rank."
+                    "See that rank's own error. The next call of generate on every rank connects them again."
                 ) from error
             raise
         return result.view(-1, *tensor.shape)

@@ -62,16 +62,19 @@ class SplitLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.length, self.stores, self.state = 0, {}, {}
 
-    def crop(self, tokens: int) -> None:
-        """Keep `tokens` positions, or, if that is negative, remove so many."""
+    def length_after_crop(self, tokens: int) -> int:
+        """A crop keeps `tokens` positions, or, if that is negative, removes so many."""
         length = min(tokens, self.length) if tokens > 0 else max(self.length + tokens, 0)
         if length < self.length and (self.state or any(store.start for store in self.stores.values())):
             raise SpcoreError(
                 "A recurrent state or a full window cannot be rolled back. Deep-copy the cache beforehand."
             )
-        self.length = length
+        return length
+
+    def crop(self, tokens: int) -> None:
+        self.length = self.length_after_crop(tokens)
         for store in self.stores.values():
-            store.stop = length
+            store.stop = self.length
 
     def reorder_cache(self, rows: Tensor) -> None:
         for store in self.stores.values():
@@ -81,6 +84,8 @@ class SplitLayer(CacheLayerMixin):
 
 class SplitCache(Cache):
     """Returned by a split model for `use_cache=True` and by `generate`. Pass it back on the same rank."""
+
+    max_cache_len = -1  # PEFT reads this from any cache but a `DynamicCache`
 
     def __init__(self, config: Any, layers: int, rank: int, ranks: int) -> None:
         windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
@@ -96,6 +101,14 @@ class SplitCache(Cache):
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return self.get_seq_length() > 0
+
+    def crop(self, *args: int, **kwargs: int) -> None:
+        (tokens,) = (*args, *kwargs.values())  # transformers' versions name it differently
+        layers: list[Any] = self.layers
+        for layer in layers:  # a refusal must leave every layer as it was
+            layer.length_after_crop(tokens)
+        for layer in layers:
+            layer.crop(tokens)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         rows = torch.arange(self.rows)[beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx]

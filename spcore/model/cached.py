@@ -117,9 +117,11 @@ class CachedCut(Cut):
         appends = (self.append(layer, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried))
         stores, finishes = zip(*appends, strict=True)
         # A prompt attends as in training, while its keys travel to their stores.
-        out = None if self.past else super().attend(shard, q, keys, mask, config, sinks)
-        for finish in finishes:
-            finish()
+        try:
+            out = None if self.past else super().attend(shard, q, keys, mask, config, sinks)
+        finally:  # a transfer that is dropped would stall the next call's
+            for finish in finishes:
+                finish()
         if out is not None:
             return out
         with torch.no_grad():

@@ -62,6 +62,13 @@ class Entry:
         arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
         if call is not None and call.parallel is parallel:
             return self._run(call, module, original, arguments, len(args))
+        with parallel.group.turn:
+            return self._enter(module, original, arguments, len(args))
+
+    def _enter(
+        self, module: nn.Module, original: Callable[..., Any], arguments: dict[str, Any], positional: int
+    ) -> Any:
+        parallel = self.parallel
         found = None if parallel.alone else parallel.gradients.survey()
         call = self._begin(module, arguments, found)
         if call.split and call.tracks_gradients and parallel.group.size > 1:
@@ -72,7 +79,7 @@ class Entry:
                 stack.enter_context(parallel.patches.applied())
                 stack.enter_context(call.randomness.shared())
                 stack.enter_context(compat.explaining_unmatched_features())
-            forward = partial(self._run, call, module, original, arguments, len(args))
+            forward = partial(self._run, call, module, original, arguments, positional)
             if found is None:
                 return forward()
             towers = [tower.spec for tower in parallel.towers]

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, StoppingCriteriaList
 
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.group import Group
+from spcore.errors import SpcoreError
 from spcore.model import compat
 from spcore.model.cache import SplitCache
-from spcore.model.overrides import Override, by_name, parameter_names
+from spcore.model.overrides import Override, by_name, by_position, parameter_names
 from spcore.model.randomness import first_ranks_draws
 from spcore.model.state import Parallel
 
 _SPLIT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
-_OWN_TO_A_RANK = ("streamer", "tokenizer")
 
 
 def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Override]:
@@ -51,21 +52,24 @@ class _UnlessAlone:
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.parallel.alone:
             return original(*args, **kwargs)
-        return self.handler(self.parallel, module, original, args, kwargs)
+        with self.parallel.group.turn:
+            return self.handler(self.parallel, module, original, args, kwargs)
 
 
 def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     arguments = by_name(parameter_names(type(module), "generate"), args, kwargs)
-    arguments["the model's generation_config"] = module.generation_config
-    contents = parallel.options.check_inputs
+    group, contents, streamer = parallel.group, parallel.options.check_inputs, arguments.get("streamer")
     facts = {
         name: describe(value.to_diff_dict() if isinstance(value, GenerationConfig) else value, contents=contents)
-        for name, value in arguments.items()
-        if value is not None and name not in _OWN_TO_A_RANK
+        for name, value in {**arguments, "the model's generation_config": module.generation_config}.items()
+        if value is not None and name != "streamer"
     }
     remedy = "Call generate alike on every rank of the group, or on one rank alone inside spcore.unsplit(model)."
-    agree(parallel.group, facts, what="arguments to generate", remedy=remedy)
-    with first_ranks_draws(parallel.group, module.device):
+    agree(group, facts, what="arguments to generate", remedy=remedy)
+    group.mend_links()
+    if group.size > 1 and group.anywhere(streamer is not None):
+        args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, group)}, len(args))
+    with first_ranks_draws(group, module.device):
         return original(*args, **kwargs)
 
 
@@ -95,6 +99,27 @@ def _logits_processor(parallel: Parallel, module: Any, original: Callable[..., A
 
 def _stopping_criteria(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return _StopTogether(original(*args, **kwargs), parallel.group)
+
+
+class _StreamTogether:
+    """Given to all ranks if any has a streamer, so that what transformers or that streamer rejects fails on all."""
+
+    def __init__(self, streamer: Any, group: Group) -> None:
+        self.streamer, self.group = streamer, group
+
+    def put(self, tokens: Tensor) -> None:
+        try:
+            if self.streamer is not None:
+                self.streamer.put(tokens)
+        except Exception:
+            self.group.stack_now(torch.tensor([True]))
+            raise
+        if (failed := self.group.stack_now(torch.tensor([False]))).any():
+            raise SpcoreError(f"The streamer of rank {int(failed.int().argmax())} failed. See that rank's own error.")
+
+    def end(self) -> None:
+        if self.streamer is not None:
+            self.streamer.end()
 
 
 class _StopTogether(StoppingCriteriaList):

@@ -1,7 +1,9 @@
 import os
 import socket
 import tempfile
+import time
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,5 +72,25 @@ def test_a_missing_peer_is_an_error_within_the_groups_time_limit(fault):
         elif fault == "leaves":
             del group
         dist.barrier()
+
+    run_ranks(main, 2, timeout=60)
+
+
+def test_a_peer_learns_of_an_interrupt_although_a_forked_worker_holds_the_sockets():
+    def main():
+        group = Group.of(dist.new_group(timeout=timedelta(seconds=20)))
+        group.stack_now(torch.ones(1))
+        if not os.fork():  # as a data loader does; it ends with the rank
+            time.sleep(60)
+            os._exit(0)
+        if dist.get_rank() == 0:
+            group._links._read = Mock(side_effect=KeyboardInterrupt)
+        start = time.monotonic()
+        with pytest.raises((KeyboardInterrupt, SpcoreError)):
+            for _ in range(3):
+                group.stack_now(torch.ones(1))
+        assert time.monotonic() - start < 10
+        group.mend_links()
+        assert_stacks(group, range(2))
 
     run_ranks(main, 2, timeout=60)

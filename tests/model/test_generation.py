@@ -1,6 +1,9 @@
 """`generate` and cached calls on a split cache. Each family's own tests compare its per-step logits."""
 
 import copy
+import threading
+import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -88,13 +91,14 @@ def test_sampling_follows_the_first_rank_whatever_the_seeds(tokens):
     assert run_ranks(lambda: sample(pair()[1], dist.get_rank()), 2) == [expected, expected]
 
 
+class Streamer(list):
+    put = list.append
+
+    def end(self):
+        self.append(None)
+
+
 def test_one_ranks_stopping_criterion_and_streamer(tokens):
-    class Streamer(list):
-        put = list.append
-
-        def end(self):
-            self.append(None)
-
     def main():
         stock, model = pair()
         streamer = Streamer() if dist.get_rank() == 0 else None
@@ -104,6 +108,83 @@ def test_one_ranks_stopping_criterion_and_streamer(tokens):
         assert streamer is None or torch.cat(streamer[1:-1]).tolist() == output[0, 16:].tolist()
 
     run_ranks(main, 2)
+
+
+def test_what_one_rank_alone_would_reject_fails_on_all(tokens):
+    def main():
+        (stock, model), first = pair(), dist.get_rank() == 0
+        with pytest.raises(ValueError, match="beam search"):
+            model.generate(tokens(), **LENGTH, num_beams=2, streamer=Streamer() if first else None)
+        with pytest.raises(ValueError if first else spcore.SpcoreError, match="batch size 1" if first else "rank 0"):
+            model.generate(tokens(2), **LENGTH, streamer=transformers.TextStreamer(None) if first else None)
+        with pytest.raises(spcore.RankMismatchError, match="tokenizer"):
+            model.generate(tokens(), **LENGTH, stop_strings="a", tokenizer=object() if first else None)
+        assert torch.equal(model.generate(tokens(), **LENGTH), stock.generate(tokens(), **LENGTH))
+
+    run_ranks(main, 2, timeout=60)
+
+
+def test_generation_works_again_after_an_interrupt_or_a_refusal(tokens, monkeypatch):
+    def main():
+        (stock, model), late = pair(), dist.get_rank() == 1
+        expected, twin = stock.generate(tokens(), **LENGTH), copy.deepcopy(model)
+        with monkeypatch.context() as patch, pytest.raises(spcore.SpcoreError, match="declines"):
+            patch.setattr("spcore.attention.engine.select_kernel", Mock(side_effect=spcore.SpcoreError("declines")))
+            with model.model.embed_tokens.register_forward_hook(lambda *_: time.sleep(0.5 * late)):
+                model.generate(tokens(1, 64), **LENGTH)
+        assert torch.equal(model.generate(tokens(), **LENGTH), expected)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt if late else spcore.SpcoreError):
+            if late:
+                patch.setattr(Links, "_read", Mock(side_effect=KeyboardInterrupt))
+            model.generate(tokens(), **LENGTH)
+        for each in (twin, model):
+            assert torch.equal(each.generate(tokens(), **LENGTH), expected)
+
+    run_ranks(main, 2, timeout=60)
+
+
+def test_threads_take_turns(tokens):
+    def main():
+        (stock, model), results = pair(), {}
+
+        def run(length):
+            results[length] = model.generate(tokens(1, length), **LENGTH) if length == 9 else model(tokens(1, length))
+
+        others = [threading.Thread(target=run, args=(length,)) for length in (9, 11)]
+
+        def start_another(*_):
+            if threading.current_thread() is caller and not thread.ident:
+                thread.start()
+                thread.join(0.3)
+            elif threading.current_thread() is not caller:
+                time.sleep(0.02)
+
+        caller = threading.current_thread()
+        for thread in others:
+            with model.model.embed_tokens.register_forward_hook(start_another):
+                run(16)
+                thread.join()
+            assert relative_error(results[16].logits, stock(tokens()).logits) < 1e-5
+        assert torch.equal(results[9], stock.generate(tokens(1, 9), **LENGTH))
+        assert relative_error(results[11].logits, stock(tokens(1, 11)).logits) < 1e-5
+        assert vars(spcore.restore(model).model).keys() == vars(stock.model).keys()
+
+    run_ranks(main, 2, timeout=60)
+
+
+def test_embeddings_as_the_prompt_and_hidden_states_on_subgroups(tokens):
+    def main():
+        groups = [dist.new_group(ranks) for ranks in ([0, 2], [1])]
+        stock, side = example_model("qwen2").eval(), dist.get_rank() % 2
+        model = spcore.parallelize(copy.deepcopy(stock), groups[side])
+        prompt = stock.get_input_embeddings()(tokens(2, 20 + side)).detach()
+        settings = dict(LENGTH, inputs_embeds=prompt, output_hidden_states=True, return_dict_in_generate=True)
+        actual, expected = model.generate(**settings), stock.generate(**settings)
+        assert torch.equal(actual.sequences, expected.sequences) and isinstance(actual[CACHE], SplitCache)
+        for mine, reference in zip(actual.hidden_states, expected.hidden_states, strict=True):
+            assert relative_error(torch.stack(mine), torch.stack(reference)) < 1e-5
+
+    run_ranks(main, 3, timeout=60)
 
 
 def test_other_modes_and_caches_give_stock_tokens(tokens):
@@ -156,6 +237,16 @@ def test_a_cache_can_be_copied_and_cropped(tokens):
     run_ranks(main, 2)
 
 
+@torch.no_grad()
+def test_a_refused_crop_leaves_the_cache_as_it_was(tokens):
+    stock, model = pair(layer_types=["full_attention", "sliding_attention"])
+    ids = tokens(1, 17)
+    cache = model(ids[:, :16], use_cache=True)[CACHE]
+    with pytest.raises(spcore.SpcoreError, match="rolled back"):
+        cache.crop(-3)
+    assert relative_error(model(ids[:, 16:], **{CACHE: cache}).logits, stock(ids).logits[:, 16:]) < 1e-5
+
+
 def test_ranks_stay_in_step_when_the_dtype_changes_and_under_dropout(tokens):
     @torch.no_grad()
     def main():
@@ -178,8 +269,6 @@ def test_misuse_is_refused(tokens):
             stock(tokens(1, 1), **{CACHE: cache})
         with pytest.raises(spcore.SpcoreError, match="1 rows and the batch 2"):
             model(tokens(2, 1), **{CACHE: cache})
-        with pytest.raises(spcore.SpcoreError, match="rolled back"):
-            cache.crop(-3)
         with pytest.raises(spcore.SpcoreError, match="cannot be cached"):
             model(tokens(), use_cache=True, cu_seq_lens_q=torch.tensor([0, 5, 16]))
         with pytest.raises(spcore.SpcoreError, match="No gradient flows"):

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 import spcore.model.api  # noqa: F401
 from spcore.testing import Step, assert_same_step
+from spcore.testing.generation import generate_step
 
 WRAPPER_NAMES = re.compile(r"^module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
 
@@ -64,6 +65,12 @@ class Kit:
             dist.all_reduce(losses)
             losses /= dist.get_world_size()
         return Step({"losses": losses, "norms": torch.stack(norms), **self.weights(model)}, {})
+
+    def generate(self, model):
+        """The logits of five greedy steps. The model is left in training mode."""
+        logits = generate_step(model.eval(), {"input_ids": self.batch()["input_ids"][:2]}, 5)[1]
+        model.train()
+        return Step({"logits": logits}, {})
 
     @staticmethod
     def whole(tensor):

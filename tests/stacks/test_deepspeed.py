@@ -191,3 +191,12 @@ def test_backward_passes_that_the_engine_does_not_start(kit, initialize):
         assert_same_step(train(kit, engine, steps=2), reference(kit, example_model("llama"), steps=2, clip=1e9))
 
     run_ranks(rank, 2)
+
+
+def test_generation_before_training_under_stage_3(kit, initialize):
+    def rank():
+        engine = initialize(spcore.parallelize(example_model("llama")), 3)
+        assert_same_step(kit.generate(engine.module), kit.generate(example_model("llama")))
+        assert_same_step(train(kit, engine, steps=2), reference(kit, example_model("llama"), steps=2))
+
+    run_ranks(rank, 2)

@@ -296,3 +296,14 @@ def test_tiled_mlps_whose_parts_are_sharded_by_themselves(kit):
         kit.check(model, kit.expected(stock), mesh)
 
     run_ranks(rank, 4, timeout=60)
+
+
+def test_generation_between_training_steps(kit):
+    def rank():
+        stock = example_model("llama")
+        model, expected = kit.shard(spcore.parallelize(copy.deepcopy(stock)), kit.world()), kit.expected(stock)
+        for _ in range(2):
+            assert_same_step(kit.generate(model), kit.generate(stock))
+            kit.check(model, expected)
+
+    run_ranks(rank, 2)

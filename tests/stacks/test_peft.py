@@ -76,3 +76,15 @@ def test_prompt_tuning(kit):
             spcore.token_logprobs(stock, input_ids=kit.batch()["input_ids"])
 
     run_ranks(rank, 2)
+
+
+@pytest.mark.parametrize("method", ["LoraConfig", "PromptTuningConfig", "PrefixTuningConfig"])
+def test_generation(kit, method):
+    def rank():
+        torch.manual_seed(0)
+        options = {"init_lora_weights": False} if method == "LoraConfig" else {"num_virtual_tokens": 3}
+        stock = peft.get_peft_model(example_model("llama"), getattr(peft, method)(task_type="CAUSAL_LM", **options))
+        model = spcore.parallelize(copy.deepcopy(stock))
+        assert_same_step(kit.generate(model), kit.generate(stock))
+
+    run_ranks(rank, 2)

@@ -31,8 +31,17 @@ def half_precision(stock, batch, device):
         assert (flat_gradients(model, batch) - exact).norm() <= 2 * unsplit_error
 
 
+def generation(stock, batch, device):
+    stock, lengths = stock.to(device).eval(), {"min_new_tokens": 4, "max_new_tokens": 4}
+    model = spcore.parallelize(copy.deepcopy(stock), backend="cuda")
+    expected = stock.generate(batch["input_ids"].to(device), **lengths).cpu()
+    for home in dict.fromkeys([device, "cpu"]):
+        assert torch.equal(model.generate(batch["input_ids"].to(home), **lengths).cpu(), expected)
+
+
 @pytest.mark.parametrize(
-    ("check", "model_type"), [(single_precision, "qwen2"), (single_precision, "gemma2"), (half_precision, "qwen2")]
+    ("check", "model_type"),
+    [(single_precision, "qwen2"), (single_precision, "gemma2"), (half_precision, "qwen2"), (generation, "qwen2")],
 )
 def test_a_model_matches_stock(device, check, model_type, request, monkeypatch):
     monkeypatch.syspath_prepend(request.config.rootpath)  # spawned ranks import this file
