@@ -63,7 +63,8 @@ class Kernel(Protocol):
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     """The context in which a kernel is called."""
     kind = like.device.type
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.autocast(kind, enabled=False) if casts else nullcontext()
 
 
 def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:
