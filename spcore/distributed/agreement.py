@@ -63,8 +63,7 @@ def agree(group: Group, facts: Mapping[str, str], *, what: str, remedy: str, off
     """
     if group.size == 1:
         return offer
-    mine = torch.tensor([digest(repr(sorted(facts.items()))), offer], device=group.control_device)
-    fingerprints, offers = zip(*group.stack(mine).tolist(), strict=True)
+    fingerprints, offers = zip(*group.meet(digest(repr(sorted(facts.items()))), offer), strict=True)
     if len(set(fingerprints)) == 1:
         return offers[0]
     everyone = group.gather_objects(dict(facts))

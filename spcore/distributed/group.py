@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
@@ -47,6 +48,7 @@ class Group:
         self.size = 1 if process_group is None else dist.get_world_size(process_group)
         self.sent_bytes = 0
         self.turn = threading.RLock()
+        self._generating = False
 
     @classmethod
     def of(cls, group: Any) -> Group:
@@ -129,6 +131,8 @@ class Group:
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         """Overwrite a contiguous tensor with the first rank's."""
+        if self._generating and (links := self._links_for(tensor)) is not None:
+            return links.broadcast_(tensor)
         if self.size > 1:
             buffer = self._within_reach(tensor)
             dist.broadcast(buffer, group=self.process_group, group_src=0)
@@ -154,13 +158,33 @@ class Group:
 
     def stack_now(self, tensor: Tensor) -> Tensor:
         """`stack`, for a small tensor on which the next operation waits."""
-        links = self._links if tensor.is_cpu and self.size > 1 and tensor.numel() else None
+        links = self._links_for(tensor)
         return self.stack(tensor) if links is None else links.stack(tensor)
 
-    def mend_links(self) -> None:
-        """A collective. If an exchange was cut short on any rank, the next one connects the ranks again."""
-        if self.anywhere(getattr(vars(self).get("_links"), "broken", False)):
+    def meet(self, *numbers: int) -> list[list[int]]:
+        """Every rank's numbers, at the start of a call. Links that any rank has cut connect again on next use."""
+        cut = getattr(vars(self).get("_links"), "broken", False)
+        mine = torch.tensor([*numbers, cut], device=self.control_device)
+        rows = (self.stack_now(mine) if self._generating else self.stack(mine)).tolist()
+        if any(row[-1] for row in rows):
             vars(self).pop("_links", None)
+        return [row[:-1] for row in rows]
+
+    @contextmanager
+    def generating(self) -> Iterator[None]:
+        """Inside, `meet` and `broadcast_` use the links too and an error cuts them, so no peer is left waiting."""
+        before, self._generating = self._generating, True
+        try:
+            yield
+        except BaseException:
+            if (links := vars(self).get("_links")) is not None:
+                links.cut()
+            raise
+        finally:
+            self._generating = before
+
+    def _links_for(self, tensor: Tensor) -> Links | None:
+        return self._links if tensor.is_cpu and self.size > 1 and tensor.numel() else None
 
     @cached_property
     def _links(self) -> Links | None:

@@ -13,7 +13,7 @@ import socket
 import tempfile
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -70,25 +70,45 @@ class Links:
         """Every rank's tensor, of one shape, as `[ranks, ...]`."""
         result = torch.stack([tensor.detach().flatten()] * (len(self._sockets) + 1))
         rows = result.view(torch.uint8).numpy()
-        try:
+        with self._exchange():
             for start in range(0, rows.shape[1], self._piece):
                 pieces = rows[:, start : start + self._piece]
                 for link in self._sockets.values():
                     link.sendall(pieces[self._rank].data)
                 for peer in self._sockets:
                     self._read(peer, pieces[peer].data)
+        return result.view(-1, *tensor.shape)
+
+    def broadcast_(self, tensor: Tensor) -> Tensor:
+        """Overwrite a contiguous tensor with the first rank's."""
+        data = tensor.detach().view(-1).view(torch.uint8).numpy().data
+        with self._exchange():
+            if self._rank:
+                self._read(0, data)
+            else:
+                for link in self._sockets.values():
+                    link.sendall(data)
+        return tensor
+
+    def cut(self) -> None:
+        """Make every exchange fail that a peer has not yet been sent its part of."""
+        self.broken = True
+        for link in self._sockets.values():
+            with contextlib.suppress(OSError):  # closing would not tell the peer while a forked worker has a copy
+                link.shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException as error:
-            self.broken = True  # half a message would be taken for the start of the next
-            for link in self._sockets.values():
-                with contextlib.suppress(OSError):  # closing would not tell the peer while a forked worker has a copy
-                    link.shutdown(socket.SHUT_RDWR)
+            self.cut()  # half a message would be taken for the start of the next
             if isinstance(error, OSError):
                 raise SpcoreError(
                     f"A rank of the group has failed or left in the middle of a decoding step ({error}). "
-                    "See that rank's own error. The next call of generate on every rank connects them again."
+                    "See that rank's own error. The next call of the model on every rank connects them again."
                 ) from error
             raise
-        return result.view(-1, *tensor.shape)
 
     def _read(self, peer: int, into: memoryview) -> None:
         patience = time.monotonic() + _SPIN_SECONDS

@@ -66,10 +66,9 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
     }
     remedy = "Call generate alike on every rank of the group, or on one rank alone inside spcore.unsplit(model)."
     agree(group, facts, what="arguments to generate", remedy=remedy)
-    group.mend_links()
     if group.size > 1 and group.anywhere(streamer is not None):
         args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, group)}, len(args))
-    with first_ranks_draws(group, module.device):
+    with first_ranks_draws(group, module.device), group.generating():
         return original(*args, **kwargs)
 
 

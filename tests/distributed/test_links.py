@@ -25,6 +25,8 @@ def samples(rank):
 def assert_stacks(group, ranks):
     for mine, *everyones in zip(samples(dist.get_rank()), *map(samples, ranks), strict=True):
         assert torch.equal(group.stack_now(mine), torch.stack(everyones))
+        with group.generating():
+            assert torch.equal(group.broadcast_(mine.contiguous()), everyones[0])
 
 
 def test_ranks_of_one_host_exchange_over_links_and_leave_nothing_behind(tmp_path, monkeypatch):
@@ -90,7 +92,7 @@ def test_a_peer_learns_of_an_interrupt_although_a_forked_worker_holds_the_socket
             for _ in range(3):
                 group.stack_now(torch.ones(1))
         assert time.monotonic() - start < 10
-        group.mend_links()
+        assert group.meet(dist.get_rank()) == [[0], [1]]
         assert_stacks(group, range(2))
 
     run_ranks(main, 2, timeout=60)

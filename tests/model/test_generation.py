@@ -1,6 +1,7 @@
 """`generate` and cached calls on a split cache. Each family's own tests compare its per-step logits."""
 
 import copy
+import itertools
 import threading
 import time
 from unittest.mock import Mock
@@ -11,6 +12,7 @@ import torch.distributed as dist
 import transformers
 
 import spcore
+from spcore.attention.decoding import Turn
 from spcore.distributed.links import Links
 from spcore.model import compat
 from spcore.model.cache import SplitCache
@@ -72,7 +74,7 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         sent = spcore.explain(model).sent_bytes
         with torch.no_grad():
             model(output.sequences[:, -1:], **{CACHE: output[CACHE]})
-        assert calls == [2, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
+        assert calls == [3, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
         assert spcore.explain(model).sent_bytes == sent
         return [(layer.keys.shape[2], layer.keys.untyped_storage().nbytes() // (8 * 4)) for layer in (window, full)]
 
@@ -124,23 +126,49 @@ def test_what_one_rank_alone_would_reject_fails_on_all(tokens):
     run_ranks(main, 2, timeout=60)
 
 
-def test_generation_works_again_after_an_interrupt_or_a_refusal(tokens, monkeypatch):
+def test_generation_works_again_after_a_refusal(tokens, monkeypatch):
     def main():
         (stock, model), late = pair(), dist.get_rank() == 1
-        expected, twin = stock.generate(tokens(), **LENGTH), copy.deepcopy(model)
         with monkeypatch.context() as patch, pytest.raises(spcore.SpcoreError, match="declines"):
             patch.setattr("spcore.attention.engine.select_kernel", Mock(side_effect=spcore.SpcoreError("declines")))
             with model.model.embed_tokens.register_forward_hook(lambda *_: time.sleep(0.5 * late)):
                 model.generate(tokens(1, 64), **LENGTH)
-        assert torch.equal(model.generate(tokens(), **LENGTH), expected)
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt if late else spcore.SpcoreError):
-            if late:
-                patch.setattr(Links, "_read", Mock(side_effect=KeyboardInterrupt))
-            model.generate(tokens(), **LENGTH)
-        for each in (twin, model):
-            assert torch.equal(each.generate(tokens(), **LENGTH), expected)
+        with torch.no_grad():
+            cache = model(tokens()[:, :-1], use_cache=True)[CACHE]
+            step = model(tokens()[:, -1:], **{CACHE: cache}).logits
+            assert relative_error(step, stock(tokens()).logits[:, -1:]) < 1e-5
+        assert torch.equal(model.generate(tokens(), **LENGTH), stock.generate(tokens(), **LENGTH))
 
     run_ranks(main, 2, timeout=60)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_one_ranks_interrupt_anywhere_in_a_step_ends_generate_on_all_and_the_next_one_works(
+    victim, tokens, monkeypatch
+):
+    def interrupting(function, after):
+        calls = itertools.count()
+
+        def interrupted(*args):
+            if next(calls) == after:
+                raise KeyboardInterrupt
+            return function(*args)
+
+        return interrupted
+
+    def main():
+        (stock, model), chosen = pair(), dist.get_rank() == victim
+        expected, twin = stock.generate(tokens(), **LENGTH), copy.deepcopy(model)
+        model.generate(tokens(), **LENGTH)
+        places = [(Links, "_read", after) for after in range(2, 14)]  # from the end of the prompt through a whole step
+        for owner, name, after in [*places, (Turn, "attend", 5)]:
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt if chosen else spcore.SpcoreError):
+                if chosen:
+                    patch.setattr(owner, name, interrupting(getattr(owner, name), after))
+                model.generate(tokens(), **LENGTH)
+            assert torch.equal((twin if after % 2 else model).generate(tokens(), **LENGTH), expected)
+
+    run_ranks(main, 3, timeout=60)
 
 
 def test_threads_take_turns(tokens):
