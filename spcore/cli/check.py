@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from spcore.cli.files import read_image, read_text
-from spcore.cli.output import Json, Model, print_json, print_table, progress, say
+from spcore.cli.output import MIN_LENGTH, Json, Model, print_json, print_table, progress, say
 
 _WORST_SHOWN = 5
 
@@ -16,7 +16,9 @@ def check(
     ranks: Annotated[int, typer.Option(min=1, max=64, help="How many local ranks to start.")] = 2,
     strategy: Annotated[str, typer.Option(help="auto, ulysses, ring or hybrid.")] = "auto",
     ulysses_size: Annotated[int | None, typer.Option(min=1, help="Ranks in each Ulysses block of hybrid.")] = None,
-    length: Annotated[int | None, typer.Option(min=2, help="Text tokens in a row; text is cut or repeated.")] = None,
+    length: Annotated[
+        int | None, typer.Option(min=MIN_LENGTH, help="Text tokens in a row; text is cut or repeated.")
+    ] = None,
     text: Annotated[Path | None, typer.Option(metavar="FILE", help="A UTF-8 file to take the text from.")] = None,
     image: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A picture. Repeatable.")] = None,
     full_images: Annotated[

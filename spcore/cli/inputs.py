@@ -18,7 +18,7 @@ from torch import Tensor
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from spcore.cli.models import Source
-from spcore.cli.output import explained
+from spcore.cli.output import MIN_LENGTH, explained
 from spcore.errors import SpcoreError
 from spcore.model.overrides import parameter_names
 from spcore.testing.examples import example_batch
@@ -72,7 +72,7 @@ def _random_batch(model: Any, inputs: Inputs) -> dict[str, Any]:
     """A random model has no tokenizer or processor, so the user's bytes and pixels fill the example's tensors."""
     data = b"" if inputs.text is None else inputs.text.encode()
     limit = _position_limit(model, inputs)
-    batch = example_batch(model, inputs.length or max(min(len(data) or _TINY_LENGTH, limit), 2))
+    batch = example_batch(model, inputs.length or max(min(len(data) or _TINY_LENGTH, limit), MIN_LENGTH))
     if batch.keys() == {"input_ids", "labels"}:
         batch = _plain_batch(model, batch["input_ids"])
     if data:
@@ -174,7 +174,9 @@ def _tokens(tokenizer: Any, model: Any, inputs: Inputs, default: int, *, special
     if not body:
         raise SpcoreError("The checkpoint's tokenizer gives no tokens. Add its tokenizer files, or pass --tiny.")
     tokens = tokenizer(text)["input_ids"] if special else body
-    length = inputs.length or max(min(len(tokens) if inputs.text else default, _position_limit(model, inputs)), 2)
+    length = inputs.length or max(
+        min(len(tokens) if inputs.text else default, _position_limit(model, inputs)), MIN_LENGTH
+    )
     return [*tokens, *islice(cycle(body), max(length - len(tokens), 0))][:length]
 
 

@@ -15,6 +15,9 @@ from rich.table import Table
 
 from spcore.errors import SpcoreError
 
+# With two tokens, the loss does not depend on the queries or keys, so their gradients are only rounding noise.
+MIN_LENGTH = 3
+
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name (owner/name), a folder, or a type such as llama, made tiny.")
