@@ -21,7 +21,11 @@ def tokens():
 
 @pytest.fixture
 def exact():
-    """On a rank, `exact(stock, *batches)` compares one parallel copy with stock on each batch, under each strategy."""
+    """On a rank, `exact(stock, *batches)` compares one parallel copy with stock on each batch, under each strategy.
+
+    Where only a row's first position is scored, give it a float64 model. That position sees one key, so the queries'
+    and keys' gradients are zero, and in float32 two attention implementations of stock differ by their rounding.
+    """
 
     def check(stock, *batches, strategies=("ulysses", "ring"), **options):
         expected = [run_step(stock, batch) for batch in batches]

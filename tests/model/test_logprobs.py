@@ -27,6 +27,8 @@ def test_values_and_gradients(tokens, model_type, ranks):
         packed = {"position_ids": torch.cat([torch.arange(5), torch.arange(12)])[None]}
         cases = [(tokens(2, 19), {}), (tokens(1, 2), {"return_dict": False}), (tokens(1, 17), packed)]
         for ids, more in [*cases, (tokens(3, 8), {"temperature": 0.6})]:
+            for each in (model, stock):
+                each.to(torch.float64 if ids.shape[1] == 2 else torch.float32)  # see `exact` on float64
             actual = spcore.token_logprobs(model, input_ids=ids, **more)
             expected = stock_logprobs(stock, ids, input_ids=ids, **{**more, "return_dict": True})
             assert_same_step(step(model, actual), step(stock, expected))

@@ -41,10 +41,10 @@ def test_kinds_of_head(tokens, exact):
     def rank():
         ids = tokens(2, 21)
         labels = ids.masked_fill(torch.arange(21) < 8, -100)
-        batches = {"input_ids": ids, "labels": labels}, {"input_ids": ids[:1, :2], "labels": ids[:1, :2]}
-        for change in (biased, hooked, normalised, frozen_head, head_alone):
-            exact(change(example_model("llama")), *batches, strategies=["auto"])
-        exact(example_model("gemma2"), *batches, strategies=["auto"])  # tied, and scaled inside a soft cap
+        models = [change(example_model("llama")) for change in (biased, hooked, normalised, frozen_head, head_alone)]
+        for model in (*models, example_model("gemma2")):  # the last is tied, and scaled inside a soft cap
+            exact(model, {"input_ids": ids, "labels": labels}, strategies=["auto"])
+            exact(model.double(), {"input_ids": ids[:1, :2], "labels": ids[:1, :2]}, strategies=["auto"])
 
     run_ranks(rank, 3)
 
@@ -57,12 +57,13 @@ def test_loss_arguments(tokens, exact, change):
         one[1, 0] = 5
         batches = [
             {"labels": ids, "shift_labels": ids.flip(1)},
-            {"labels": ids, "shift_labels": one},
             {"labels": ids, "num_items_in_batch": 70},
             {"labels": ids, "num_items_in_batch": torch.tensor(70)},
             {"labels": ids.masked_fill(ids > 60, 7), "ignore_index": 7},
         ]
         exact(change(example_model("llama")), *({"input_ids": ids, **b} for b in batches), strategies=["auto"])
+        first = {"input_ids": ids, "labels": ids, "shift_labels": one}
+        exact(change(example_model("llama")).double(), first, strategies=["auto"])
 
         model = spcore.parallelize(change(example_model("llama")))
         nothing = {"input_ids": ids, "labels": torch.full_like(ids, -100)}

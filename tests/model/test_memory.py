@@ -35,7 +35,8 @@ def test_exact_under_every_kind_of_checkpoint(exact):
     def main():
         stock = example_model("llama")
         batch = example_batch(stock, LENGTH)
-        exact(stock, batch, example_batch(stock, 2), strategies=["ring"], tile_mlp=True)
+        exact(stock, batch, strategies=["ring"], tile_mlp=True)
+        exact(copy.deepcopy(stock).double(), example_batch(stock, 2), strategies=["ring"], tile_mlp=True)
         for how in ("plain", "reentrant", "wrapper"):
             exact(checkpointed(copy.deepcopy(stock), how), batch, strategies=["ulysses"], **BOTH)
 
