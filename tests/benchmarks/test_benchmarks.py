@@ -23,6 +23,7 @@ def verdicts(results):
     return {case: {name: entry["verdict"] for name, entry in data["entries"].items()} for case, data in cases}
 
 
+@pytest.mark.slow
 def test_wrong_and_refusing_contenders_are_marked_in_the_table_and_the_plot(script, monkeypatch, tmp_path, capsys):
     contenders = script("contenders")
 
@@ -70,6 +71,7 @@ def test_planning(script):
     assert 1 <= script("planning").main(["--tokens", "65536", "--ranks", "8", "--batches", "1"]) <= 1.05
 
 
+@pytest.mark.slow
 def test_a_ranks_share_on_the_fake_process_group(script):
     arguments = "--device cpu --length 64 --documents 3 --ranks 2 --steps 1 --strategies ring ulysses"
     efficiencies = script("attention_share").main(arguments.split())

@@ -28,22 +28,19 @@ def folder(tmp_path):
     return save
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "config", "options"),
     [
         ("llama", {}, "--ranks 2 --length 4096 --documents 5 --strategy ring"),
-        slow("llama", {}, "--ranks 2 --length 8192 --strategy ulysses --checkpointing"),
-        slow("llama", {}, "--ranks 4 --length 16384 --documents 9 --strategy hybrid"),
-        slow("llama", {}, "--ranks 2 --length 16384 --documents 16 --strategy auto --checkpointing --tile-mlp"),
-        slow("gemma2", {"head_dim": 32, "sliding_window": 256}, "--ranks 3 --length 4096 --strategy auto"),
-        slow("mixtral", {"num_local_experts": 4}, "--ranks 2 --length 4096 --strategy auto"),
-        slow("deepseek_v3", LATENT, "--ranks 2 --length 4096 --strategy auto"),
-        slow("glm_moe_dsa", SPARSE, "--ranks 2 --length 4096 --strategy auto"),
-        slow("qwen3_5_text", DELTA, "--ranks 2 --length 4096 --strategy auto"),
+        ("llama", {}, "--ranks 2 --length 8192 --strategy ulysses --checkpointing"),
+        ("llama", {}, "--ranks 4 --length 16384 --documents 9 --strategy hybrid"),
+        ("llama", {}, "--ranks 2 --length 16384 --documents 16 --strategy auto --checkpointing --tile-mlp"),
+        ("gemma2", {"head_dim": 32, "sliding_window": 256}, "--ranks 3 --length 4096 --strategy auto"),
+        ("mixtral", {"num_local_experts": 4}, "--ranks 2 --length 4096 --strategy auto"),
+        ("deepseek_v3", LATENT, "--ranks 2 --length 4096 --strategy auto"),
+        ("glm_moe_dsa", SPARSE, "--ranks 2 --length 4096 --strategy auto"),
+        ("qwen3_5_text", DELTA, "--ranks 2 --length 4096 --strategy auto"),
     ],
 )
 def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, model_type, config, options):

@@ -40,6 +40,7 @@ def save_tiny_checkpoint(folder):
     return model, processor
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_stock_process_does(tmp_path):
     stock, processor = save_tiny_checkpoint(tmp_path / "tiny")
     for name, size in (("wide.png", (40, 20)), ("small.png", (12, 12))):

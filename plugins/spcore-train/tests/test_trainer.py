@@ -122,6 +122,7 @@ def squares(output, labels, num_items_in_batch):
     return (output.logits.square().mean(-1) * (labels > 0)).sum() / num_items_in_batch
 
 
+@pytest.mark.slow
 def test_other_losses_and_datasets(settings, assert_same_run):
     short = {"max_steps": 3}
     variants = [
@@ -173,6 +174,7 @@ def test_evaluate_and_predict_see_each_sample_once_in_order(settings):
             np.testing.assert_allclose(logits, example_model("llama")(**batch).logits.detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_with_an_error_and_resumes_at_another_size(settings, assert_same_run, tmp_path):
     changes = {"max_steps": 8, "save_strategy": "steps", "save_steps": 3, "output_dir": str(tmp_path / "killed")}
 
