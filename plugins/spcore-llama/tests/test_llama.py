@@ -31,9 +31,23 @@ def test_generation(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", spcore_llama.examples)
+@pytest.mark.parametrize("model_type", [name for name in spcore_llama.examples if name != "phi3"])
 def test_generation_on_every_group_size(model_type):
     check_generation(model_type, ranks=(2, 3))
+
+
+@pytest.mark.slow
+def test_phi3_generates_past_its_rope_switch_unless_stock_loses_the_text_there():
+    stock = example_model("phi3").eval()
+    prompt = example_batch(stock, 22)["input_ids"]
+    settings = {"min_new_tokens": 6, "max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True}
+    cached, uncached = (stock.generate(prompt, use_cache=flag, **settings).logits[-1] for flag in (True, False))
+    if torch.allclose(cached, uncached, atol=1e-4):
+        check_generation("phi3", ranks=(2, 3))
+    else:
+        with pytest.raises(spcore.SpcoreError, match="one entry for each token"):
+            check_generation("phi3", ranks=2)
+        check_generation(example_model("phi3", original_max_position_embeddings=16), ranks=(2, 3))
 
 
 @pytest.mark.parametrize("cap", ["attn_logit_softcapping", "final_logit_softcapping"])
