@@ -60,11 +60,16 @@ class Kernel(Protocol):
         """Yield `(query_rows, key_rows, dq, dk, dv)`. `out` and `lse` are merged over all keys, and finite."""
 
 
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    """What autocast casts to on this type of device. None if it is off, or the device has none."""
+    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if casts else None
+
+
 def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
     """The context in which a kernel is called."""
     kind = like.device.type
-    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.autocast(kind, enabled=False) if casts else nullcontext()
+    return nullcontext() if autocast_dtype(kind) is None else torch.autocast(kind, enabled=False)
 
 
 def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:

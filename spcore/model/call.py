@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from spcore.attention.kernel import autocast_dtype
 from spcore.attention.mask import Mask
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.collectives import with_mean_gradient
@@ -191,12 +192,11 @@ def _device(module: nn.Module) -> torch.device:
 
 def _mode(module: nn.Module, parallel: Parallel, kind: str) -> str:
     """All else that decides which collectives run, and on what sizes."""
-    autocast = torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
     checkpointed = sum(
         bool(getattr(layer, "gradient_checkpointing", False)) for t in parallel.towers for layer in t.layers
     )
     return (
-        f"training={module.training}, grad={torch.is_grad_enabled()}, autocast={autocast}, "
+        f"training={module.training}, grad={torch.is_grad_enabled()}, autocast={autocast_dtype(kind)}, "
         f"checkpointed_layers={checkpointed}, reduce_logits={parallel.reducer is not None}, "
         f"keep_logits={parallel.options.keep_logits}"
     )

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from spcore.attention.kernel import autocast_dtype
 from spcore.errors import SpcoreError
 from spcore.model.lazy import Lazy, Sharded
 from spcore.model.replay import checkpoint_tiles
@@ -79,9 +80,8 @@ class LazyLogits(Lazy):
 
 def compute_dtype(hidden: Tensor) -> torch.dtype:
     """The dtype in which a matrix product takes this tensor."""
-    kind = hidden.device.type
-    casts = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if casts else hidden.dtype
+    cast = autocast_dtype(hidden.device.type)
+    return hidden.dtype if cast is None or hidden.dtype == torch.float64 else cast
 
 
 def _replay(steps: tuple[Step, ...], logits: Tensor) -> Tensor:
