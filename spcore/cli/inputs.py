@@ -71,8 +71,7 @@ def make_batch(source: Source, model: Any, inputs: Inputs) -> dict[str, Any]:
 def _random_batch(model: Any, inputs: Inputs) -> dict[str, Any]:
     """A random model has no tokenizer or processor, so the user's bytes and pixels fill the example's tensors."""
     data = b"" if inputs.text is None else inputs.text.encode()
-    limit = _position_limit(model, inputs)
-    batch = example_batch(model, inputs.length or max(min(len(data) or _TINY_LENGTH, limit), MIN_LENGTH))
+    batch = example_batch(model, _length(model, inputs, len(data) or _TINY_LENGTH))
     if batch.keys() == {"input_ids", "labels"}:
         batch = _plain_batch(model, batch["input_ids"])
     if data:
@@ -174,10 +173,13 @@ def _tokens(tokenizer: Any, model: Any, inputs: Inputs, default: int, *, special
     if not body:
         raise SpcoreError("The checkpoint's tokenizer gives no tokens. Add its tokenizer files, or pass --tiny.")
     tokens = tokenizer(text)["input_ids"] if special else body
-    length = inputs.length or max(
-        min(len(tokens) if inputs.text else default, _position_limit(model, inputs)), MIN_LENGTH
-    )
+    length = _length(model, inputs, len(tokens) if inputs.text else default)
     return [*tokens, *islice(cycle(body), max(length - len(tokens), 0))][:length]
+
+
+def _length(model: Any, inputs: Inputs, wanted: int) -> int:
+    limit = _position_limit(model, inputs)
+    return inputs.length or max(min(wanted, limit), MIN_LENGTH)
 
 
 def _position_limit(model: Any, inputs: Inputs) -> int:
