@@ -207,6 +207,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, number, status):
     ("options", "message"),
     [
         ("llama --ranks 0", "--ranks"),
+        ("llama --length 1", "--length"),
         ("llama --length 2", "--length"),
         ("llama --strategy zigzag", "Choose from auto, ulysses, ring, hybrid"),
         ("llama --ranks 4 --ulysses-size 3", "choose from [1, 2, 4]"),

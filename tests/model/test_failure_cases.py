@@ -30,7 +30,8 @@ def gradients(model):
 def test_one_target_at_any_position_counts(tokens, exact):
     ids = tokens()
     batches = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(16) != at, -100)} for at in (1, 4, 8, 12, 15)]
-    run_ranks(exact, 2, example_model("llama").double(), *batches)
+    run_ranks(exact, 2, example_model("llama").double(), batches[0])
+    run_ranks(exact, 2, example_model("llama"), *batches[1:])
 
 
 def test_a_shard_without_targets(tokens, exact):
