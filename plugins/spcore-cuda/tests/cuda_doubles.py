@@ -1,0 +1,253 @@
+"""Strict CPU doubles of torch's CUDA attention ops, registered under the real ops' schemas.
+
+They follow the meta registrations and the host code, traps included, and raise where the ops would misread memory.
+"""
+
+import math
+from itertools import pairwise
+
+import torch
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def band(queries, keys, left, right, *, shift):
+    offset = torch.arange(keys) - torch.arange(queries)[:, None] - shift
+    return (offset >= (-math.inf if left is None else -left)) & (offset <= (math.inf if right is None else right))
+
+
+def scores(q, k, visible, scale):
+    """`[T, H, D]` and `[S, G, D]` -> `[H, T, S]`."""
+    assert visible.any(1).all(), "the ops leave a row without keys undefined"
+    k = k.float().repeat_interleave(q.shape[1] // k.shape[1], 1)
+    return (torch.einsum("qhd,khd->hqk", q.float(), k) * scale).masked_fill(~visible, -math.inf)
+
+
+def attend(q, k, v, visible, scale):
+    logits = scores(q, k, visible, scale)
+    weights = logits.softmax(-1).to(q.dtype).float()
+    out = torch.einsum("hqk,khd->qhd", weights, v.float().repeat_interleave(q.shape[1] // k.shape[1], 1))
+    return out.to(q.dtype), logits.logsumexp(-1)
+
+
+def differentiate(grad, q, k, v, out, lse, visible, scale):
+    """From the given `out` and `lse [H, T]`, as the real ops do."""
+    group = q.shape[1] // k.shape[1]
+    weights = (scores(q, k, visible, scale) - lse[..., None]).exp()
+    grad, all_k, all_v = grad.float(), *(t.float().repeat_interleave(group, 1) for t in (k, v))
+    along = torch.einsum("qhd,khd->hqk", grad, all_v) - (grad * out.float()).sum(-1).T[..., None]
+    d_scores = weights * along * scale
+    dk, dv = torch.einsum("hqk,qhd->khd", d_scores, q.float()), torch.einsum("hqk,qhd->khd", weights, grad)
+    dk, dv = (t.unflatten(1, (-1, group)).sum(2) for t in (dk, dv))
+    return tuple(t.to(q.dtype) for t in (torch.einsum("hqk,khd->qhd", d_scores, all_k), dk, dv))
+
+
+def check_loads(*tensors):
+    assert len({tensor.dtype for tensor in tensors}) == 1
+    for tensor in tensors:
+        assert tensor.numel() and tensor.stride(-1) == 1
+        steps = (tensor.storage_offset(), tensor.shape[-1], *tensor.stride()[:-1])
+        assert all(step * tensor.element_size() % 16 == 0 for step in steps), "misaligned address"
+
+
+def sequences(cu_q, cu_k, max_q, max_k, queries, keys):
+    spans = []
+    for offsets, longest, total in ((cu_q, max_q, queries), (cu_k, max_k, keys)):
+        assert offsets.dtype == torch.int32 and offsets.is_contiguous()
+        assert offsets[0] == 0 and offsets[-1] == total and offsets.diff().min() > 0 and offsets.diff().max() <= longest
+        spans.append([slice(a, b) for a, b in pairwise(offsets.tolist())])
+    return list(zip(*spans, strict=True))
+
+
+class Ops:
+    """`calls` records each forward call's op and shapes."""
+
+    def __init__(self):
+        self.calls = []
+
+    def flash_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, causal, left, right):
+        assert q.dtype in HALF and q.shape[-1] == k.shape[-1] == v.shape[-1] <= 256 and q.shape[1] % k.shape[1] == 0
+        left, right = (None if limit is None or not 0 <= limit < max_k else limit for limit in (left, right))
+        right = 0 if causal else right
+        if (left is None) != (right is None):
+            left, right = (max_k if limit is None else limit for limit in (left, right))
+        for rows, keys in sequences(cu_q, cu_k, max_q, max_k, len(q), len(k)):
+            n, m = len(q[rows]), len(k[keys])
+            yield rows, keys, band(n, m, left, right, shift=m - n)
+
+    def _flash_attention_forward(
+        self,
+        q,
+        k,
+        v,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        dropout,
+        causal,
+        debug,
+        *,
+        scale,
+        window_size_left=None,
+        window_size_right=None,
+    ):
+        check_loads(q, k, v)
+        assert dropout == 0 and not debug
+        self.calls.append(("flash", q.shape, k.shape))
+        is_dense = cu_q is None
+        if is_dense:
+            (q,), (k,), (v,) = q, k, v
+            cu_q, cu_k = (torch.tensor([0, len(t)], dtype=torch.int32) for t in (q, k))
+        tiles = self.flash_tiles(q, k, v, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right)
+        outs, lses = zip(*(attend(q[rows], k[keys], v[keys], seen, scale) for rows, keys, seen in tiles), strict=True)
+        out, lse = torch.cat(outs), torch.cat(lses, 1)
+        if not is_dense and max_q == 1 and q.shape[1] > k.shape[1]:
+            lse = torch.full_like(lse, math.nan)  # the op trades queries for heads, and reorders its statistics
+        unused = torch.empty(0)
+        return (out[None], lse[None], unused, unused, unused) if is_dense else (out, lse, unused, unused, unused)
+
+    def _flash_attention_backward(
+        self,
+        grad,
+        q,
+        k,
+        v,
+        out,
+        lse,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        dropout,
+        causal,
+        seed,
+        _,
+        *,
+        scale,
+        window_size_left,
+        window_size_right,
+    ):
+        check_loads(grad, q, k, v, out)
+        assert dropout == 0 and seed.shape == (2,) and seed.dtype == torch.uint64 and grad.shape == out.shape == q.shape
+        assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous() and lse.dtype == torch.float32
+        tiles = self.flash_tiles(q, k, v, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right)
+        parts = [differentiate(grad[i], q[i], k[j], v[j], out[i], lse[:, i], seen, scale) for i, j, seen in tiles]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    def cudnn_mask(self, q, k, causal):
+        assert q.dtype in HALF and q.ndim == 4 and len(q) == 1 and q.shape[2] > 1 and k.shape[2] > 1
+        return band(q.shape[2], k.shape[2], None, 0 if causal else None, shift=0)  # from the top left
+
+    def _scaled_dot_product_cudnn_attention(
+        self, q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale
+    ):
+        check_loads(q, k, v)
+        assert bias is None and with_lse and dropout == 0 and not debug
+        self.calls.append(("cudnn", q.shape, k.shape, q.stride(), k.stride(), v.stride(), causal))
+        out, lse = attend(*(t[0].transpose(0, 1) for t in (q, k, v)), self.cudnn_mask(q, k, causal), scale)
+        unused = torch.empty(0)
+        return (
+            out.transpose(0, 1)[None],
+            lse[None, ..., None],
+            unused,
+            unused,
+            q.shape[2],
+            k.shape[2],
+            unused,
+            unused,
+            unused,
+        )
+
+    def _scaled_dot_product_cudnn_attention_backward(
+        self, grad, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale
+    ):
+        check_loads(grad, q, k, v, out)
+        assert bias is cu_q is cu_k is None and (max_q, max_k, dropout) == (q.shape[2], k.shape[2], 0)
+        assert seed.dtype == offset.dtype == torch.int64 and grad.stride() == out.stride()
+        assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and lse.dtype == torch.float32
+        tensors = (t[0].transpose(0, 1) for t in (grad, q, k, v, out))
+        grads = differentiate(*tensors, lse[0, ..., 0], self.cudnn_mask(q, k, causal), scale)
+        return tuple(t.transpose(0, 1)[None] for t in grads)
+
+    def efficient_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window, *, backward=False):
+        assert len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "no grouped heads"
+        assert max_q <= q.shape[1] and max_k <= k.shape[1] and (mask_type or window is None)
+        for rows, keys in sequences(cu_q, cu_k, max_q, max_k, q.shape[1], k.shape[1]):
+            n, m = rows.stop - rows.start, keys.stop - keys.start
+            shift = m - n if mask_type == 2 else 0
+            causal = band(n, m, None, 0 if mask_type else None, shift=shift)
+            # Whatever the mask type, the backward pass counts its window from the top left.
+            near = band(n, m, None if window is None else window - 1, None, shift=0 if backward else shift)
+            yield rows, keys, causal & near
+
+    def _efficient_attention_forward(
+        self, q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_type, with_lse, *, scale, window_size=None
+    ):
+        check_loads(q, k, v)
+        assert bias is None and dropout == 0 and with_lse
+        self.calls.append(("efficient", q.shape, k.shape, (len(cu_q) - 1) * max_q))
+        out = q.new_empty(*q.shape[:3], v.shape[-1])
+        lse = torch.full((len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32), math.inf)
+        for n, (i, j, seen) in enumerate(
+            self.efficient_tiles(q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window_size)
+        ):
+            out[0, i], lse[n, :, : len(seen)] = attend(q[0, i], k[0, j], v[0, j], seen, scale)
+        return out, lse, torch.empty(0), torch.empty(0), max_q, max_k
+
+    def _efficient_attention_backward(
+        self,
+        grad,
+        q,
+        k,
+        v,
+        bias,
+        out,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        lse,
+        dropout,
+        seed,
+        offset,
+        mask_type,
+        d_bias,
+        *,
+        scale,
+        window_size=None,
+    ):
+        check_loads(grad, q, k, v, out)
+        assert bias is None and dropout == 0 and not d_bias and out.is_contiguous()
+        assert lse.shape == (len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32) and lse.is_contiguous()
+        tiles = self.efficient_tiles(q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window_size, backward=True)
+        parts = [
+            differentiate(grad[0, i], q[0, i], k[0, j], v[0, j], out[0, i], lse[n, :, : len(seen)], seen, scale)
+            for n, (i, j, seen) in enumerate(tiles)
+        ]
+        return *(torch.cat(grads)[None] for grads in zip(*parts, strict=True)), torch.empty(0)
+
+    def flex(self, q, k, v, score_mod, mask, scale):
+        """Unlike eager FlexAttention, and like the compiled one, it visits only the blocks that the mask lists."""
+        assert min(q.shape[-1], v.shape[-1]) >= 16 and mask.seq_lengths == (q.shape[2], k.shape[2])
+        self.calls.append(("flex", q.shape, k.shape))
+        sizes = (q.shape[1], q.shape[2], k.shape[2])
+        head, query, key = torch.meshgrid(*(torch.arange(n, dtype=torch.int32) for n in sizes), indexing="ij")
+
+        def listed(counts, columns):
+            used = torch.arange(columns.shape[-1]) < counts[0, 0, :, None]
+            blocks = torch.zeros_like(used).scatter(1, columns[0, 0].long(), used)
+            return blocks[query // mask.BLOCK_SIZE[0], key // mask.BLOCK_SIZE[1]]
+
+        partial, full = (
+            listed(mask.kv_num_blocks, mask.kv_indices),
+            listed(mask.full_kv_num_blocks, mask.full_kv_indices),
+        )
+        assert not (partial & full).any()
+        k, v = (t.float().repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
+        logits = score_mod(q.float() @ k.mT * scale, 0, head, query, key)
+        hidden = logits.isneginf() | ~(full | partial & mask.mask_mod(0, head, query, key))
+        empty = hidden.all(-1, keepdim=True)
+        logits = logits.masked_fill(hidden, -math.inf).masked_fill(empty, 0.0)
+        out = (logits.softmax(-1) @ v).masked_fill(empty, 0.0).to(q.dtype)
+        return out, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
