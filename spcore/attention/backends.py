@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from spcore.attention.config import AttentionConfig
+from spcore.attention.indexer import Indexer, NoIndexer
 from spcore.attention.kernel import Kernel
 from spcore.attention.portable import portable_kernel
 from spcore.attention.sparse import sparse_kernel
@@ -28,7 +29,20 @@ def find_backend(name: str | None) -> Plugin | None:
     return plugin
 
 
+def select_indexer(config: AttentionConfig, device: torch.device, backend: str | None = None) -> Indexer:
+    """Even a forced backend may decline an indexer, since the model's plugin has its own."""
+    if backend != PORTABLE:
+        for _, answer in get_registry().answers(
+            "spcore_kernel", only=find_backend(backend), config=config, device=device
+        ):
+            if hasattr(answer, "top_keys"):  # a backend that overlooks `config.needs` answers with an attention kernel
+                return answer
+    return NoIndexer()
+
+
 def select_kernel(config: AttentionConfig, device: torch.device, backend: str | None = None) -> Kernel:
+    if config.indexer:
+        return select_indexer(config, device, backend)  # type: ignore[return-value]
     if backend != PORTABLE:
         forced = find_backend(backend)
         for plugin, kernel in get_registry().answers("spcore_kernel", only=forced, config=config, device=device):

@@ -30,6 +30,7 @@ class AttentionConfig:
     sinks: each head has a logit that joins the softmax's denominator.
     bias: a model adds a term of its own to the scores.
     top_k: each query attends to at most this many keys, given by index.
+    indexer: not attention, but the step that picks each query's `top_k` keys. All `heads` score one set of keys.
     """
 
     heads: int
@@ -51,6 +52,7 @@ class AttentionConfig:
     sinks: bool = False
     bias: bool = False
     top_k: int | None = None
+    indexer: bool = False
 
     def __post_init__(self) -> None:
         defaults = {"kv_heads": self.heads, "value_size": self.head_size, "rotary_size": self.head_size}
@@ -69,7 +71,7 @@ class AttentionConfig:
             valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
             optional = value is None and name == "softcap"
             _require(optional or valid, f"{name} must be a positive, finite number, not {value!r}")
-        for name in ("trained_frequencies", "sinks", "bias"):
+        for name in ("trained_frequencies", "sinks", "bias", "indexer"):
             kind = type(getattr(self, name))
             _require(kind is bool, f"{name} must be True or False, not a {kind.__name__}")
         for name, choices in (
@@ -85,6 +87,9 @@ class AttentionConfig:
         _require(
             (self.masking == "local") == (self.window is not None), 'give a window if and only if masking is "local"'
         )
+        _require(
+            not self.indexer or (self.top_k is not None and self.kv_heads == 1), "an indexer needs top_k and kv_heads=1"
+        )
         if self.positions in ("rotate_half", "rotate_every_other"):
             fits = self.rotary_size % 2 == 0 and self.rotary_size <= self.head_size
             _require(fits, f"rotary_size ({self.rotary_size}) must be even and at most head_size ({self.head_size})")
@@ -96,14 +101,16 @@ class AttentionConfig:
     def needs(self) -> frozenset[str]:
         """What a kernel must do beyond plain tiles. A backend declines unless it knows every member.
 
-        "softcap"; "bias": add `Work.bias`; "allow": obey `Work.allow`; "sparse": attend to `Work.indices`.
+        "softcap"; "bias": add `Work.bias`; "allow": obey `Work.allow`; "sparse": attend to `Work.indices`;
+        "indexer": have a `top_keys` method in place of `forward` and `backward`.
         Rotary positions, sinks and the output dtype are the engine's business.
         """
         needs = {
             "softcap": self.softcap is not None,
             "bias": self.bias or self.positions == "alibi",
             "allow": self.masking in ("symmetric", "asymmetric"),
-            "sparse": self.top_k is not None,
+            "sparse": self.top_k is not None and not self.indexer,
+            "indexer": self.indexer,
         }
         return frozenset(name for name, needed in needs.items() if needed)
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
-from spcore.attention.kernel import Kernel
+from spcore.attention.indexer import Indexer, Ranges, Selection, indexer_config
+from spcore.attention.kernel import Kernel, without_autocast
 from spcore.attention.mask import Mask
 from spcore.attention.sparse import attend_sparse, sparse_config
 from spcore.distributed.layout import Layout
@@ -133,6 +134,26 @@ class Shard:
         q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
         config = sparse_config(q, k, v, indices, scale)
         return attend_sparse(self.kernel(config, q.device), config, q, k, v, indices)
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def top_keys(
+        self, q: Tensor, weights: Tensor, keys: Tensor, ranges: Ranges, top_k: int, *, needs_scores: bool = False
+    ) -> Selection | None:
+        """A backend's indexer on this rank's `q [n, H, D]`, `weights [n, H]` and `keys [m, D]`; None if there is none.
+
+        Query `i` scores the rows `ranges[0][i] .. ranges[1][i]` as `sum over heads of weights * relu(q . key)`.
+        Returns the best rows `[n, top_k]` (-1: none), and their scores, which may be None unless `needs_scores`.
+        """
+        dtype = compute_dtype(q)
+        q, weights, keys = q.to(dtype), weights.float(), keys.to(dtype)
+        config = indexer_config(q, weights, keys, ranges, top_k)
+        if not len(q) or not len(keys):
+            return None
+        indexer = cast(Indexer, self.kernel(config, q.device))
+        q, weights, keys = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, weights, keys))
+        with without_autocast(q):
+            return indexer.top_keys(q, weights, keys, ranges, top_k, needs_scores)
 
     def _split_by_shape(self, tensor: Tensor) -> Tensor:
         shape, leading = tensor.shape, self.cut.leading

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from spcore.attention.backends import find_backend, select_kernel
+from spcore.attention.backends import find_backend, select_indexer, select_kernel
 from spcore.attention.config import AttentionConfig
+from spcore.attention.indexer import NoIndexer
 from spcore.attention.kernel import Kernel, Work, work_for
 from spcore.attention.merge import Softmax, Sum, wide
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
 from spcore.errors import SpcoreError
 from spcore.registry import get_registry
+from spcore.testing.indexers import check_indexer
 
 # The largest error, as a share of the largest expected value (or of 1, if that is less).
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -37,6 +39,7 @@ _CONFIGS = (
     AttentionConfig(4, 16, kv_heads=2, masking="asymmetric"),
     AttentionConfig(4, 32, kv_heads=2, dtype=torch.bfloat16, softcap=1.5, bias=True, masking="asymmetric"),
     AttentionConfig(4, 16, kv_heads=2, value_size=8, top_k=6),
+    AttentionConfig(8, 16, kv_heads=1, top_k=6, indexer=True),
 )
 
 
@@ -74,6 +77,8 @@ def check_kernel(
 ) -> list[AttentionConfig]:
     """Raise `AssertionError` unless outputs, log-sum-exps and gradients are those of dense attention.
 
+    An indexer must pick the best keys, with each query's range running from its first key in any tile to its last.
+
     backend: a plugin's name, whose `spcore_kernel` is asked about each config, or a kernel itself.
     configs: each must be accepted. By default, a spread of dtypes, head sizes and needs, of which a plugin must accept
         at least one, and a bare kernel all that have no needs.
@@ -82,7 +87,10 @@ def check_kernel(
     Returns the configs that were checked. The random state is untouched, and a call inside a forward pass is safe.
     """
     device = torch.device(device)
+    if tiles is not None and not tiles:
+        raise SpcoreError("check_kernel needs at least one tile. Pass some, or leave `tiles` out.")
     checked = []
+    kernel: Any
     for config in configs or _CONFIGS:
         if isinstance(backend, str):
             kernel = _ask(backend, config, device)
@@ -91,19 +99,27 @@ def check_kernel(
         if kernel is None:
             _expect(not configs, f"The backend {backend} declines {config} on {device}.")
             continue
+        answered = not config.indexer
         for shape, some in (_SHAPES if tiles is None else {"the given tiles": tiles}).items():
             try:
                 with _as_in_the_engine(device):
-                    _check_tiles(kernel, config, device, tuple(some))
+                    if config.indexer:
+                        answered |= check_indexer(kernel, config, device, some, _TOLERANCES[config.dtype])
+                    else:
+                        _check_tiles(kernel, config, device, tuple(some))
             except Exception as error:
                 error.add_note(f"Kernel {kernel.name!r} on {device}, with {shape}, for {config}.")
                 raise
+        _expect(answered, f"The indexer {kernel.name!r} answered no call on {device}, for {config}.")
         checked.append(config)
     _expect(bool(checked), f"The backend {backend} declines every config on {device}. Pass some that it accepts.")
     return checked
 
 
-def _ask(backend: str, config: AttentionConfig, device: torch.device) -> Kernel | None:
+def _ask(backend: str, config: AttentionConfig, device: torch.device) -> Any:
+    if config.indexer:
+        indexer = select_indexer(config, device, backend)
+        return None if isinstance(indexer, NoIndexer) else indexer
     plugin = find_backend(backend)
     if plugin is None:
         return select_kernel(config, device, backend)
@@ -125,21 +141,29 @@ def _as_in_the_engine(device: torch.device) -> Iterator[None]:
 
 
 def _check_tiles(kernel: Kernel, config: AttentionConfig, device: torch.device, tiles: tuple[Tile, ...]) -> None:
-    """Two calls share one cache, as layers do: all heads, then one KV head's in strided views, as Ulysses has them."""
-    if not tiles:
-        raise SpcoreError("check_kernel needs at least one tile. Pass some, or leave `tiles` out.")
+    """Two calls share one cache, as layers do: all heads, then one KV head's in strided views, as Ulysses has them.
+
+    Sparse attention gets a third, whose values are the first channels of its keys, as with a latent.
+    """
     queries, keys = max(tile.q_stop for tile in tiles), max(tile.k_stop for tile in tiles)
     cache: dict[Any, Any] = {}
-    for call, (heads, kv_heads) in enumerate([(config.heads, config.kv_heads), (config.heads // config.kv_heads, 1)]):
+    calls = [(config.heads, config.kv_heads), (config.heads // config.kv_heads, 1)]
+    if "sparse" in config.needs and config.value_size <= config.head_size:
+        calls.append(calls[0])
+    for call, (heads, kv_heads) in enumerate(calls):
         random = torch.Generator().manual_seed(call)
         shapes = [(queries, heads, config.head_size), (keys, kv_heads, config.head_size)]
         shapes += [(keys, kv_heads, config.value_size), (queries, heads, config.value_size)]
         inputs = [torch.randn(shape, generator=random, device="cpu").to(config.dtype) for shape in shapes]
+        if call == 2:
+            inputs[2] = inputs[1][..., : config.value_size]
         elsewhere = torch.randn(queries, heads, generator=random, dtype=torch.float64, device="cpu") + 2
         fields = _variant(config, tiles, keys, call, torch.device("cpu"))
         expected = _oracle(inputs, elsewhere, work_for(config, **fields))
         work = work_for(config, **_variant(config, tiles, keys, call, device), cache=cache)
-        given = [_strided(tensor.to(device)) if call else tensor.to(device, copy=True) for tensor in inputs]
+        given = [_strided(tensor.to(device)) if call == 1 else tensor.to(device, copy=True) for tensor in inputs]
+        if call == 2:
+            given[2] = given[1][..., : config.value_size]
         _check_call(kernel, given, work, expected)
         unchanged = all(torch.equal(after.cpu(), before) for after, before in zip(given, inputs, strict=True))
         _expect(unchanged, "The kernel changed its inputs, or yielded a view of them.")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
 from spcore.attention.config import AttentionConfig
-from spcore.attention.kernel import Kernel
 from spcore.attention.tiles import Tile
 from spcore.testing.kernels import check_kernel
 
@@ -17,29 +17,34 @@ log = logging.getLogger("spcore.trial")
 
 
 def passes_trial(
-    kind: Callable[[], Kernel], config: AttentionConfig, device: torch.device, *trials: tuple[Tile, ...]
+    kind: Callable[[], Any], config: AttentionConfig, device: torch.device, *trials: tuple[Tile, ...]
 ) -> bool:
     """For `spcore_kernel`: whether `kind()` passes `check_kernel` on each of `trials`. A failure logs a warning.
 
     It runs once a process for configs that differ only in what picks no op's code, such as the number of heads.
+    With `top_k` and one KV head, the heads are the rows of the op's matrix products, so their number does count.
     """
+    heads, kv_heads = (2, 2) if config.heads == config.kv_heads else (4, 2)
+    if config.top_k is not None and config.kv_heads == 1:
+        heads, kv_heads = config.heads, 1
     small = AttentionConfig(
-        2 if config.heads == config.kv_heads else 4,
+        heads,
         config.head_size,
-        kv_heads=2,
+        kv_heads=kv_heads,
         value_size=config.value_size,
         dtype=config.dtype,
         softcap=config.softcap,
         bias="bias" in config.needs,
         masking="asymmetric" if "allow" in config.needs else "causal",
         top_k=config.top_k,
+        indexer=config.indexer,
     )
     return _verdict(kind, small, device, trials)
 
 
 @cache
 def _verdict(
-    kind: Callable[[], Kernel], config: AttentionConfig, device: torch.device, trials: tuple[tuple[Tile, ...], ...]
+    kind: Callable[[], Any], config: AttentionConfig, device: torch.device, trials: tuple[tuple[Tile, ...], ...]
 ) -> bool:
     try:
         for tiles in trials or [None]:

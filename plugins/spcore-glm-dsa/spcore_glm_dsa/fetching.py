@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spcore import Layout, Mask, Shard
-from spcore_glm_dsa.selection import select
+from spcore_glm_dsa.selection import top_keys
 
 Runs = tuple[tuple[int, int], ...]
 # (q, latent, rows of the latent) -> (out, lse)
@@ -37,10 +37,10 @@ class Fetching:
             memo[key] = cls(shard.layout, shard.mask, device)
         return memo[key]
 
-    def select(self, q: Tensor, weights: Tensor, keys: Tensor, k: int) -> Tensor:
+    def select(self, shard: Shard, q: Tensor, weights: Tensor, keys: Tensor, k: int) -> Tensor:
         keys, k = self.layout.fetch(keys, self.wanted), min(k, max(int(self.mask.widths.max()), 1))
         allow = allowed(self.mask, self.layout.tokens(q.device), self.token_of)
-        return self.token_of[select(q, weights, keys, self.ranges, k, allow)[1]]
+        return self.token_of[top_keys(shard, q, weights, keys, self.ranges, k, allow)[0]]
 
     def attend(self, q: Tensor, latent: Tensor, indices: Tensor, attend: Attend) -> Tensor:
         return attend(q, self.layout.fetch(latent, self.wanted), self.row_of[indices])[0]

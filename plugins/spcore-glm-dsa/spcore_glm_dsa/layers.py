@@ -63,7 +63,7 @@ def _index(rotate: Callable[..., Rotary], module: Any, hidden: Tensor, q_resid: 
     shard = spcore.current_shard()
     if (visiting := _store(shard, "indexer keys", k[:, 0])) is not None:
         return visiting.select(q, weights, module.index_topk)[None]
-    return Fetching.of(shard, q.device).select(q, weights, k[:, 0], module.index_topk)[None]
+    return Fetching.of(shard, q.device).select(shard, q, weights, k[:, 0], module.index_topk)[None]
 
 
 @torch.compiler.disable

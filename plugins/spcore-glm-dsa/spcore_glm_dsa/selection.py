@@ -11,10 +11,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from spcore import Shard
+
 # Queries in a strip, and per-head scores in a tile. On the host a tile should stay in the cache.
 _HOST, _DEVICE = (32, 1 << 18), (512, 1 << 26)
 _STRIP_SCORES = 1 << 26
 _LONG = 512  # keys
+
+
+def top_keys(
+    shard: Shard,
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    ranges: tuple[np.ndarray, np.ndarray],
+    k: int,
+    allow: Callable[[slice, slice], Tensor] | None,
+    *,
+    needs_scores: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Key rows and their scores from a backend's indexer, which knows no holes in a range, or else from `select`."""
+    if allow is None and (found := shard.top_keys(q, weights, keys, ranges, k, needs_scores=needs_scores)):
+        return found
+    scores, rows = select(q, weights, keys, ranges, k, allow)
+    return rows, scores
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spcore import Layout, Shard
 from spcore_glm_dsa.fetching import Attend, allowed
-from spcore_glm_dsa.selection import select, top_k
+from spcore_glm_dsa.selection import top_k, top_keys
 
 _QUERIES_AT_ONCE = 1024  # from all ranks together
 
@@ -36,7 +36,9 @@ class Visiting:
             asking = queries.cpu().numpy()
             first, last = (np.searchsorted(on_host[slots[:-1]], ends[asking]) for ends in (mask.lo, mask.hi))
             ranges = slots[first], np.where(last > first, slots[last - 1] + 1, slots[first])
-            scores, rows = select(q, weights, self.entries, ranges, k, allowed(mask, queries, token_of))
+            allow = allowed(mask, queries, token_of)
+            rows, scores = top_keys(self.shard, q, weights, self.entries, ranges, k, allow, needs_scores=True)
+            assert scores is not None
             return torch.stack([scores.view(torch.int32), token_of[rows]], dim=1)  # one message for both
 
         def choose(offers: Tensor) -> Tensor:

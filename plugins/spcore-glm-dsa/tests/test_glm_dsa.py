@@ -220,7 +220,7 @@ def test_a_backend_is_asked_for_the_sparse_kernel(stock):
         run_step(spcore.parallelize(stock), text(1, 12))
     finally:
         spcore.unregister_plugin("watcher")
-    assert asked == [(5, 1, 20, 16, {"sparse"})]
+    assert asked == [(5, 1, 8, 8, {"indexer"}), (5, 1, 20, 16, {"sparse"})]
 
 
 @pytest.mark.parametrize("autocast", [False, True])
