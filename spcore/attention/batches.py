@@ -22,7 +22,7 @@ class TileBatch:
     """One ragged call on `q[queries]`, `k[keys]` and `v[keys]`, in which each tile is a sequence.
 
     queries, keys: a slice where the tiles lie side by side, else an index on the device. No query repeats.
-    q_offsets, k_offsets: where each sequence starts, and the last one ends.
+    q_offsets, k_offsets: where each sequence starts, and the last one ends. See `pack` for those of `key_gaps`.
     left, right: the band of every sequence, as in `Tile`.
     """
 
@@ -36,9 +36,18 @@ class TileBatch:
 
     @staticmethod
     def pack(
-        tiles: Iterable[Tile], device: torch.device, *, max_tiles: int = sys.maxsize, max_rows: int = sys.maxsize
+        tiles: Iterable[Tile],
+        device: torch.device,
+        *,
+        max_tiles: int = sys.maxsize,
+        max_rows: int = sys.maxsize,
+        key_gaps: bool = False,
     ) -> list[TileBatch]:
-        """Few batches that cover `tiles` once, each with at most `max_tiles` tiles and `max_rows` queries or keys."""
+        """Few batches that cover `tiles` once, each with at most `max_tiles` tiles and `max_rows` queries or keys.
+
+        With `key_gaps`, `keys` is always a slice, so a cache is read where it lies. The unused keys between two tiles
+        become a sequence without queries, which is in the offsets and counts towards the limits, but is not in `tiles`.
+        """
         pieces = [piece for tile in _joined(sorted(tiles, key=lambda t: t[:4])) for piece in _within(tile, max_rows)]
         # The narrowest bands come first: a document shorter than a window can join the windowed ones.
         bands = sorted({tile[4:] for tile in pieces}, key=lambda band: (band.count(None), str(band)))
@@ -48,7 +57,7 @@ class TileBatch:
             band = next(band for band in bands if _obeys(tile, band))
             draft = next((draft for draft in growing[band] if draft.takes(tile, max_tiles, max_rows)), None)
             if draft is None:
-                draft = _Draft(band)
+                draft = _GappedDraft(band) if key_gaps else _Draft(band)
                 drafts.append(draft)
                 growing[band] = [*growing[band][-7:], draft]  # a short memory keeps the packing linear
             draft.add(tile)
@@ -89,6 +98,26 @@ class _Draft:
         return self.adjacent and (last.q_stop, last.k_stop) == (tile.q_start, tile.k_start)
 
 
+class _GappedDraft(_Draft):
+    def takes(self, tile: Tile, max_tiles: int, max_rows: int) -> bool:
+        first, last = self.tiles[0], self.tiles[-1]
+        rows = max(self.queries + tile.shape[0], tile.k_stop - first.k_start)
+        in_order = last.q_stop <= tile.q_start and last.k_stop <= tile.k_start
+        return in_order and 2 * len(self.tiles) < max_tiles and rows <= max_rows
+
+    def finish(self, device: torch.device) -> TileBatch:
+        keys = slice(self.tiles[0].k_start, self.tiles[-1].k_stop)
+        q_offsets, k_offsets = [0], [0]
+        for tile in self.tiles:
+            if tile.k_start - keys.start > k_offsets[-1]:
+                q_offsets.append(q_offsets[-1])
+                k_offsets.append(tile.k_start - keys.start)
+            q_offsets.append(q_offsets[-1] + tile.shape[0])
+            k_offsets.append(tile.k_stop - keys.start)
+        queries = _rows(tuple((tile.q_start, tile.q_stop) for tile in self.tiles), device)
+        return TileBatch(tuple(self.tiles), queries, keys, tuple(q_offsets), tuple(k_offsets), *self.band)
+
+
 def _joined(tiles: list[Tile]) -> list[Tile]:
     """Rejoin a band that the mask cut in two, such as a window's opening triangle and the rest, to spare a copy."""
     joined: list[Tile] = []
@@ -119,5 +148,4 @@ def _obeys(tile: Tile, band: Band) -> bool:
 def _rows(spans: Runs, device: torch.device) -> Rows:
     if all(first[1] == second[0] for first, second in pairwise(spans)):
         return slice(spans[0][0], spans[-1][1])
-    with torch.inference_mode(False):  # plans outlive calls, and a later one may need autograd
-        return torch.from_numpy(runs.numbers(spans)).to(device, non_blocking=True)
+    return runs.index(spans, device)

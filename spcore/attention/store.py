@@ -18,6 +18,7 @@ from spcore.distributed.collectives import connect
 from spcore.distributed.layout import Layout
 
 _SPARE = 32  # room for one more entry in this many, so that a decoding step seldom copies the store
+_LEAST_SPARE = 128  # entries, on an accelerator
 
 
 class Store:
@@ -42,7 +43,8 @@ class Store:
     def flat(self) -> Tensor:
         """`[rows * capacity, heads, size]`, spare slots included."""
         heads, rows, capacity, size = self.buffer.shape
-        return self.buffer.as_strided((rows * capacity, heads, size), (size, rows * capacity * size, 1))
+        head_stride, _, entry_stride, _ = self.buffer.stride()
+        return self.buffer.as_strided((rows * capacity, heads, size), (entry_stride, head_stride, 1))
 
     def slot(self, row: Any, position: Any) -> Any:
         """Where in `flat` this rank's first entry at or after a position is."""
@@ -92,11 +94,15 @@ class Store:
     def forget(self, position: int) -> None:
         """Drop the positions before this one, and free their room once that is worth a copy."""
         self.start = max(self.start, position)
-        if self.before(self.start) - self._base > self.buffer.shape[2] // _SPARE:
+        if self.before(self.start) - self._base > _spare(self.buffer, self.buffer.shape[2]):
             self._reallocate(self.flat, self.buffer.shape[1], self.stop)
 
     def select_rows(self, rows: Tensor) -> None:
-        self.buffer = self.buffer[:, rows.to(self.buffer.device)].contiguous()
+        rows = rows.to(self.buffer.device, non_blocking=rows.is_cpu)
+        if self.buffer.is_cpu:
+            self.buffer = self.buffer.index_select(1, rows)
+        else:  # in the order that `_zeros` gives
+            self.buffer = self.buffer.permute(1, 2, 0, 3).index_select(0, rows).permute(2, 0, 1, 3)
 
     def _slots(self, start: int, stop: int) -> slice:
         return slice(self.before(start) - self._base, self.before(stop) - self._base)
@@ -115,9 +121,21 @@ class Store:
         kept = self.buffer[:, :, self._slots(self.start, self.stop)] if self.start < self.stop else None
         self._base = self.before(self.start)
         needed = self.before(stop) - self._base
-        self.buffer = like.new_zeros(like.shape[1], rows, needed + needed // _SPARE, like.shape[2])
+        self.buffer = _zeros(like, rows, needed + _spare(like, needed))
         if kept is not None:
             self.buffer[:, :, : kept.shape[2]] = kept
+
+
+def _spare(like: Tensor, entries: int) -> int:
+    return max(entries // _SPARE, 0 if like.is_cpu else _LEAST_SPARE)
+
+
+def _zeros(like: Tensor, rows: int, capacity: int) -> Tensor:
+    """`[heads, rows, capacity, size]`. A CPU reads fastest head by head; fused ops take a token's heads together."""
+    _, heads, size = like.shape
+    if like.is_cpu:
+        return like.new_zeros(heads, rows, capacity, size)
+    return like.new_zeros(rows, capacity, heads, size).permute(2, 0, 1, 3)
 
 
 def _index(values: np.ndarray, like: Tensor) -> Tensor:

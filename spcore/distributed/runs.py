@@ -8,9 +8,11 @@ from itertools import pairwise
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 Runs = tuple[tuple[int, int], ...]
 Rows = slice | Tensor
+_index_runs = WeakIdKeyDictionary()  # what each tensor from `index` holds, so that nobody has to read it back
 
 
 def union(runs: Iterable[tuple[int, int]]) -> Runs:
@@ -84,7 +86,24 @@ def rows(runs: Runs, device: torch.device) -> Rows:
     """An index for the members: a slice where one will do."""
     if len(runs) <= 1:
         return slice(*runs[0]) if runs else slice(0, 0)
-    return torch.from_numpy(numbers(runs)).to(device, non_blocking=True)
+    return index(runs, device)
+
+
+def index(runs: Runs, device: torch.device) -> Tensor:
+    """The members, uploaded without waiting for the device."""
+    # Plans outlive calls: an index made during inference must still serve a later backward pass.
+    with torch.inference_mode(False):
+        tensor = torch.from_numpy(numbers(runs)).to(device, non_blocking=True)
+    _index_runs[tensor] = runs
+    return tensor
+
+
+def behind(rows: Rows, total: int) -> Runs | None:
+    """The runs that `rows` picks out of `total`; None if only the device knows."""
+    if isinstance(rows, Tensor):
+        return _index_runs.get(rows)
+    start, stop, step = rows.indices(total)
+    return ((start, stop),) if step == 1 else None
 
 
 def take(tensor: Tensor, index: Rows) -> Tensor:
@@ -113,7 +132,5 @@ class RowCache:
 
     def numbers(self, device: torch.device) -> Tensor:
         if device not in self._numbers:
-            # Plans outlive calls: an index made during inference must still serve a later backward pass.
-            with torch.inference_mode(False):
-                self._numbers[device] = torch.from_numpy(numbers(self.runs)).to(device, non_blocking=True)
+            self._numbers[device] = index(self.runs, device)
         return self._numbers[device]

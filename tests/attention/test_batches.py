@@ -49,3 +49,12 @@ def test_packed_documents_are_one_call_without_a_copy(causal, window):
 def test_shared_keys_are_not_copied_without_bound():
     blocks = [Tile(start, start + 1000, 0, start + 1000) for start in range(0, 100_000, 1000)]
     assert max(batch.k_offsets[-1] for batch in TileBatch.pack(blocks, CPU)) < 200_000
+
+
+def test_with_gaps_the_rows_of_a_cache_are_read_in_place():
+    rows = [Tile(0, 2, 3, 9), Tile(2, 4, 10, 20), Tile(4, 6, 20, 28), Tile(6, 8, 35, 39)]
+    (batch,) = TileBatch.pack(rows, CPU, key_gaps=True)
+    assert (batch.queries, batch.keys, batch.tiles) == (slice(0, 8), slice(3, 39), tuple(rows))
+    assert (batch.q_offsets, batch.k_offsets) == ((0, 2, 2, 4, 6, 6, 8), (0, 6, 7, 17, 25, 32, 36))
+    limited = TileBatch.pack(rows, CPU, key_gaps=True, max_tiles=3, max_rows=18)
+    assert [len(batch.tiles) for batch in limited] == [2, 1, 1]

@@ -1,7 +1,7 @@
 import pytest
 import spcore_cuda
 import torch
-from cuda_doubles import HALF, Ops
+from cuda_doubles import HALF, Ops, shrink_cudnn
 from spcore_cuda import choice, cudnn, flex, ragged
 from torch.library import _scoped_library
 from torch.nn.attention import flex_attention
@@ -21,8 +21,7 @@ def doubles(monkeypatch):
     monkeypatch.setattr(spcore_cuda, "_DEVICE", "cpu")
     monkeypatch.setattr(spcore_cuda, "probe", lambda: None)
     monkeypatch.setattr(choice, "offered_ops", offered)
-    monkeypatch.setattr(cudnn, "SIZES", (32, 16))
-    monkeypatch.setattr(cudnn, "LEAST_SCORES", 0)
+    shrink_cudnn(monkeypatch)
     monkeypatch.setattr(flex, "BLOCK", 16)
     monkeypatch.setattr(flex, "compiled", lambda: ops.flex)
     trial._verdict.cache_clear()

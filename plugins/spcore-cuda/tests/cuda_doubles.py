@@ -7,8 +7,15 @@ import math
 from itertools import pairwise
 
 import torch
+from spcore_cuda import cudnn
 
 HALF = (torch.float16, torch.bfloat16)
+
+
+def shrink_cudnn(monkeypatch):
+    """Makes tiles of a few dozen tokens worth a call of cuDNN."""
+    monkeypatch.setattr(cudnn, "SIZES", (32, 16))
+    monkeypatch.setattr(cudnn, "LEAST_SCORES", 0)
 
 
 def band(queries, keys, left, right, *, shift):
