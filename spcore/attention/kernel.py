@@ -28,6 +28,8 @@ class Work:
         dict, but maybe other heads, dtypes, `allow` and `bias`. Use keys that start with the kernel's name.
     needs_lse: if false, no backward pass, sink or other call will use the log-sum-exp. A kernel may then yield any
         finite one for queries that it yields only once.
+    tied: for "sparse": `v` is `k[..., :Dv]`, and only the sum of their gradients counts. A kernel may then add `dv`
+        into `dk`, and yield zeros for it.
     """
 
     tiles: tuple[Tile, ...]
@@ -38,6 +40,7 @@ class Work:
     indices: Tensor | None = None
     cache: dict[Any, Any] = field(default_factory=dict)
     needs_lse: bool = True
+    tied: bool = False
 
 
 class Kernel(Protocol):

@@ -118,14 +118,15 @@ def sparse_config(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float
 
 
 def attend_sparse(
-    kernel: Kernel, config: AttentionConfig, q: Tensor, k: Tensor, v: Tensor, indices: Tensor
+    kernel: Kernel, config: AttentionConfig, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *, tied: bool = False
 ) -> tuple[Tensor, Tensor]:
     """`q [n, H, D]` on the rows `indices [n, top_k]` of `k [m, G, D]` and `v [m, G, Dv]`, all on this rank.
 
     -1 marks an empty slot. Returns `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
+    `tied` says that `v` was sliced from the front of `k`.
     """
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
-    return _Attend.apply(q, k, v, indices, kernel, work_for(config, ()))
+    return _Attend.apply(q, k, v, indices, kernel, work_for(config, (), tied=tied))
 
 
 class _Attend(torch.autograd.Function):

@@ -124,16 +124,20 @@ class Shard:
 
     @torch.compiler.disable
     def sparse_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *, scale: float | None = None
+        self, q: Tensor, k: Tensor, v: Tensor | int, indices: Tensor, *, scale: float | None = None
     ) -> tuple[Tensor, Tensor]:
         """`q [n, H, D]` on the rows `indices [n, top_k]` (-1: none) of this rank's `k [m, G, D]` and `v [m, G, Dv]`.
 
+        A number `Dv` for `v` means the first channels of `k`, as with a latent, which kernels then read only once.
         Nothing travels. Returns `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
         """
         dtype = compute_dtype(q)
-        q, k, v = (tensor.to(dtype) for tensor in (q, k, v))
+        q, k, tied = q.to(dtype), k.to(dtype), isinstance(v, int)
+        if isinstance(v, int) and not 0 < v <= k.shape[-1]:
+            raise SpcoreError(f"The keys have {k.shape[-1]} channels, so the values cannot be their first {v}.")
+        v = k[..., :v] if isinstance(v, int) else v.to(dtype)
         config = sparse_config(q, k, v, indices, scale)
-        return attend_sparse(self.kernel(config, q.device), config, q, k, v, indices)
+        return attend_sparse(self.kernel(config, q.device), config, q, k, v, indices, tied=tied)
 
     @torch.compiler.disable
     @torch.no_grad()

@@ -160,7 +160,7 @@ def _check_tiles(kernel: Kernel, config: AttentionConfig, device: torch.device, 
         elsewhere = torch.randn(queries, heads, generator=random, dtype=torch.float64, device="cpu") + 2
         fields = _variant(config, tiles, keys, call, torch.device("cpu"))
         expected = _oracle(inputs, elsewhere, work_for(config, **fields))
-        work = work_for(config, **_variant(config, tiles, keys, call, device), cache=cache)
+        work = work_for(config, **_variant(config, tiles, keys, call, device), cache=cache, tied=call == 2)
         given = [_strided(tensor.to(device)) if call == 1 else tensor.to(device, copy=True) for tensor in inputs]
         if call == 2:
             given[2] = given[1][..., : config.value_size]
@@ -181,6 +181,10 @@ def _check_call(kernel: Kernel, inputs: list[Tensor], work: Work, expected: dict
         for total, rows, piece in zip(sums.values(), (queries, keys, keys), pieces, strict=True):
             total.add(rows, piece)
     actual |= {name: total.result() for name, total in sums.items()}
+    if work.tied:
+        for gradients in (actual, expected):
+            gradients["dk"][..., : v.shape[-1]] += gradients["dv"]
+            gradients["dv"].zero_()
     for name, tensor in actual.items():
         _compare(name, tensor.cpu().double(), expected[name.split()[0]], _TOLERANCES[q.dtype])
     for name in sums:

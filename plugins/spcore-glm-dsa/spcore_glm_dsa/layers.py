@@ -116,7 +116,7 @@ def _absorbed(
     to_keys, to_values = matrix.unflatten(0, (q.shape[1], -1)).tensor_split([module.qk_nope_head_dim], dim=1)
     q_plain, q_turned = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
     q, keys = torch.cat([torch.einsum("nhd,hdr->nhr", q_plain, to_keys), q_turned], dim=-1), latent[:, None]
-    out, lse = shard.sparse_attention(q, keys, keys[..., : module.kv_lora_rank], rows, scale=module.scaling)
+    out, lse = shard.sparse_attention(q, keys, module.kv_lora_rank, rows, scale=module.scaling)
     return torch.einsum("nhr,hdr->nhd", out, to_values), lse
 
 
