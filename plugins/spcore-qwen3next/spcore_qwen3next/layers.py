@@ -15,7 +15,7 @@ from torch import Tensor
 import spcore
 from spcore import Forward, Shard, SpcoreError, UnsupportedModelError, Wrap
 from spcore_qwen3next.convolution import Halos
-from spcore_qwen3next.rule import run_rule
+from spcore_qwen3next.rule import Documents, run_rule
 
 
 @dataclass
@@ -94,8 +94,11 @@ def delta_rule(
     if visit is None:
         return original(query, key, value, g=g, beta=beta, **kwargs)
     visit.wrapped.add("delta rule")
-    documents = visit.documents
-    if visit.shard.forward.past and documents[0] == 1:
+    memo = visit.shard.forward.memo
+    if (Documents, query.device) not in memo:
+        memo[Documents, query.device] = Documents(visit.documents, query.device)
+    documents = memo[Documents, query.device]
+    if visit.shard.forward.past and documents.lengths[0] == 1:
         original = sys.modules[visit.home].torch_recurrent_gated_delta_rule
     rule = partial(original, use_qk_l2norm_in_kernel=kwargs["use_qk_l2norm_in_kernel"])
     copies = key.shape[2] // visit.module.num_k_heads  # 5.17 has repeated the key heads already; one copy travels

@@ -1,11 +1,12 @@
-"""The gated delta rule: tokens are traded for heads, and each rank runs its heads over whole documents."""
+"""The gated delta rule: after an all-to-all, each rank runs its share of the heads over whole documents."""
 
 from __future__ import annotations
 
-import functools
-import importlib.util
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -19,14 +20,30 @@ _PIECE, _DEVICE_PIECE = 512, 4096  # tokens
 _SHORTEST = 0.8  # of the longest document in a batch: a bound on the work spent on padding
 
 
+@dataclass
+class Documents:
+    """One pass's documents. fla plans its chunks once for a tensor of offsets, so all layers share this object."""
+
+    lengths: list[int]
+    device: torch.device
+
+    @cached_property
+    def offsets(self) -> dict[str, Tensor]:
+        """fla's keywords for a packed batch. It reads the host's copy, where it would else wait for the device."""
+        with torch.inference_mode(False):  # fla remembers nothing about an inference tensor
+            on_host = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int64, device="cpu")
+            return {"cu_seqlens": on_host.to(self.device, non_blocking=True), "cu_seqlens_cpu": on_host}
+
+
 def run_rule(
-    rule: Rule, layout: Layout, documents: Sequence[int], inputs: Sequence[Tensor], kept: dict[str, Tensor] | None
+    rule: Rule, layout: Layout, documents: Documents, inputs: Sequence[Tensor], kept: dict[str, Tensor] | None
 ) -> Tensor:
     """`q, k [n, Hk, Dk]`, `v [n, H, Dv]` and `g, beta [n, H]` -> `[n, H, Dv]`.
 
     With a cache, the documents are the batch rows, and `kept` carries their state `[rows, H, Dk, Dv]` between calls.
     """
     q, k, v, g, beta = inputs
+    lengths = documents.lengths
     heads, group = v.shape[1], v.shape[1] // k.shape[1]
     shares = [slice(*ends) for ends in pairwise(heads * rank // layout.size for rank in range(layout.size + 1))]
     # A key head travels once to each rank that needs it, in one column with its value heads.
@@ -37,30 +54,44 @@ def run_rule(
     within = slice(mine.start % group, mine.start % group + mine.stop - mine.start)
     sizes = [q.shape[2], k.shape[2], group * v.shape[2]]
 
-    def piece(fused: Tensor, gates: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    def piece(fused: Tensor, gates: Tensor, state: Tensor | None, **offsets: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v = fused.split(sizes, dim=3)
         q, k = (tensor.repeat_interleave(group, dim=2)[:, :, within] for tensor in (q, k))
         v = v.unflatten(3, (group, -1)).flatten(2, 3)[:, :, within]
         g, strength = gates.unbind(3)
-        return rule(q, k, v, g=g, beta=strength.to(beta.dtype), initial_state=state, output_final_state=True)
+        return rule(q, k, v, g=g, beta=strength.to(beta.dtype), initial_state=state, output_final_state=True, **offsets)
 
     state = kept["recurrent"][:, mine].contiguous() if kept and "recurrent" in kept else None
     if mine.start == mine.stop:  # nothing to compute, but the backward pass has to reach both exchanges
         out = fused[..., -v.shape[2] :] * gates[..., :1].to(fused.dtype)
-        state = q.new_zeros(len(documents), 0, k.shape[2], v.shape[2])
-    elif min(documents) == max(documents):
-        shape = (len(documents), -1)
+        state = q.new_zeros(len(lengths), 0, k.shape[2], v.shape[2])
+    elif min(lengths) == max(lengths):
+        shape = (len(lengths), -1)
         out, state = _scan(piece, fused.unflatten(0, shape), gates.unflatten(0, shape), state)
         out = out.flatten(0, 1)
     else:
-        out = _ragged(piece, documents, fused, gates)
+        packed = _in_one_call(piece, documents, fused, gates) if _has_fused_rule() else None
+        out = _in_batches(piece, lengths, fused, gates) if packed is None else packed
     if kept is not None:
         assert state is not None
         kept["recurrent"] = layout.sum(F.pad(state.detach().float(), (0, 0, 0, 0, mine.start, heads - mine.stop)))
     return layout.columns_to_tokens(out.to(v.dtype), shares, heads)
 
 
-def _ragged(piece: Rule, documents: Sequence[int], fused: Tensor, gates: Tensor) -> Tensor:
+def _in_one_call(piece: Rule, documents: Documents, fused: Tensor, gates: Tensor) -> Tensor | None:
+    """The packed batch with its offsets. None unless the function that ran kept the documents apart.
+
+    transformers chooses between fla, a hub kernel and its own rule inside the call, and its own rule knows no offsets:
+    5.27 raises, and 5.17 drops them silently. Only a rule that read them returns a final state for each document.
+    """
+    try:
+        out, states = piece(fused[None], gates[None], None, **documents.offsets)
+    except (TypeError, ValueError):  # an error that is not about the offsets comes again without them
+        return None
+    return out[0] if len(states) == len(documents.lengths) else None
+
+
+def _in_batches(piece: Rule, documents: Sequence[int], fused: Tensor, gates: Tensor) -> Tensor:
     """Documents of like length run as one batch, filled up with zeros."""
     parts, outs = (fused.split(list(documents)), gates.split(list(documents))), {}
     for batch in _batches(documents):
@@ -93,6 +124,6 @@ def _scan(piece: Rule, fused: Tensor, gates: Tensor, state: Tensor | None = None
     return torch.cat(outs, dim=1) if len(outs) > 1 else outs[0], state
 
 
-@functools.cache
 def _has_fused_rule() -> bool:
-    return importlib.util.find_spec("fla") is not None
+    """Whether transformers has imported flash-linear-attention's rule. One that is installed may fail to load."""
+    return "fla.ops.gated_delta_rule" in sys.modules
