@@ -18,6 +18,19 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from spcore.compat.fsdp import never_gathered, reduction_method, sharded_parameter, units
+from spcore.compat.torch import (
+    after_backward,
+    backward_fills_all_gradients,
+    backward_pass_id,
+    current_node,
+    ddp_communication_hooks,
+    gradient_hooks,
+    in_backward,
+    is_read_during_backward,
+    running_ddp,
+    view_base,
+)
 from spcore.distributed.agreement import agree, describe, digest
 from spcore.distributed.collectives import mean_over_ranks
 from spcore.distributed.group import Group
@@ -25,13 +38,12 @@ from spcore.errors import SpcoreError
 from spcore.family import Tower
 from spcore.model.lazy import map_tensors
 from spcore.model.locality.hooks import user_hooks
-from spcore.model.overrides import Override, locate, shadowed
+from spcore.model.overrides import Override, locate
 from spcore.model.stacks import ddp, fsdp, zero
 from spcore.model.stacks.averaging import average_parameters, reached_from, weights_behind
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
 from spcore.model.stacks.survey import Survey, compare_new_weights, identities, new_weights, survey
 
-_AUTOGRAD = torch.autograd.Variable._execution_engine
 Named = dict[str, nn.Parameter]
 
 
@@ -69,8 +81,8 @@ class GradientSync:
         self._unaveraged: dict[int, nn.Parameter] = {}
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
         self._reductions = fsdp.Reductions(self.group, bool(self.mode))
-        self._overrides: dict[Any, list[Override]] = {}
-        self._lockstep: Lockstep | None = None
+        self._overrides: dict[Any, Override] = {}
+        self._last_pass_was_split = False
         self._divider: zero.Divider | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
@@ -81,7 +93,7 @@ class GradientSync:
         return twin
 
     def undo(self) -> None:
-        for override in (override for overrides in self._overrides.values() for override in overrides):
+        for override in self._overrides.values():
             override.undo()
         self._reset(self._compared)
 
@@ -98,14 +110,14 @@ class GradientSync:
         if check_weights and self.group.size > 1:
             compare_new_weights(found, self.group, self._compared)
         duties = self._duties(found) if torch.is_grad_enabled() else None
-        for state in found.states:
-            self._attach(state)
+        for unit in (unit for state in found.states for unit in units(state)):
+            self._attach(unit)
         optional = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
         if optional and found.engine is not None:
             zero.check_same_inputs(found.engine, arguments)
         if optional and found.states and batches_differ(found.states, arguments):
             lockstep = Lockstep(found.states, *_decoder(towers), self._reductions.due)
-            with shadowed({(self, "_lockstep"): lockstep}):
+            with lockstep.watching():
                 output = lockstep.finish(forward())
         else:
             output = forward()
@@ -114,7 +126,7 @@ class GradientSync:
             self._adopt(duties, weights_behind(output, arguments, found.parameters.values(), token_shapes))
         if duties is not None and (duties.trainable or found.states or duties.engine is not None):
             if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
-                output = map_tensors(output, lambda t: t.clone() if t.requires_grad and t._base is not None else t)
+                output = map_tensors(output, lambda t: t.clone() if t.requires_grad and view_base(t) is not None else t)
             map_tensors(output, partial(self._watch, duties))
         return output
 
@@ -123,7 +135,11 @@ class GradientSync:
 
     def describe_weights(self, found: Survey, check_weights: bool) -> str:
         """For the ranks to compare at each call: which weights there are, which of them train, and which are new."""
-        tensors = {**found.parameters, **found.buffers, **{n: shard.sharded_param for n, shard in found.shards.items()}}
+        tensors = {
+            **found.parameters,
+            **found.buffers,
+            **{n: sharded_parameter(shard) for n, shard in found.shards.items()},
+        }
         flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
         new = new_weights(found, self._compared) if check_weights else []
         trained = sum(flag[1] for flag in flags)
@@ -135,7 +151,7 @@ class GradientSync:
         through = found.engine is not None and zero.is_calling(found.engine)
         if self.group.size == 1:
             return _Duties(engine=found.engine, through_engine=through)
-        for unit in (unit for state in found.states for unit in fsdp.units(state)):
+        for unit in (unit for state in found.states for unit in units(state)):
             self._reductions.check(unit)
         trainable = {name: parameter for name, parameter in found.parameters.items() if parameter.requires_grad}
         sums = found.engine is not None and zero.sums_over(found.engine, self.group)
@@ -144,12 +160,13 @@ class GradientSync:
             covered = self.mode == "auto" and zero.averages_over(found.engine, self.group)
             return _Duties(trainable, {} if covered else trainable, engine=found.engine, through_engine=through)
         zero.check_not_owned(trainable.values())
-        wrapper = ddp.running()
+        wrapper = running_ddp()
         done = ddp.averaged_by(wrapper, self.group) if self.mode == "auto" else set()
         duties = _Duties(trainable, postponed=wrapper is not None and not wrapper.require_backward_grad_sync)
+        # A communication hook may step the optimiser before the pass ends.
+        hooked = wrapper is not None and bool(ddp_communication_hooks(wrapper))
         for name, parameter in trainable.items():
-            # A communication hook may step the optimiser before the pass ends.
-            if _is_read_early(parameter) or (id(parameter) not in done and getattr(wrapper, "_comm_hooks", None)):
+            if is_read_during_backward(parameter) or (id(parameter) not in done and hooked):
                 duties.early[name] = parameter
             elif id(parameter) not in done:
                 duties.late[name] = parameter
@@ -165,13 +182,13 @@ class GradientSync:
 
     def _watch(self, duties: _Duties, tensor: Tensor) -> Tensor:
         # A view that is changed in place loses its hooks; its base does not.
-        for watched in (tensor, tensor._base):
+        for watched in (tensor, view_base(tensor)):
             if watched is not None and watched.grad_fn is not None:
                 watched.register_hook(partial(self._on_backward, duties))
         return tensor
 
     def _on_backward(self, duties: _Duties, grad: Tensor) -> None:
-        task = torch._C._current_graph_task_id()
+        task = backward_pass_id()
         if task == duties.task:
             return
         duties.task = task
@@ -179,9 +196,9 @@ class GradientSync:
         if current is None:
             current = self._passes[task] = _Pass()
             # Queued from a callback, it runs after those that DDP and FSDP2 have yet to queue.
-            _AUTOGRAD.queue_callback(partial(_AUTOGRAD.queue_callback, partial(self._finish, task, current)))
+            after_backward(partial(after_backward, partial(self._finish, task, current)))
         # `autograd.grad` and `backward(inputs=...)` are not whole: no wrapper reduces what the former returns.
-        whole = torch.autograd._is_checkpoint_valid()
+        whole = backward_fills_all_gradients()
         engine, early = duties.engine, duties.early if whole else duties.trainable
         if engine is not None and not (duties.through_engine or zero.is_in_backward(engine)):
             engine, early = None, duties.trainable  # bypassed, it may take the gradients or leave them
@@ -198,10 +215,11 @@ class GradientSync:
                 current.hooks.enter_context(_hook_first(parameter, self._mean))
         if whole:
             self._unaveraged.update({id(parameter): parameter for parameter in duties.late.values()})
+        self._last_pass_was_split = True
         current.averages |= not (self.postponed or duties.postponed)
 
     def _check_same_gradients(self, engine: Any, early: Named) -> None:
-        reached = reached_from(torch._C._current_autograd_node())
+        reached = reached_from(current_node())
         if engine is not None:
             zero.check_same_gradients(engine, reached)
         if early:
@@ -225,43 +243,29 @@ class GradientSync:
             parameters, self._unaveraged = list(self._unaveraged.values()), {}
             average_parameters(parameters, self.group)
 
-    def _attach(self, state: Any) -> None:
-        if state not in self._overrides:
-            units = fsdp.units(state)
-            self._overrides[state] = [
-                *(Override(unit, "post_backward", self._post_backward) for unit in units),
-                Override(units[0], "pre_forward", partial(self._pre_forward, state)),
-                Override(units[0], "post_forward", partial(self._post_forward, state)),
-            ]
+    def _attach(self, unit: Any) -> None:
+        if unit not in self._overrides:
+            self._overrides[unit] = Override(unit, reduction_method(unit), self._reduce_unit)
 
-    def _post_backward(self, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
-        if fsdp.never_gathered(unit):
+    def _reduce_unit(self, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
+        if never_gathered(unit):
             return None  # it has no gradients, and FSDP2 would look for them while it accumulates in mixed precision
-        if self._passes:
+        # FSDP2's `finalize_backward` reduces after the pass has ended.
+        afterwards = not in_backward()
+        if not afterwards:
+            self._last_pass_was_split = bool(self._passes)
+        if self._last_pass_was_split:
             self._reductions.prepare(unit)
-        return original(*args)
-
-    def _pre_forward(self, state: Any, unit: Any, original: Callable[..., Any], /, module: Any, *inputs: Any) -> Any:
-        if self._lockstep is not None:
-            self._lockstep.enter(state, inputs)
-        return original(module, *inputs)
-
-    def _post_forward(self, state: Any, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
-        if self._lockstep is not None:
-            self._lockstep.leave(state, args[-1])
-        return original(*args)
-
-
-def _is_read_early(parameter: nn.Parameter) -> bool:
-    """By a hook that clips it, say, or an optimiser that steps during the backward pass."""
-    hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
-    return bool(hooks) or hasattr(parameter, "_in_backward_optimizers")
+        result = original(*args)
+        if afterwards:
+            self._reductions.settle()
+        return result
 
 
 def _hook_first(parameter: nn.Parameter, hook: Callable[..., Any]) -> Any:
-    earlier = list(parameter._backward_hooks or ())
+    earlier = list(gradient_hooks(parameter) or ())
     handle = parameter.register_hook(hook)
-    hooks: Any = parameter._backward_hooks
+    hooks: Any = gradient_hooks(parameter)
     for key in earlier:  # autograd goes by the order of insertion, whatever `move_to_end` says
         hooks[key] = hooks.pop(key)
     return handle

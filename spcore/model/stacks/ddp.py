@@ -6,16 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
+from spcore.compat.torch import ddp_parameter_count, ddp_parameters
 from spcore.distributed.group import Group
 
 _counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-
-
-def running() -> Any:
-    """The DDP wrapper through which the model is being called, if any. One that is bypassed reduces nothing."""
-    return DistributedDataParallel._active_ddp_module
 
 
 def covers(group: Group, *process_groups: Any) -> bool:
@@ -29,7 +24,7 @@ def averaged_by(wrapper: Any, group: Group) -> set[int]:
     if wrapper is None or not covers(group, wrapper.process_group):
         return set()
     if wrapper not in _counts:
-        _counts[wrapper] = wrapper._get_ddp_logging_data().get("num_parameter_tensors", -1)
-    trainable = {id(parameter) for parameter in wrapper._module_parameters if parameter.requires_grad}
+        _counts[wrapper] = ddp_parameter_count(wrapper)
+    trainable = {id(parameter) for parameter in ddp_parameters(wrapper) if parameter.requires_grad}
     # DDP never learns of a parameter that is unfrozen after wrapping, and does not tell which ones it has.
     return trainable if len(trainable) <= _counts[wrapper] else set()

@@ -1,20 +1,22 @@
-"""FSDP2. Each `fully_shard` call makes a state, whose parameters are gathered and reduced as one or more units.
+"""FSDP2's reductions. `spcore.compat.fsdp` explains states, units and shards.
 
 Just before a unit is reduced, its whole gradients are averaged over the group if its mesh lacks some of those ranks.
-The ranks' shards differ, so that cannot be done afterwards. FSDP2 also takes for granted that all ranks have the same
-gradients: the missing ones are filled with zeros, and set to None again if no rank had them.
+The ranks' shards may differ, so that cannot be done afterwards. FSDP2 also takes for granted that all ranks have the
+same gradients: the missing ones are filled with zeros, and set to None again if no rank had them.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
+from spcore.compat import fsdp as internals
+from spcore.compat.fsdp import sharded_parameter, shards_of, units, whole_gradient
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.stacks.averaging import average_
@@ -22,47 +24,52 @@ from spcore.model.stacks.averaging import average_
 
 def find_states(modules: Sequence[nn.Module]) -> list[Any]:
     """The states that shard these modules' parameters, in module order. One may belong to a module around them."""
-    home = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
-    if home is None:
-        return []
-    references = sys.modules["torch.distributed._composable_state"]._module_state_mapping.values()
-    states = {state for reference in list(references) if isinstance(state := reference(), home.FSDPState)}
+    states = internals.all_states(modules)
     if not states:
         return []
     order = {module: index for index, module in enumerate(modules)}
-    first = {
-        state: min((order[p._module_info.module] for p in shards(state) if p._module_info.module in order), default=-1)
-        for state in states
-    }
-    return sorted((state for state in states if first[state] >= 0), key=lambda state: _place(state, order, first))
-
-
-def _place(state: Any, order: dict[nn.Module, int], first: dict[Any, int]) -> tuple[int, int]:
-    return order.get(state._modules[0], -1), first[state]
-
-
-def units(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # before torch 2.12
+    places = {}
+    for state in states:
+        owners = [order[owner] for owner in map(internals.owner_module, shards(state)) if owner in order]
+        if owners:
+            places[state] = order.get(internals.first_module(state), -1), min(owners)
+    return sorted(places, key=places.__getitem__)
 
 
 def shards(*states: Any) -> Iterator[Any]:
-    """FSDP2's record of each parameter."""
-    return (shard for state in states for unit in units(state) for shard in unit.fsdp_params)
+    return (shard for state in states for unit in units(state) for shard in shards_of(unit))
 
 
-def process_groups(unit: Any, *, replicas: bool = True) -> list[Any]:
-    names = ("shard_process_group", "replicate_process_group") if replicas else ("shard_process_group",)
-    return [getattr(unit.mesh_info, name) for name in names if hasattr(unit.mesh_info, name)]
-
-
-def never_gathered(unit: Any) -> bool:
-    return not hasattr(unit.fsdp_params[0], "_unsharded_param")
+def _mesh(unit: Any) -> DeviceMesh:
+    return sharded_parameter(shards_of(unit)[0]).device_mesh
 
 
 def _ranks(unit: Any) -> set[int]:
-    return set(unit.mesh_info.mesh.mesh.flatten().tolist())
+    return set(_mesh(unit).mesh.flatten().tolist())
+
+
+def compute_device(state: Any) -> torch.device:
+    """Under CPU offload, the weights wait elsewhere."""
+    return _device(units(state)[0])
+
+
+def _device(unit: Any) -> torch.device:
+    kind = _mesh(unit).device_type
+    return torch.device(kind, None if kind == "cpu" else torch.get_device_module(kind).current_device())
+
+
+def process_groups(unit: Any, *, replicas: bool = True) -> list[Any]:
+    """One for each dimension of the unit's mesh; without `replicas`, for those along which it is sharded."""
+    weight = sharded_parameter(shards_of(unit)[0])
+    dimensions = [dim for dim, placement in enumerate(weight.placements) if replicas or not placement.is_replicate()]
+    return [weight.device_mesh.get_group(dim) for dim in dimensions]
+
+
+def local_part(shard: Any) -> tuple[tuple[int, ...], Tensor]:
+    """Which part of the parameter this rank holds, and that part."""
+    weight = sharded_parameter(shard).detach()
+    places = zip(weight.device_mesh.get_coordinate(), weight.placements, strict=True)
+    return tuple(index for index, placement in places if not placement.is_replicate()), weight.to_local()
 
 
 def reduce_over_(tensor: Tensor, groups: Iterable[Any], operation: Any) -> Tensor:
@@ -83,7 +90,7 @@ class Reductions:
         self._seen: dict[Any, dict[Any, bool]] = {}  # unit -> shard -> whether this rank has had a gradient
 
     def check(self, unit: Any) -> None:
-        factor = unit.gradient_divide_factor
+        factor = internals.divide_factor(unit)
         if factor is None or not self.averages or not self._covered(unit) or factor == len(_ranks(unit)):
             return
         raise SpcoreError(
@@ -99,49 +106,39 @@ class Reductions:
 
     @torch.no_grad()
     def prepare(self, unit: Any) -> None:
-        """Call just before the unit's `post_backward`."""
-        if not unit.reduce_grads:
+        """Call just before FSDP2 reduces the unit."""
+        if not internals.reduces(unit):
             return
-        trainable = [p for p in unit.fsdp_params if p.sharded_param.requires_grad]
-        if any(shard.unsharded_accumulated_grad is not None for shard in trainable):
-            for shard in trainable:  # one dtype for all, also those without a gradient in earlier passes
-                shard.accumulate_unsharded_grad_if_needed()
-                shard.to_accumulated_grad_if_needed()
-        present = [grad for grad in map(_whole_grad, trainable) if grad is not None]
-        if not trainable or (not present and unit not in self.due):
+        trainable = [shard for shard in shards_of(unit) if sharded_parameter(shard).requires_grad]
+        present = [whole_gradient(shard) is not None for shard in trainable]
+        if not trainable or (not any(present) and unit not in self.due):
             return
-        if unit.all_reduce_grads:
+        if internals.reduces_over_replicas(unit):
             self.due.discard(unit)
         seen = self._seen.setdefault(unit, {})
-        for shard in trainable:
-            missing = _whole_grad(shard) is None
-            seen[shard] = seen.get(shard, shard.sharded_param.grad is not None) or not missing
-            if missing:
-                like = present[0] if present else shard.unsharded_param
-                shard.unsharded_accumulated_grad = like.new_zeros(shard.unsharded_param.shape)
-        if self.averages and not self._covered(unit):
-            average_(map(_whole_grad, trainable), self.group)
+        for shard, has_gradient in zip(trainable, present, strict=True):
+            seen[shard] = seen.get(shard, sharded_parameter(shard).grad is not None) or has_gradient
+            if not has_gradient:
+                internals.set_zero_gradient(shard)
+        averages = self.averages and not self._covered(unit)
+        internals.unify_gradients(trainable, widen=averages)
+        if averages:
+            average_([grad for grad in map(whole_gradient, trainable) if grad is not None], self.group)
 
     def settle(self) -> None:
-        """Call at the end of the backward pass."""
-        done = {unit: self._seen.pop(unit) for unit in list(self._seen) if unit.all_reduce_grads}
+        """Call once FSDP2 has reduced the units, as at the end of the backward pass."""
+        done = {unit: self._seen.pop(unit) for unit in list(self._seen) if internals.reduces_over_replicas(unit)}
         seen = {
-            shard: had or getattr(unit, "reduce_scatter_unused_params", False)
-            for unit, flags in done.items()
-            for shard, had in flags.items()
+            shard: had or internals.fills_unused(unit) for unit, flags in done.items() for shard, had in flags.items()
         }
         if not seen:
             return
         groups = [process_group for unit in done for process_group in process_groups(unit)]
         if self.averages and not all(map(self._covered, done)):
             groups.append(self.group.process_group)
-        mine = torch.tensor(list(seen.values()), dtype=torch.int32).to(next(iter(done)).device, non_blocking=True)
+        mine = torch.tensor(list(seen.values()), dtype=torch.int32).to(_device(next(iter(done))), non_blocking=True)
         anywhere = reduce_over_(mine, groups, dist.ReduceOp.MAX)
         if not all(seen.values()):  # otherwise the host need not wait for the answer
             for shard, had in zip(seen, anywhere.tolist(), strict=True):
                 if not had:
-                    shard.sharded_param.grad = None
-
-
-def _whole_grad(shard: Any) -> Any:
-    return shard.unsharded_param.grad if shard.unsharded_accumulated_grad is None else shard.unsharded_accumulated_grad
+                    sharded_parameter(shard).grad = None

@@ -10,7 +10,8 @@ whether or not a gradient flows through the module there.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,15 +19,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from spcore.compat import fsdp as internals
+from spcore.compat.fsdp import first_module, units
 from spcore.distributed.agreement import digest
 from spcore.errors import SpcoreError
 from spcore.model.lazy import map_tensors
+from spcore.model.overrides import Override
 from spcore.model.stacks import fsdp
 
 
 def batches_differ(states: Sequence[Any], arguments: Mapping[str, Any]) -> bool:
     """Whether some rank of the mesh has other kinds of input than this one."""
-    if not torch.is_grad_enabled() and all(unit.is_unsharded for state in states for unit in fsdp.units(state)):
+    if not torch.is_grad_enabled() and all(internals.is_gathered(unit) for state in states for unit in units(state)):
         return False  # nothing will be gathered, so the data-parallel groups need not be making the same calls
     kinds = digest(repr(sorted(name for name, value in arguments.items() if any(map(torch.numel, _tensors(value))))))
     lowest, negated_highest = _minima(states, [kinds, -kinds], replicas=torch.is_grad_enabled())
@@ -38,7 +42,7 @@ class Lockstep:
 
     def __init__(self, states: Sequence[Any], decoder: set[nn.Module], layers: set[nn.Module], due: set[Any]) -> None:
         # A move is a number, and the lowest that any rank wants is made: entries, exits, the end, no wish.
-        self._states = sorted(states, key=lambda state: state._modules[0] in decoder)
+        self._states = sorted(states, key=lambda state: first_module(state) in decoder)
         self._end = 2 * len(states)
         self._layers, self._due = layers, due
         self._tracks = torch.is_grad_enabled()
@@ -46,12 +50,32 @@ class Lockstep:
         self._standing_in: list[Any] = []
         self._linked: set[Any] = set()
         self._busy = False
-        self._chain = torch.zeros((), device=states[0]._device, requires_grad=self._tracks)
-        running = [unit for state in states for unit in fsdp.units(state) if _is(unit, "FORWARD")]
+        self._chain = torch.zeros((), device=fsdp.compute_device(states[0]), requires_grad=self._tracks)
+        running = [unit for state in states for unit in units(state) if _is(unit, "FORWARD")]
         self._link(partial(due.update, running))
 
-    def enter(self, state: Any, inputs: Any) -> None:
-        if self._busy or not self._linking or _is(fsdp.units(state)[0], "FORWARD"):
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Inside, this is told of each sharded module that is entered or left."""
+        with ExitStack() as overrides:
+            for state in self._states:
+                internals.check_can_stand_in(state)
+                unit = units(state)[0]
+                before, after = internals.forward_methods(unit)
+                overrides.callback(Override(unit, before, partial(self._before_module, state)).undo)
+                overrides.callback(Override(unit, after, partial(self._after_module, state)).undo)
+            yield
+
+    def _before_module(self, state: Any, unit: Any, original: Callable[..., Any], /, module: Any, *inputs: Any) -> Any:
+        self._enter(state, inputs)
+        return original(module, *inputs)
+
+    def _after_module(self, state: Any, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
+        self._leave(state, args[-1])
+        return original(*args)
+
+    def _enter(self, state: Any, inputs: Any) -> None:
+        if self._busy or not self._linking or _is(units(state)[0], "FORWARD"):
             return
         needs = _needs_gradient(inputs)
         hidden = needs and self._tracks and not torch.is_grad_enabled()
@@ -62,7 +86,7 @@ class Lockstep:
         if self._linking:
             self._entered(state)
 
-    def leave(self, state: Any, output: Any) -> None:
+    def _leave(self, state: Any, output: Any) -> None:
         if self._busy or state not in self._linked:
             return
         needs = _needs_gradient(output)
@@ -88,7 +112,7 @@ class Lockstep:
             offer = self._end + 1 if self._standing_in else wanted
             mine = [offer, -offer, int(needs), -int(needs and offer == wanted), -int(hidden)]
             move, negated_last, all_need, any_needs, any_hidden = _minima(self._states, mine, replicas=self._tracks)
-            if move == -negated_last < count and self._states[move]._modules[0] in self._layers:
+            if move == -negated_last < count and first_module(self._states[move]) in self._layers:
                 # With gradients due on all ranks from here on, FSDP2's own hooks fire alike.
                 self._conferring, self._linking = False, not all_need
             if any_hidden and self._linking:
@@ -102,11 +126,11 @@ class Lockstep:
         if entering:
             self._standing_in.append(state)
             self._entered(state)
-            state._pre_forward(state._modules[0], (), {})
+            internals.enter(state)
         else:
             self._standing_in.remove(state)
             self._left(state, needs)
-            state._post_forward(state._modules[0], (), None)
+            internals.leave(state)
         self._busy = False
 
     def _entered(self, state: Any) -> None:
@@ -136,24 +160,26 @@ class _Link(torch.autograd.Function):
 
 
 def _gather(state: Any, due: set[Any]) -> None:
-    due.update(fsdp.units(state))
-    state._pre_backward(None)
+    due.update(units(state))
+    internals.gather_for_backward(state)
 
 
 def _reduce(state: Any) -> None:
-    for unit in reversed(fsdp.units(state)):
+    for unit in reversed(units(state)):
         if _is(unit, "PRE_BACKWARD"):
-            unit.post_backward()
+            internals.reduce(unit)
 
 
 def _is(unit: Any, stage: str) -> bool:
-    return unit._training_state.name == stage
+    return internals.stage(unit) == stage
 
 
 def _minima(states: Sequence[Any], values: list[int], *, replicas: bool) -> list[int]:
-    units = (unit for state in states for unit in fsdp.units(state))
-    groups = (group for unit in units for group in fsdp.process_groups(unit, replicas=replicas))
-    return fsdp.reduce_over_(torch.tensor(values, device=states[0]._device), groups, dist.ReduceOp.MIN).tolist()
+    every_unit = (unit for state in states for unit in units(state))
+    groups = (group for unit in every_unit for group in fsdp.process_groups(unit, replicas=replicas))
+    return fsdp.reduce_over_(
+        torch.tensor(values, device=fsdp.compute_device(states[0])), groups, dist.ReduceOp.MIN
+    ).tolist()
 
 
 def _tensors(value: Any) -> list[Tensor]:

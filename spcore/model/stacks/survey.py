@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from spcore.compat.fsdp import is_managed, owner_module, parameter_name, was_dtensor
+from spcore.compat.torch import own_buffers, own_parameters
 from spcore.distributed.agreement import describe
 from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError, SpcoreError
@@ -42,11 +44,11 @@ def survey(root: nn.Module, group: Group) -> Survey:
     named = dict(root.named_modules())
     modules = list(named.values())
     states = fsdp.find_states(modules)
-    sharded = {id(getattr(s._module_info.module, s._module_info.param_name)): s for s in fsdp.shards(*states)}
+    sharded = {id(getattr(owner_module(s), parameter_name(s))): s for s in fsdp.shards(*states)}
     parameters, buffers, shards, seen = {}, {}, {}, set()
     for prefix, module in named.items():
         # ZeRO-3's dict gathers a parameter that is looked up by name, but not one that is iterated over.
-        for name, parameter in module._parameters.items():
+        for name, parameter in own_parameters(module).items():
             if parameter is None or id(parameter) in seen:
                 continue
             seen.add(id(parameter))
@@ -54,7 +56,7 @@ def survey(root: nn.Module, group: Group) -> Survey:
                 shards[f"{prefix}.{name}".lstrip(".")] = sharded[id(parameter)]
             else:
                 parameters[f"{prefix}.{name}".lstrip(".")] = parameter
-        buffers.update({f"{prefix}.{n}".lstrip("."): b for n, b in module._buffers.items() if b is not None})
+        buffers.update({f"{prefix}.{n}".lstrip("."): b for n, b in own_buffers(module).items() if b is not None})
     found = Survey(states, parameters, buffers, shards, zero.find_engine(modules))
     if group.size > 1:
         _refuse_inexact(found, modules)
@@ -64,14 +66,14 @@ def survey(root: nn.Module, group: Group) -> Survey:
 
 
 def _refuse_inexact(found: Survey, modules: list[nn.Module]) -> None:
-    if not found.states and any(vars(module).get("_is_fsdp_managed_module") for module in modules):
+    if not found.states and any(map(is_managed, modules)):
         raise SpcoreError(
             "The model is wrapped in FullyShardedDataParallel (FSDP1), which spcore does not support. "
             "Use torch.distributed.fsdp.fully_shard (FSDP2; fsdp_version 2 in accelerate and Trainer)."
         )
     home = sys.modules.get("torch.distributed.tensor")
     split = [name for name, parameter in found.parameters.items() if home and isinstance(parameter, home.DTensor)]
-    for name in (*split, *(name for name, shard in found.shards.items() if shard.is_dtensor)):
+    for name in (*split, *(name for name, shard in found.shards.items() if was_dtensor(shard))):
         raise SpcoreError(
             f"`{name}` is a DTensor that FSDP2 did not make, as under tensor or expert parallelism, which spcore "
             "does not support. Shard the weights with fully_shard alone."
@@ -101,7 +103,7 @@ def compare_new_weights(found: Survey, group: Group, compared: dict[str, Any]) -
     mine: dict[str, tuple[Any, Tensor]] = {name: (None, tensors[name]) for name in new_weights(found, compared)}
     for name, shard in found.shards.items():
         if name not in compared:
-            mine[name] = getattr(shard.mesh_info, "shard_mesh_rank", None), shard.sharded_param._local_tensor
+            mine[name] = fsdp.local_part(shard)
     if not mine:
         return
     everyone = group.gather_objects({name: (part, describe(t.detach())) for name, (part, t) in mine.items()})

@@ -1,0 +1,1 @@
+"""The private names of other libraries that the core uses, and where their versions differ. One module a library."""
