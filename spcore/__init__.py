@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from spcore.attention.standalone import split_tokens as split_tokens
     from spcore.attention.tiles import Tile as Tile
     from spcore.distributed.layout import Layout as Layout
+    from spcore.distributed.startup import init as init
     from spcore.errors import PluginError as PluginError
     from spcore.errors import RankMismatchError as RankMismatchError
     from spcore.errors import SpcoreError as SpcoreError
@@ -63,6 +64,7 @@ _MODULES = {
     "attention.standalone": "distributed_attention gather_tokens split_tokens",
     "attention.tiles": "Tile",
     "distributed.layout": "Layout",
+    "distributed.startup": "init",
     "errors": "PluginError RankMismatchError SpcoreError UnsupportedModelError",
     "family": "Example Family Projector Tower",
     "hookspecs": "hookimpl",

@@ -8,7 +8,6 @@ Each line of the data is {"prompt": "...", "chosen": "...", "rejected": "..."}.
 import argparse
 import copy
 import json
-import os
 from pathlib import Path
 
 import torch
@@ -48,10 +47,7 @@ def main():
     args = parser.parse_args()
     pairs = [json.loads(line) for line in args.data.read_text(encoding="utf-8").split("\n") if line.strip()]
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    device = spcore.init()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     policy = spcore.parallelize(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device))

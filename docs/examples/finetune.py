@@ -4,7 +4,6 @@ torchrun --nproc-per-node 2 finetune.py HuggingFaceTB/SmolLM2-135M book.txt tune
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -23,10 +22,7 @@ def main():
     parser.add_argument("--learning-rate", type=float, default=1e-5)
     args = parser.parse_args()
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    device = spcore.init()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     tokens = tokenizer(args.text.read_text(encoding="utf-8"), return_tensors="pt").input_ids

@@ -7,7 +7,6 @@ Each line of the data is {"images": ["page.png"], "question": "...", "answer": "
 
 import argparse
 import json
-import os
 from pathlib import Path
 
 import torch
@@ -47,10 +46,7 @@ def main():
     args = parser.parse_args()
     samples = [json.loads(line) for line in args.data.read_text(encoding="utf-8").split("\n") if line.strip()]
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    device = spcore.init()
 
     processor = AutoProcessor.from_pretrained(args.model)
     model = AutoModelForImageTextToText.from_pretrained(args.model, dtype=torch.float32).to(device).train()

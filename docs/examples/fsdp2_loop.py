@@ -4,7 +4,6 @@ torchrun --nproc-per-node 4 fsdp2_loop.py HuggingFaceTB/SmolLM2-135M book.txt tu
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -29,10 +28,7 @@ def main():
     parser.add_argument("--bfloat16", action="store_true", help="compute in bfloat16; the weights stay float32")
     args = parser.parse_args()
 
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(dist.get_default_backend_for_device(device))
+    device = spcore.init()
     groups, left_over = divmod(dist.get_world_size(), args.sequence_ranks)
     if left_over:
         parser.error(f"--sequence-ranks must divide the {dist.get_world_size()} ranks")

@@ -4,7 +4,6 @@ torchrun --nproc-per-node 2 generate.py --text book.txt
 """
 
 import argparse
-import os
 from pathlib import Path
 
 import torch
@@ -19,10 +18,7 @@ parser.add_argument("--text", type=Path, required=True)
 parser.add_argument("--new-tokens", type=int, default=40)
 args = parser.parse_args()
 
-device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-if device.type != "cpu":
-    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
-dist.init_process_group(dist.get_default_backend_for_device(device))
+device = spcore.init()
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 dtype = torch.float32 if device.type == "cpu" else torch.bfloat16

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import torch
 
+from spcore import catalog
 from spcore.attention.config import AttentionConfig
 from spcore.attention.indexer import Indexer, NoIndexer
 from spcore.attention.kernel import Kernel
 from spcore.attention.portable import portable_kernel
 from spcore.attention.sparse import sparse_kernel
 from spcore.errors import PluginError, SpcoreError
-from spcore.registry import Plugin, get_registry
+from spcore.log import get_logger
+from spcore.registry import ALLOW_LIST, Plugin, get_registry
 
 PORTABLE = "portable"
+log = get_logger("spcore.backends")
+_warned: set[str] = set()  # types of device
 
 
 def find_backend(name: str | None) -> Plugin | None:
@@ -56,4 +60,27 @@ def select_kernel(config: AttentionConfig, device: torch.device, backend: str | 
                 f"The backend {forced.name} declines {config} on {device}. "
                 "Leave `backend` out to fall back on the portable kernel."
             )
+        if device.type not in ("cpu", "meta") and device.type not in _warned:
+            _warned.add(device.type)
+            problem = (
+                f"Attention on {device.type} runs on the portable kernel, often ten times slower than a fused one."
+            )
+            log.warning("portable_kernel", message=f"{problem} {_remedy(config, device)}")
     return sparse_kernel if "sparse" in config.needs else portable_kernel
+
+
+def _remedy(config: AttentionConfig, device: torch.device) -> str:
+    """Why no backend took the layer, and what the user can do."""
+    name = catalog.BACKENDS.get(device.type)
+    if name is None:
+        return "Install a backend plugin for this device, or write one (`spcore new-plugin --backend`)."
+    plugin = next((plugin for plugin in get_registry().plugins if plugin.is_called(name)), None)
+    if plugin is None:
+        return f"Install {name}, and if {ALLOW_LIST} is set, add it there."
+    if plugin.error:
+        return f"Reinstall {name}, which did not load: {plugin.error}."
+    needs = f" with {' and '.join(sorted(config.needs))}" if config.needs else ""
+    return (
+        f"{name} declines {config.dtype} heads of size {config.head_size}{needs}; "
+        "`spcore plugins --probe` says whether it is usable here."
+    )

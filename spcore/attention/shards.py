@@ -145,7 +145,7 @@ def meet(group: Group, examine: Callable[[], tuple[Batch, int, dict[str, str]]])
     counts: tuple[int, ...] = (count,)
     if group.size > 1:
         facts = {"the problem": str(problem)} if problem else facts
-        mine = torch.tensor([digest(repr(facts)), count, problem is not None], device=group.control_device)
+        mine = torch.tensor([digest(repr(facts)), count, problem is not None], device="cpu")
         fingerprints, counts, problems = zip(*group.stack(mine).tolist(), strict=True)
         if len(set(fingerprints)) > 1:
             facts = {"the problem": str(problem)} if any(problems) else facts

@@ -59,12 +59,14 @@ def distributed_attention(
     Like any weight that all ranks hold, `frequencies` and `sinks` get this rank's part of their gradient.
     """
     ranks = group_of(group)
+    _follow(ranks, q)
     extras = {"mask": mask, "frequencies": frequencies, "slopes": slopes, "sinks": sinks}
 
     def examine() -> tuple[Batch, int, dict[str, str]]:
         if not isinstance(config, AttentionConfig):
             raise SpcoreError(f"`config` is a {type(config).__name__}. Pass a spcore.AttentionConfig.")
         batch = Batch.of("q", q, lengths, order)
+        ranks.check_serves(q.device, "`q`")
         _check_config(config, batch)
         _check_shards(q, k, v, config, batch)
         _check_extras(extras, config, q.device)
@@ -106,17 +108,25 @@ def split_tokens(whole: Tensor, group: Any = None, *, lengths: Lengths = None, o
 @torch.compiler.disable
 def gather_tokens(local: Tensor, group: Any = None, *, lengths: Lengths = None, order: Order = "contiguous") -> Tensor:
     """The inverse of `split_tokens`, on every rank. A shard's gradient is the sum of what the ranks make of it."""
+    ranks = group_of(group)
+    _follow(ranks, local)
 
     def examine() -> tuple[Batch, int, dict[str, str]]:
         batch = Batch.of("local", local, lengths, order)
+        ranks.check_serves(local.device, "`local`")
         return batch, local.shape[batch.dim], {"the shard": _outline(local, batch)}
 
-    batch, shards = meet(group_of(group), examine)
+    batch, shards = meet(ranks, examine)
     flat = local.flatten(0, batch.dim)
     if not len(flat):
         flat = torch.cat([flat, flat.new_zeros(1, *flat.shape[1:])])  # the layout's dummy row
     whole = shards.layout.gather(flat)
     return whole.unflatten(0, (batch.rows, shards.length)) if batch.dim else whole
+
+
+def _follow(group: Group, given: Any) -> None:
+    if isinstance(given, Tensor):  # anything else is refused once the ranks have met
+        group.follow(given.device)
 
 
 def _engine(group: Group, strategy: str, ulysses_size: int | None, backend: str | None) -> Engine:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
@@ -16,7 +16,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from spcore.distributed.links import Links
+from spcore.distributed.startup import default_device
 from spcore.errors import SpcoreError
+
+_HOST = torch.device("cpu")
+_ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # before 2.13
 
 
 @dataclass
@@ -49,6 +53,7 @@ class Group:
         self.sent_bytes = 0
         self.turn = threading.RLock()
         self._generating = False
+        self._device: torch.device | None = None
 
     @classmethod
     def of(cls, group: Any) -> Group:
@@ -83,13 +88,25 @@ class Group:
         pairs = (pair.split(":") for pair in dist.get_backend_config(self.process_group).split(","))
         return {device: backend for device, backend in pairs}
 
-    @cached_property
+    @property
     def control_device(self) -> torch.device:
-        """Where small control messages live: the host, if the backend can send from there."""
-        if "cpu" in self._backends:
-            return torch.device("cpu")
-        kind = next(iter(self._backends))
-        return torch.device(kind, torch.get_device_module(kind).current_device())
+        """Where small control messages live: the host if the backend can send from there, else the model's device."""
+        if self.process_group is None or "cpu" in self._backends:
+            return _HOST
+        return self._device or self.process_group.bound_device_id or default_device(next(iter(self._backends)))
+
+    def follow(self, device: torch.device) -> None:
+        """Send control messages from the device that this rank computes on, whichever one is current."""
+        if device.type in self._backends:
+            self._device = device
+
+    def check_serves(self, device: torch.device, what: str) -> None:
+        if self.process_group is not None and self.size > 1 and device.type not in self._backends:
+            served = " or ".join(f"{kind} ({backend})" for kind, backend in self._backends.items())
+            raise SpcoreError(
+                f"{what} is on {device.type}, but the process group only sends tensors that are on {served}. "
+                "Move it to the device that spcore.init() returns, or use a group with a backend for its device."
+            )
 
     @cached_property
     def hosts(self) -> tuple[int, ...]:
@@ -145,12 +162,12 @@ class Group:
             return tensor[None]
         mine = self._within_reach(tensor).contiguous()
         result = mine.new_empty(self.size, *tensor.shape)
-        dist.all_gather(list(result.unbind()), mine, group=self.process_group)
+        getattr(dist, _ALL_GATHER)(result.view(-1), mine.view(-1), group=self.process_group)
         return result.to(tensor.device)
 
     def _within_reach(self, tensor: Tensor) -> Tensor:
         # `generate` keeps its tokens and scores where the caller put the prompt, which may be the host.
-        return tensor.to(self.control_device) if tensor.is_cpu else tensor
+        return tensor.to(self.control_device, non_blocking=True) if tensor.is_cpu else tensor
 
     def anywhere(self, flag: bool) -> bool:
         """Whether it is true on any rank."""
@@ -164,7 +181,7 @@ class Group:
     def meet(self, *numbers: int) -> list[list[int]]:
         """Every rank's numbers, at the start of a call. Links that any rank has cut connect again on next use."""
         cut = getattr(vars(self).get("_links"), "broken", False)
-        mine = torch.tensor([*numbers, cut], device=self.control_device)
+        mine = torch.tensor([*numbers, cut], device="cpu")
         rows = (self.stack_now(mine) if self._generating else self.stack(mine)).tolist()
         if any(row[-1] for row in rows):
             vars(self).pop("_links", None)
@@ -198,5 +215,7 @@ class Group:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self.process_group)
+        device = self.control_device  # torch sends objects from the current device
+        with nullcontext() if device == _HOST else torch.get_device_module(device).device(device):
+            dist.all_gather_object(values, value, group=self.process_group)
         return values

@@ -26,6 +26,7 @@ from spcore.model.gradients import GradientSync
 from spcore.model.memory import tile_mlps
 from spcore.model.overrides import Override, locate, shadowed, unwrapped
 from spcore.model.patches import Patches
+from spcore.model.placement import compute_device
 from spcore.model.recompute import Recover
 from spcore.model.record import Record
 from spcore.model.stacks.survey import inner_model
@@ -64,6 +65,8 @@ def parallelize(
     offload_activations: keep the inputs of checkpointed layers in host memory until the backward pass.
     """
     ranks = Group.of(group)
+    if isinstance(model, nn.Module):
+        ranks.follow(compute_device(model))
     options = Options(
         strategy, ulysses_size, backend, keep_logits, sync_gradients, check_inputs, tile_mlp, offload_activations
     )

@@ -65,10 +65,11 @@ def describe_mask(
             "Pass a mask with one entry for each token; spcore does not split cross-attention."
         )
     mask = mask_from_predicate(mask_function, batch_size, kv_length, use_vmap=use_vmap)
+    unpadded = mask
     if attention_mask is not None:
         mask = mask.with_keys(attention_mask.bool().flatten())
     call.masks.append(mask)
-    padded = attention_mask is not None and not bool(attention_mask.all())
+    padded = mask is not unpadded
     implied = None if padded or past else compat.left_to_the_module(kv_length, hints)
     return carrier(device, spcore_mask=mask, spcore_implied=implied)
 

@@ -24,6 +24,7 @@ from spcore.model.cut import Cut
 from spcore.model.generation import new_cache
 from spcore.model.lazy import Lazy, Sharded, map_tensors
 from spcore.model.overrides import by_name, by_position, parameter_names, shadowed
+from spcore.model.placement import compute_device
 from spcore.model.randomness import Randomness, offer_seed
 from spcore.model.scope import scope
 from spcore.model.stacks.survey import Survey
@@ -70,8 +71,16 @@ class Entry:
         self, module: nn.Module, original: Callable[..., Any], arguments: dict[str, Any], positional: int
     ) -> Any:
         parallel = self.parallel
-        found = None if parallel.alone else parallel.gradients.survey()
-        call = self._begin(module, arguments, found)
+        generation = None if parallel.alone else parallel.generation
+        if generation is not None and generation.found is not None and _only_decodes(module, arguments):
+            # The ranks have compared this generation's arguments and first call, and they share every token since.
+            found, checks = generation.found, False
+            call = Call(parallel, True, Randomness(None, parallel.group.rank, generation.device))
+        else:
+            found, checks = None if parallel.alone else parallel.gradients.survey(), parallel.options.check_inputs
+            call = self._begin(module, arguments, found)
+            if generation is not None:
+                generation.found = found
         if call.split and call.tracks_gradients and parallel.group.size > 1:
             arguments = map_tensors(arguments, self._with_true_gradient)
         with ExitStack() as stack:
@@ -84,13 +93,17 @@ class Entry:
             if found is None:
                 return forward()
             towers = [tower.spec for tower in parallel.towers]
-            checks = parallel.options.check_inputs
             return parallel.gradients.run(forward, arguments, towers, found, checks, call.token_shapes)
 
     def _begin(self, module: nn.Module, arguments: Mapping[str, Any], found: Survey | None) -> Call:
         parallel, group, cache = self.parallel, self.parallel.group, _cache(arguments)
         # Under FSDP2's CPU offload, the weights wait on the host.
-        device = found.states[0]._device if found is not None and found.states else _device(module)
+        device = (
+            found.states[0]._device
+            if found is not None and found.states
+            else compute_device(module, arguments.values())
+        )
+        group.follow(device)
         split, seed = not parallel.alone and isinstance(cache, SplitCache | None), None
         if found is not None and group.size > 1:
             contents = parallel.options.check_inputs
@@ -186,8 +199,10 @@ def _packing(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name != "attention_mask" or value.ndim == 2}
 
 
-def _device(module: nn.Module) -> torch.device:
-    return next((parameter.device for parameter in module.parameters()), torch.device("cpu"))
+def _only_decodes(module: nn.Module, arguments: Mapping[str, Any]) -> bool:
+    cache = _cache(arguments)
+    trains = module.training or torch.is_grad_enabled()
+    return isinstance(cache, SplitCache) and cache.get_seq_length() > 0 and not trains
 
 
 def _mode(module: nn.Module, parallel: Parallel, kind: str) -> str:
@@ -196,7 +211,8 @@ def _mode(module: nn.Module, parallel: Parallel, kind: str) -> str:
         bool(getattr(layer, "gradient_checkpointing", False)) for t in parallel.towers for layer in t.layers
     )
     return (
-        f"training={module.training}, grad={torch.is_grad_enabled()}, autocast={autocast_dtype(kind)}, "
+        f"device={kind}, training={module.training}, grad={torch.is_grad_enabled()}, "
+        f"autocast={autocast_dtype(kind)}, "
         f"checkpointed_layers={checkpointed}, reduce_logits={parallel.reducer is not None}, "
         f"keep_logits={parallel.options.keep_logits}"
     )

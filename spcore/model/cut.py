@@ -137,6 +137,7 @@ class Cut:
 
     def _describe(self, hidden: Tensor) -> None:
         call, spec, past = self._call, self.tower.spec, self.past
+        self.parallel.group.check_serves(hidden.device, self.tower.label)
         self.leading = tuple(hidden.shape[:-1])
         if len(self.leading) not in (1, 2):
             raise UnsupportedModelError(

@@ -16,8 +16,9 @@ from spcore.errors import SpcoreError
 from spcore.model import compat
 from spcore.model.cache import SplitCache
 from spcore.model.overrides import Override, by_name, by_position, parameter_names
+from spcore.model.placement import compute_device
 from spcore.model.randomness import first_ranks_draws
-from spcore.model.state import Parallel
+from spcore.model.state import Generation, Parallel
 
 _SPLIT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 
@@ -64,12 +65,28 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
         for name, value in {**arguments, "the model's generation_config": module.generation_config}.items()
         if value is not None and name != "streamer"
     }
+    device = compute_device(module, arguments.values())
+    group.follow(device)
+    facts["the device"] = device.type
     remedy = "Call generate alike on every rank of the group, or on one rank alone inside spcore.unsplit(model)."
     agree(group, facts, what="arguments to generate", remedy=remedy)
     if group.size > 1 and group.anywhere(streamer is not None):
         args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, group)}, len(args))
-    with first_ranks_draws(group, module.device), group.generating():
-        return original(*args, **kwargs)
+    outer, parallel.generation = parallel.generation, Generation(device)
+    try:
+        with first_ranks_draws(group, device), group.generating():
+            output = original(*args, **kwargs)
+            _check_same_tokens(group, output)
+    finally:
+        parallel.generation = outer
+    return output
+
+
+def _check_same_tokens(group: Group, output: Any) -> None:
+    """Once at the end: comparing the ranks' inputs in each decoding step would make the host wait for the device."""
+    if group.size > 1:
+        remedy = "Something drew random numbers or changed tokens on some ranks only. Make it act alike on all."
+        agree(group, {"the text": describe(getattr(output, "sequences", output))}, what="results", remedy=remedy)
 
 
 def _prepare_cache(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -63,7 +63,7 @@ class Randomness:
 def first_ranks_draws(group: Group, device: torch.device) -> Iterator[None]:
     """Inside, every rank draws what the first would. Afterwards the others go on with their own generators."""
     devices = _generators(device)
-    first = [group.broadcast_(state.to(group.control_device)).cpu() for state in _states(devices)]
+    first = [group.broadcast_(state) for state in _states(devices)]
     own = _swap(devices, first)
     try:
         yield

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import nn
 
 from spcore.attention.engine import Engine
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from spcore.model.patches import Patches
     from spcore.model.recompute import Recover
     from spcore.model.record import Record
+    from spcore.model.stacks.survey import Survey
     from spcore.model.wrap import Wrap
 
 
@@ -56,6 +58,14 @@ class SplitTower:
         return owner._modules[name]
 
 
+@dataclass
+class Generation:
+    """One call of `generate`. `found` is the survey of its first call of the model, which later steps reuse."""
+
+    device: torch.device
+    found: Survey | None = None
+
+
 @dataclass(eq=False)
 class Parallel:
     root: nn.Module
@@ -68,10 +78,11 @@ class Parallel:
     proved: set[Any] = field(default_factory=set)  # what the guard has found token-local
     reducer: Reduce | None = None
     alone: bool = False  # inside `unsplit`
+    generation: Generation | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy that is made inside `unsplit` or `reduce_logits` is not inside it."""
-        return {**vars(self), "reducer": None, "alone": False}
+        """A copy that is made inside `unsplit`, `reduce_logits` or `generate` is not inside it."""
+        return {**vars(self), "reducer": None, "alone": False, "generation": None}
 
     @property
     def group(self) -> Group:

@@ -47,7 +47,7 @@ def run(script, ranks, folder, *options):
 
     def rank():
         sys.argv = [script, *arguments, "--learning-rate", str(RATE), *options]
-        dist.init_process_group = dist.destroy_process_group = lambda *args: None
+        dist.destroy_process_group = lambda *args: None
         torch.accelerator.current_accelerator = lambda check_available=False: None
         with redirect_stdout(StringIO()) as printed:
             runpy.run_path(str(EXAMPLES / script), run_name="__main__")

@@ -1,0 +1,34 @@
+"""Finds the device on which a model computes, which is not always where its weights wait."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def compute_device(module: nn.Module, inputs: Iterable[Any] = ()) -> torch.device:
+    """The first accelerator that holds a weight or an input, or that offloaded weights are brought to; else the host."""
+    if torch.accelerator.current_accelerator() is not None:
+        for device in _devices(module, inputs):
+            if device.type not in ("cpu", "meta"):
+                return device
+    return torch.device("cpu")
+
+
+def _devices(module: nn.Module, inputs: Iterable[Any]) -> Iterator[torch.device]:
+    for part in module.modules():
+        if (target := offload_target(part)) is not None:
+            yield target
+        yield from (weight.device for weight in part.parameters(recurse=False))
+    yield from (value.device for value in inputs if isinstance(value, Tensor))
+
+
+def offload_target(module: nn.Module) -> torch.device | None:
+    hook = vars(module).get("_hf_hook")
+    for each in getattr(hook, "hooks", [hook]):  # several may be chained
+        if (device := getattr(each, "execution_device", None)) is not None:
+            return torch.device(device)
+    return None
