@@ -1,35 +1,16 @@
 import pytest
 import spcore_cuda
 import torch
-from cuda_doubles import HALF, Ops, shrink_cudnn
-from spcore_cuda import choice, cudnn, flex, ragged
-from torch.library import _scoped_library
+from cuda_doubles import installed
+from spcore_cuda import flex
 from torch.nn.attention import flex_attention
-
-from spcore.testing import trial
 
 
 @pytest.fixture
-def doubles(monkeypatch):
+def doubles():
     """The plugin serves the CPU through the doubles, as on a GPU that offers every op, with cuDNN's sizes shrunk."""
-    ops = Ops()
-
-    def offered(config, device):
-        fits = config.dtype in HALF and max(config.head_size, config.value_size) <= 256
-        return {ragged.EfficientKernel, *([ragged.FlashKernel, cudnn.CudnnKernel] if fits else [])}
-
-    monkeypatch.setattr(spcore_cuda, "_DEVICE", "cpu")
-    monkeypatch.setattr(spcore_cuda, "probe", lambda: None)
-    monkeypatch.setattr(choice, "offered_ops", offered)
-    shrink_cudnn(monkeypatch)
-    monkeypatch.setattr(flex, "BLOCK", 16)
-    monkeypatch.setattr(flex, "compiled", lambda: ops.flex)
-    trial._verdict.cache_clear()
-    with _scoped_library("aten", "IMPL") as library:
-        for name in (name for name in vars(Ops) if "attention" in name):
-            library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
+    with installed() as ops:
         yield ops
-    trial._verdict.cache_clear()
 
 
 @pytest.fixture

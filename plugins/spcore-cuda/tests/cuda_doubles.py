@@ -4,10 +4,16 @@ They follow the meta registrations and the host code, traps included, and raise 
 """
 
 import math
+from contextlib import contextmanager
 from itertools import pairwise
 
+import pytest
+import spcore_cuda
 import torch
-from spcore_cuda import cudnn
+from spcore_cuda import choice, cudnn, flex, ragged
+from torch.library import _scoped_library
+
+from spcore.testing import trial
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -258,3 +264,27 @@ class Ops:
         logits = logits.masked_fill(hidden, -math.inf).masked_fill(empty, 0.0)
         out = (logits.softmax(-1) @ v).masked_fill(empty, 0.0).to(q.dtype)
         return out, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+
+
+@contextmanager
+def installed(device_type="cpu"):
+    """The plugin serves `device_type` through the doubles, which get host tensors. Gives their `Ops`."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        ops = Ops()
+
+        def offered(config, device):
+            fits = config.dtype in HALF and max(config.head_size, config.value_size) <= 256
+            return {ragged.EfficientKernel, *([ragged.FlashKernel, cudnn.CudnnKernel] if fits else [])}
+
+        monkeypatch.setattr(spcore_cuda, "_DEVICE", device_type)
+        monkeypatch.setattr(spcore_cuda, "probe", lambda: None)
+        monkeypatch.setattr(choice, "offered_ops", offered)
+        shrink_cudnn(monkeypatch)
+        monkeypatch.setattr(flex, "BLOCK", 16)
+        monkeypatch.setattr(flex, "compiled", lambda: ops.flex)
+        trial._verdict.cache_clear()
+        with _scoped_library("aten", "IMPL") as library:
+            for name in (name for name in vars(Ops) if "attention" in name):
+                library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
+            yield ops
+        trial._verdict.cache_clear()
