@@ -1,7 +1,8 @@
-"""torch's own fused attention kernels on NVIDIA GPUs."""
+"""Attention on NVIDIA GPUs: torch's own fused kernels, and Triton ones for sparse attention."""
 
 from __future__ import annotations
 
+import importlib.util
 from typing import TYPE_CHECKING
 
 import spcore
@@ -9,13 +10,21 @@ import spcore
 if TYPE_CHECKING:
     import torch
 
+    from spcore_cuda.indexer import TritonIndexer
+
 _DEVICE = "cuda"
 
 
 @spcore.hookimpl
-def spcore_kernel(config: spcore.AttentionConfig, device: torch.device) -> spcore.Kernel | None:
+def spcore_kernel(config: spcore.AttentionConfig, device: torch.device) -> spcore.Kernel | TritonIndexer | None:
     if device.type != _DEVICE or probe() is not None:
         return None
+    if config.needs & {"sparse", "indexer"}:
+        if importlib.util.find_spec("triton") is None:
+            return None
+        from spcore_cuda.sparse_choice import choose_sparse
+
+        return choose_sparse(config, device)
     from spcore_cuda.choice import choose_kernel
 
     return choose_kernel(config, device)
