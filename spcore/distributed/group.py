@@ -136,6 +136,16 @@ class Group:
             transfer.works = dist.batch_isend_irecv(operations)
         return transfer
 
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]) -> Transfer:
+        """Start an exchange in which every rank takes part. The flat buffers hold a part for each rank, in order."""
+        self.sent_bytes += (len(sent) - sent_sizes[self.rank]) * sent.element_size()
+        work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.process_group, async_op=True)
+        return Transfer([work], [sent])
+
+    def has_all_to_all(self, device: torch.device) -> bool:
+        """gloo would run several at once on its threads, and so delay the first, which the computation waits for."""
+        return self.process_group is not None and self._backends.get(device.type, "gloo") != "gloo"
+
     def _needs_staging(self, tensor: Tensor) -> bool:
         # gloo's point-to-point calls crash on anything but host memory.
         return tensor.device.type != "cpu" and self._backends.get(tensor.device.type, "gloo") == "gloo"
@@ -145,6 +155,11 @@ class Group:
         if self.size > 1:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
+
+    def start_sum_(self, tensor: Tensor) -> Transfer:
+        """Start `sum_`. Every rank must start it at the same point among its transfers and collectives."""
+        works = [dist.all_reduce(tensor, group=self.process_group, async_op=True)] if self.size > 1 else []
+        return Transfer(works, sent=[tensor])
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         """Overwrite a contiguous tensor with the first rank's."""

@@ -99,6 +99,7 @@ class Cut:
         shard = Shard(self, index, mask)
         shard.implied_causal = getattr(arguments[holders[0]], "spcore_implied", None) if holders else None
         arguments = self._split(shard, arguments, first, holders)
+        arguments[first] = self.parallel.gradients.layer_input(layer, arguments[first])
         for recover in self.tower.recovers[index]:
             recover.last_graph_is_split |= self._call.tracks_gradients
         guarded = nullcontext() if self.past else guard.layer(shard, layer, arguments, len(args))

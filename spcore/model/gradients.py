@@ -1,8 +1,9 @@
 """Sees to it that each gradient is averaged over the group, since the ranks' mean is the unsplit model's gradient.
 
 There are three ways. A wrapper that covers the group does it anyway. A gradient that something consumes during the
-backward pass is averaged *early*, as it arrives. All others are averaged *late*, in buckets, after any wrapper has
-finished. What earlier passes left in `.grad` is equal on all ranks or still awaits this, so accumulation is exact.
+backward pass is averaged *early*, as it arrives. All others are averaged *late*, in `.grad`: layer by layer during
+the pass if there is no wrapper (see `stacks.overlap`), and the rest at its end, after any wrapper has finished. What
+earlier passes left in `.grad` is equal on all ranks or still awaits this, so accumulation is exact.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from spcore.compat.torch import (
     ddp_communication_hooks,
     gradient_hooks,
     in_backward,
+    is_composable_ddp,
     is_read_during_backward,
     running_ddp,
     view_base,
@@ -40,8 +42,9 @@ from spcore.model.lazy import map_tensors
 from spcore.model.locality.hooks import user_hooks
 from spcore.model.overrides import Override, locate
 from spcore.model.stacks import ddp, fsdp, zero
-from spcore.model.stacks.averaging import average_parameters, reached_from, weights_behind
+from spcore.model.stacks.averaging import average_parameters, reached_from, status_of, weights_behind
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
+from spcore.model.stacks.overlap import Boundaries, Overlap
 from spcore.model.stacks.survey import Survey, compare_new_weights, identities, new_weights, survey
 
 Named = dict[str, nn.Parameter]
@@ -54,6 +57,7 @@ class _Duties:
     trainable: Named = field(default_factory=dict)
     early: Named = field(default_factory=dict)
     late: Named = field(default_factory=dict)
+    wrapped: bool = True
     postponed: bool = False
     engine: Any = None
     through_engine: bool = False
@@ -61,12 +65,14 @@ class _Duties:
 
 
 class _Pass:
-    """One backward pass. Only autograd holds it, so its hooks go when the pass ends, by an error too."""
+    """One backward pass. Only autograd holds it, so it is closed when the pass ends, by an error too."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: Group) -> None:
         self.averages = False
         self.hooked: set[int] = set()
+        self.overlap = Overlap(group)
         self.hooks = ExitStack()
+        self.hooks.callback(self.overlap.wait)
         self.close = weakref.finalize(self, self.hooks.close)
 
 
@@ -83,6 +89,10 @@ class GradientSync:
         self._reductions = fsdp.Reductions(self.group, bool(self.mode))
         self._overrides: dict[Any, Override] = {}
         self._last_pass_was_split = False
+        self._boundaries: Boundaries | None = None  # of the call that is running
+        # Since the last backward pass: the parameters that layers have used, and whether a wrapper has made a call.
+        self._claimed: set[int] = set()
+        self._wrapped = False
         self._divider: zero.Divider | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
@@ -119,8 +129,11 @@ class GradientSync:
             lockstep = Lockstep(found.states, *_decoder(towers), self._reductions.due)
             with lockstep.watching():
                 output = lockstep.finish(forward())
+        elif duties is not None and duties.late and not duties.wrapped:
+            output = self._run_with_boundaries(forward, duties)
         else:
             output = forward()
+        self._wrapped |= duties is not None and duties.wrapped
         plain = self.mode and self.group.size > 1 and not found.states and found.engine is None
         if duties is not None and plain and any(user_hooks(self.root)):  # a hook may bring a weight of its own
             self._adopt(duties, weights_behind(output, arguments, found.parameters.values(), token_shapes))
@@ -129,6 +142,21 @@ class GradientSync:
                 output = map_tensors(output, lambda t: t.clone() if t.requires_grad and view_base(t) is not None else t)
             map_tensors(output, partial(self._watch, duties))
         return output
+
+    def _run_with_boundaries(self, forward: Callable[[], Any], duties: _Duties) -> Any:
+        late = {id(parameter) for parameter in duties.late.values() if parameter.is_leaf}
+        boundaries = self._boundaries = Boundaries(late - self._claimed, self._on_boundary)
+        try:
+            output = forward()
+        finally:
+            self._boundaries = None
+        boundaries.agree(self.group)
+        self._claimed |= boundaries.claimed
+        return output
+
+    def layer_input(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        """Each split layer's hidden states pass through here."""
+        return hidden if self._boundaries is None else self._boundaries.mark(layer, hidden)
 
     def survey(self) -> Survey:
         return survey(self.root, self.group)
@@ -163,6 +191,7 @@ class GradientSync:
         wrapper = running_ddp()
         done = ddp.averaged_by(wrapper, self.group) if self.mode == "auto" else set()
         duties = _Duties(trainable, postponed=wrapper is not None and not wrapper.require_backward_grad_sync)
+        duties.wrapped = wrapper is not None or bool(found.states) or is_composable_ddp(self.root)
         # A communication hook may step the optimiser before the pass ends.
         hooked = wrapper is not None and bool(ddp_communication_hooks(wrapper))
         for name, parameter in trainable.items():
@@ -194,7 +223,9 @@ class GradientSync:
         duties.task = task
         current = self._passes.get(task)
         if current is None:
-            current = self._passes[task] = _Pass()
+            current = self._passes[task] = _Pass(self.group)
+            self._claimed = set()  # now, in case the pass fails
+            after_backward(current.overlap.wait)
             # Queued from a callback, it runs after those that DDP and FSDP2 have yet to queue.
             after_backward(partial(after_backward, partial(self._finish, task, current)))
         # `autograd.grad` and `backward(inputs=...)` are not whole: no wrapper reduces what the former returns.
@@ -215,8 +246,18 @@ class GradientSync:
                 current.hooks.enter_context(_hook_first(parameter, self._mean))
         if whole:
             self._unaveraged.update({id(parameter): parameter for parameter in duties.late.values()})
+            current.overlap.expect(parameter for parameter in duties.late.values() if parameter.is_leaf)
         self._last_pass_was_split = True
+        self._wrapped |= duties.wrapped
         current.averages |= not (self.postponed or duties.postponed)
+
+    def _on_boundary(self, parameters: list[nn.Parameter]) -> None:
+        current = self._passes.get(backward_pass_id())
+        # A wrapper may be reducing `.grad` in place; `create_graph` records how `.grad` is made.
+        if current is None or not current.averages or self._wrapped or torch.is_grad_enabled():
+            return
+        if backward_fills_all_gradients():
+            current.overlap.start([parameter for parameter in parameters if parameter.requires_grad])
 
     def _check_same_gradients(self, engine: Any, early: Named) -> None:
         reached = reached_from(current_node())
@@ -239,9 +280,11 @@ class GradientSync:
         current.close()
         self._passes.pop(task, None)
         self._reductions.settle()
+        self._claimed, self._wrapped = set(), False
         if current.averages:
-            parameters, self._unaveraged = list(self._unaveraged.values()), {}
-            average_parameters(parameters, self.group)
+            parameters, self._unaveraged = self._unaveraged.values(), {}
+            statuses = {parameter: status_of(parameter) for parameter in parameters}
+            average_parameters({**statuses, **current.overlap.statuses()}, self.group)
 
     def _attach(self, unit: Any) -> None:
         if unit not in self._overrides:

@@ -54,6 +54,9 @@ class ImaginaryGroup(Group):
     def sum_(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def start_sum_(self, tensor: Tensor) -> Transfer:
+        return Transfer(sent=[tensor])
+
     def broadcast_(self, tensor: Tensor) -> Tensor:
         return tensor
 
