@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,7 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) 
     if sinks is not None:
         out, lse = fold_sinks(out, lse, sinks)
     # A query that saw nothing gets a finite value, so that the backward pass computes exp(-inf - 0) for it.
-    return out.to(dtype).contiguous(), lse.masked_fill(lse.isneginf(), 0.0).contiguous()
+    return out.to(dtype).contiguous(), lse.nan_to_num(math.nan, math.inf, 0.0).contiguous()
 
 
 class _RingOnly(torch.autograd.Function):
@@ -72,7 +73,7 @@ class _Hybrid(torch.autograd.Function):
     def forward(
         ctx: Any, ring: Ring, exchange: Exchange, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
-        result = q.new_zeros(*q.shape[:2], v.shape[-1])
+        result = q.new_empty(*q.shape[:2], v.shape[-1])
         arrivals = [
             exchange.to_heads(chunk, [(q, "query"), (k, "fetched"), (v, "fetched")]) for chunk in exchange.rounds
         ]
@@ -101,7 +102,8 @@ class _Hybrid(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         sinks, _, *saved = ctx.saved_tensors
         exchange: Exchange = ctx.exchange
-        dq, dk, dv = (grad.new_zeros(shape) for shape in ctx.shapes)
+        q_shape, k_shape, v_shape = ctx.shapes
+        dq, dk, dv = grad.new_empty(q_shape), grad.new_zeros(k_shape), grad.new_zeros(v_shape)
         d_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=wide(sinks.dtype))
         arrivals = [exchange.to_heads(chunk, [(grad, "query")]) for chunk in exchange.rounds]
         returns = []

@@ -1,4 +1,8 @@
-"""Joins a kernel's pieces in at least float32. A lone piece that covers every row is kept as it is."""
+"""Joins a kernel's pieces, rounding as a float32 sum would, with as little traffic as that allows.
+
+A lone piece that covers every row is kept as it is. Two pieces of a row meet in float32 inside one op, which rounds
+once. Only a third one moves the whole result to float32.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcore.distributed.runs import Rows, add_rows
+from spcore.distributed import runs
+from spcore.distributed.runs import Rows
+
+_MANY = 3
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -19,42 +26,75 @@ def _covers(rows: Rows, total: int) -> bool:
     return isinstance(rows, slice) and rows.indices(total) == (0, total, 1)
 
 
+class _Tally:
+    """Counts on the host how many pieces each row has had."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self._everywhere = total, 0
+        self._counts: np.ndarray | None = None
+
+    def add(self, rows: Rows) -> int:
+        """Count a piece. Returns the most pieces that any of its rows now has."""
+        spans = runs.behind(rows, self.total)
+        if spans is None:
+            self._everywhere = _MANY
+        if spans is None or self._everywhere >= _MANY:
+            return _MANY
+        if self._counts is None and spans == ((0, self.total),):
+            self._everywhere += 1
+            return self._everywhere
+        if self._counts is None:
+            self._counts = np.zeros(self.total, dtype=np.int32)
+        for start, stop in spans:
+            self._counts[start:stop] += 1
+        most = max((int(self._counts[start:stop].max(initial=0)) for start, stop in spans), default=0)
+        return self._everywhere + most
+
+
+def _for_piece(total: Tensor, piece: Tensor, pieces: int) -> Tensor:
+    """`total`, widened if it is to take a wider piece, or more than two."""
+    dtype = torch.promote_types(total.dtype, piece.dtype)
+    return total.to(wide(dtype) if pieces >= _MANY else dtype)
+
+
 class Softmax:
     """Attention outputs over separate keys, merged by their log-sum-exp."""
 
     def __init__(self, q: Tensor, value_size: int) -> None:
         self._q, self._value_size = q, value_size
         self._state: tuple[Tensor, Tensor] | None = None
-        self._written: np.ndarray | None = None  # None while the state, if any, covers every row
+        self._tally = _Tally(q.shape[0])
 
     def add(self, rows: Rows, out: Tensor, lse: Tensor) -> None:
-        if self._state is None:
-            if _covers(rows, self._q.shape[0]):
-                self._state = out, lse
-                return
-            self._written = np.zeros(len(self._q), dtype=bool)
-        fresh = False
-        if self._written is not None:
-            fresh = isinstance(rows, slice) and not self._written[rows].any()
-            self._written[rows if isinstance(rows, slice) else slice(None)] = True
-        total, total_lse = self._state = tuple(t.to(wide(self._q.dtype)) for t in self.result())  # type: ignore[assignment]
-        if fresh:
-            total[rows], total_lse[rows] = out, lse
+        pieces = self._tally.add(rows)
+        if self._state is None and _covers(rows, self._tally.total):
+            self._state = out, lse
+            return
+        total, total_lse = self._state or self._nothing(out.dtype)
+        total = _for_piece(total, out, pieces)
+        self._state = total, total_lse
+        if pieces == 1:
+            runs.put_rows(total, rows, out)
+            runs.put_rows(total_lse, rows, lse)
             return
         merged = torch.logaddexp(total_lse[rows], lse)
         weight = (lse - merged).exp_().nan_to_num_(0.0).unsqueeze(-1)  # NaN where neither side has a key
         total_lse[rows] = merged
-        if isinstance(rows, slice):
-            total[rows].lerp_(out.to(total.dtype), weight)
+        earlier = total[rows]
+        if earlier.dtype == weight.dtype:
+            earlier.lerp_(out.to(weight.dtype), weight)
         else:
-            total[rows] = total[rows].lerp_(out.to(total.dtype), weight)
+            torch.addcmul(earlier * (1 - weight), out, weight, out=earlier)
+        if not isinstance(rows, slice):
+            total[rows] = earlier
 
     def result(self) -> tuple[Tensor, Tensor]:
         """`out [T, H, Dv]` and `lse [T, H]`; zeros and minus infinity for a query that saw nothing."""
-        if self._state is not None:
-            return self._state
-        shape, dtype = self._q.shape[:2], wide(self._q.dtype)
-        return self._q.new_zeros(*shape, self._value_size, dtype=dtype), self._q.new_full(shape, -math.inf, dtype=dtype)
+        return self._state or self._nothing(self._q.dtype)
+
+    def _nothing(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        q, shape = self._q, self._q.shape[:2]
+        return q.new_zeros(*shape, self._value_size, dtype=dtype), q.new_full(shape, -math.inf, dtype=wide(q.dtype))
 
 
 class Sum:
@@ -63,16 +103,17 @@ class Sum:
     def __init__(self, like: Tensor) -> None:
         self._like = like
         self._total: Tensor | None = None
+        self._tally = _Tally(like.shape[0])
 
     def add(self, rows: Rows, values: Tensor) -> None:
-        if self._total is None and _covers(rows, len(self._like)):
+        pieces = self._tally.add(rows)
+        if self._total is None and _covers(rows, self._tally.total):
             self._total = values
             return
-        dtype = wide(self._like.dtype)
-        self._total = (
-            self._like.new_zeros(self._like.shape, dtype=dtype) if self._total is None else self._total.to(dtype)
-        )
-        add_rows(self._total, rows, values)
+        total = values.new_zeros(self._like.shape) if self._total is None else self._total
+        self._total = _for_piece(total, values, pieces)
+        write = runs.put_rows if pieces == 1 else runs.add_rows
+        write(self._total, rows, values)
 
     def result(self) -> Tensor:
         return self._like.new_zeros(self._like.shape) if self._total is None else self._total.to(self._like.dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 from spcore.attention import plain
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
+from spcore.attention.sparse import sparse_kernel
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
 
@@ -26,11 +27,14 @@ _BLOCK_SCORES = {True: 1 << 19, False: 1 << 26}  # scores held at once in plain 
 
 
 class PortableKernel:
-    """Computes any tiles, with any of "softcap", "bias" and "allow", on any device."""
+    """Computes any tiles or indices, with any of "softcap", "bias" and "allow", on any device."""
 
     name = "portable"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
+        if work.indices is not None:
+            yield from sparse_kernel.forward(q, k, v, work)
+            return
         fused = _is_fused(q, work)
         for tile, repeats, added in _pieces(q, work, fused):
             queries, keys = _rows(tile, repeats)
@@ -50,6 +54,9 @@ class PortableKernel:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
+        if work.indices is not None:
+            yield from sparse_kernel.backward(grad, q, k, v, out, lse, work)
+            return
         fused = _is_fused(q, work)
         pieces = _pieces(q, work, fused)
         for tile, repeats, added in _narrowed(pieces) if fused and q.shape[-1] < _SMALL_HEAD else pieces:

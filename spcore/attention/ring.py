@@ -23,6 +23,8 @@ Expand = Callable[..., tuple[Tensor, Tensor]]
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
     """Tensors `[T, ...]` side by side, for one transfer."""
+    if len(tensors) == 1:
+        return tensors[0].flatten(1)
     return torch.cat([tensor.flatten(1) for tensor in tensors], dim=1)
 
 

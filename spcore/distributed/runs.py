@@ -110,6 +110,10 @@ def take(tensor: Tensor, index: Rows) -> Tensor:
     return tensor[index] if isinstance(index, slice) else tensor.index_select(0, index)
 
 
+def put_rows(tensor: Tensor, index: Rows, values: Tensor) -> None:
+    tensor[index] = values if isinstance(index, slice) else values.to(tensor.dtype)
+
+
 def add_rows(tensor: Tensor, index: Rows, values: Tensor) -> None:
     if isinstance(index, slice):
         tensor[index].add_(values)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def compute_device(module: nn.Module, inputs: Iterable[Any] = ()) -> torch.device:
-    """The first accelerator that holds a weight or an input, or that offloaded weights are brought to; else the host."""
+    """The first accelerator that holds a weight or an input, or that offloaded weights go to; else the host."""
     if torch.accelerator.current_accelerator() is not None:
         for device in _devices(module, inputs):
             if device.type not in ("cpu", "meta"):

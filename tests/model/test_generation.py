@@ -13,6 +13,7 @@ import transformers
 
 import spcore
 from spcore.attention.decoding import Turn
+from spcore.distributed.group import Group
 from spcore.distributed.links import Links
 from spcore.model import compat
 from spcore.model.cache import SplitCache
@@ -68,8 +69,8 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         _, model = pair(num_key_value_heads=1)
         output = model.generate(tokens(1, 300), **LENGTH, return_dict_in_generate=True)
         window, full = output[CACHE].layers
-        calls, gather, stack = [], dist.all_gather, Links.stack
-        dist.all_gather = lambda *args, **kwargs: calls.append(args[1].numel()) or gather(*args, **kwargs)
+        calls, gather, stack = [], Group.stack, Links.stack
+        Group.stack = lambda *args: calls.append(args[1].numel()) or gather(*args)
         Links.stack = lambda *args: calls.append(args[1].numel()) or stack(*args)
         sent = spcore.explain(model).sent_bytes
         with torch.no_grad():
