@@ -1,4 +1,4 @@
-"""Fused attention and vision rotary on Ascend NPUs. `torch_npu` is imported only for an NPU tensor."""
+"""Dense and sparse attention, and vision rotary, on Ascend NPUs. `torch_npu` is imported only for an NPU tensor."""
 
 from __future__ import annotations
 

@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from spcore import AttentionConfig, Kernel, SpcoreError, Tile
 from spcore.testing import passes_trial
-from spcore_npu.fusion import FusionKernel
+from spcore_npu.fusion import FusionKernel, InPlaceKernel
+from spcore_npu.indexer import LightningIndexer, fits_indexer
+from spcore_npu.sparse import SparseForwardKernel, SparseKernel, fits_sparse
 from spcore_npu.unpad import UnpadKernel
 
 UNPAD_SWITCH = "SPCORE_NPU_UNPAD"
 _MAX_HEADS, _MAX_HEAD_SIZE = 256, 768
+_TRIAL_TOP_K = 12  # a layer's own varies with the length, and each would be tried anew
+# Only their sizes count: the first has more slots than keys, and the second, like a decoding step, has fewer.
+_SPARSE_TRIALS: list[tuple[Tile, ...]] = [(Tile(0, 12, 0, 30),), (Tile(0, 2, 0, 30),)]
 _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
     # Each mask mode, dense and ragged, with lengths that show the diagonal's alignment and the statistics' layout.
     FusionKernel: [
@@ -28,13 +35,40 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
         (Tile(0, 30, 0, 50, None, 0), Tile(30, 60, 50, 100, None, 0), Tile(0, 1, 100, 140)),
         (Tile(0, 30, 0, 50), Tile(30, 60, 50, 100)),
     ],
+    # Rows of a cache, with unused keys between them, in each mask mode.
+    InPlaceKernel: [
+        (Tile(0, 2, 0, 30), Tile(2, 4, 40, 70), Tile(4, 5, 85, 100)),
+        (Tile(0, 3, 2, 30, None, 0), Tile(3, 8, 40, 70, None, 0)),
+        (Tile(0, 3, 2, 13, 8, 0), Tile(3, 8, 40, 53, 8, 0)),
+    ],
+    SparseKernel: _SPARSE_TRIALS,
+    SparseForwardKernel: _SPARSE_TRIALS,
+    # Causal documents, then full ones and a short one among unused keys.
+    LightningIndexer: [
+        (Tile(0, 30, 0, 30, None, 0), Tile(30, 45, 30, 90, None, 0), Tile(45, 50, 100, 140, None, 0)),
+        (Tile(0, 3, 0, 40), Tile(3, 4, 50, 90), Tile(4, 6, 95, 100)),
+    ],
     UnpadKernel: [(Tile(0, 40, 0, 40), Tile(40, 56, 40, 56))],
 }
 
 
-def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | None:
+def choose_kernel(config: AttentionConfig, device: torch.device) -> Any:
+    """A kernel, an indexer, or None."""
+    if not config.needs:
+        return _choose_dense(config, device)
+    if config.needs == {"sparse"} and fits_sparse(config):
+        kinds: list[type] = [SparseKernel, SparseForwardKernel]
+    elif config.needs == {"indexer"} and fits_indexer(config):
+        kinds = [LightningIndexer]
+    else:
+        return None
+    small = replace(config, top_k=_TRIAL_TOP_K)
+    return next((kind() for kind in kinds if passes_trial(kind, small, device, *_TRIALS[kind])), None)
+
+
+def _choose_dense(config: AttentionConfig, device: torch.device) -> Kernel | None:
     too_large = config.heads > _MAX_HEADS or max(config.head_size, config.value_size) > _MAX_HEAD_SIZE
-    if config.needs or config.dtype == torch.float64 or too_large:
+    if config.dtype == torch.float64 or too_large:
         return None
 
     def passes(kind: type) -> bool:
@@ -43,7 +77,9 @@ def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | Non
     if not passes(FusionKernel):
         return None
     fits_unpad = config.masking == "none" and config.dtype != torch.float32 and config.head_size == config.value_size
-    return UnpadKernel() if _wants_unpad() and fits_unpad and passes(UnpadKernel) else FusionKernel()
+    if _wants_unpad() and fits_unpad and passes(UnpadKernel):
+        return UnpadKernel()
+    return InPlaceKernel() if passes(InPlaceKernel) else FusionKernel()
 
 
 def _wants_unpad() -> bool:

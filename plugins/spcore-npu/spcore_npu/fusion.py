@@ -17,23 +17,16 @@ from spcore import TileBatch, Work
 MAX_SEQUENCES, MAX_ROWS = 1024, 1_000_000
 _LANES = 8  # the statistics repeat each value this often
 _CAUSAL_FROM_BOTTOM_RIGHT, _BAND = 3, 4
+_FEW_QUERIES = 128  # in a tile of a decoding step, where the heads that share a key are rows
+_FREE_CALLS, _KEYS_FOR_A_CALL = 8, 4096  # one more call costs about as much as a copy of this many keys
 
 
 class FusionKernel:
     name = "npu-fusion"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
-        import torch_npu
-
-        heads, size = q.shape[1], max(q.shape[-1], v.shape[-1])
         for call in plan_calls(work, q.device):
-            queries, keys = call.batch.queries, call.batch.keys
-            inputs = [call.to_layout(tensor, size) for tensor in (q[queries], k[keys], v[keys])]
-            out, peak, total, *_ = torch_npu.npu_fusion_attention(
-                *inputs, heads, call.layout, scale=work.scale, **call.arguments
-            )
-            lse = (peak[..., 0] + total[..., 0].log()).flatten()[call.places(heads)]
-            yield queries, _from_layout(out, v), lse
+            yield call.attend(q, k, v, work.scale, value_size=max(q.shape[-1], v.shape[-1]))
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
@@ -61,16 +54,42 @@ class FusionKernel:
             yield queries, keys, _from_layout(dq, q), _from_layout(dk, k), _from_layout(dv, v)
 
 
+class InPlaceKernel(FusionKernel):
+    """Also reads a cache where it lies, which asks more of the op: sequences without queries, and narrow values."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
+        calls = _plan_in_place(work, q.device)
+        if calls is None:
+            yield from super().forward(q, k, v, work)
+        for call in calls or ():
+            yield call.attend(q, k, v, work.scale, value_size=v.shape[-1])
+
+
 @dataclass(frozen=True)
 class Call:
-    """A batch in the op's terms: dense ("BSND") if its tiles have one shape, else ragged ("TND")."""
+    """A batch in the op's terms: dense ("BSND") if its sequences have one shape, else ragged ("TND")."""
 
     batch: TileBatch
     device: torch.device
 
     @cached_property
     def layout(self) -> str:
-        return "BSND" if len({tile.shape for tile in self.batch.tiles}) == 1 else "TND"
+        tiles = self.batch.tiles
+        has_gaps = len(self.batch.k_offsets) > len(tiles) + 1
+        return "BSND" if len({tile.shape for tile in tiles}) == 1 and not has_gaps else "TND"
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, *, value_size: int) -> tuple[Any, Tensor, Tensor]:
+        """The batch's query rows, output and log-sum-exp. Values get `value_size` channels, and keys at least that."""
+        import torch_npu
+
+        queries, keys = self.batch.queries, self.batch.keys
+        heads, size = q.shape[1], max(q.shape[-1], value_size)
+        inputs = self.to_layout(q[queries], size), self.to_layout(k[keys], size), self.to_layout(v[keys], value_size)
+        out, peak, total, *_ = torch_npu.npu_fusion_attention(
+            *inputs, heads, self.layout, scale=scale, **self.arguments
+        )
+        lse = (peak[..., 0] + total[..., 0].log()).flatten()[self.places(heads)]
+        return queries, _from_layout(out, v), lse
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -123,6 +142,18 @@ def plan_calls(work: Work, device: torch.device) -> list[Call]:
     if key not in work.cache:
         batches = TileBatch.pack(work.tiles, device, max_tiles=MAX_SEQUENCES, max_rows=MAX_ROWS)
         work.cache[key] = [Call(batch, device) for batch in batches]
+    return work.cache[key]
+
+
+def _plan_in_place(work: Work, device: torch.device) -> list[Call] | None:
+    """Calls on slices of the keys, for work with few queries in each tile. None if gathering the keys is cheaper."""
+    key = (FusionKernel.name, "in place", device)
+    if key not in work.cache:
+        work.cache[key] = None
+        if all(tile.shape[0] <= _FEW_QUERIES for tile in work.tiles):
+            batches = TileBatch.pack(work.tiles, device, max_tiles=MAX_SEQUENCES, max_rows=MAX_ROWS, key_gaps=True)
+            if len(batches) <= _FREE_CALLS + sum(tile.shape[1] for tile in work.tiles) // _KEYS_FOR_A_CALL:
+                work.cache[key] = [Call(batch, device) for batch in batches]
     return work.cache[key]
 
 

@@ -1,36 +1,21 @@
 """Puts the double of torch_npu in its place, and imposes HCCL's rules on gloo."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from types import ModuleType, SimpleNamespace
-
 import pytest
 import spcore_npu
 import torch
 import torch.distributed as dist
-from npu_doubles import FLOATS, SCHEMAS, Ops
-from torch.library import _scoped_library
+from npu_doubles import FLOATS, installed
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from spcore.testing import trial
+from spcore.testing import run_ranks
 
 
 @pytest.fixture
-def double(monkeypatch):
+def double():
     """`import torch_npu` gives the double, and the plugin takes the CPU for an NPU."""
-    ops, module = Ops(), ModuleType("torch_npu")
-    module.__spec__, module.__version__ = ModuleSpec("torch_npu", None), torch.__version__
-    module.npu = SimpleNamespace(is_available=lambda: True)
-    module.npu_rotary_mul = ops.npu_rotary_mul
-    monkeypatch.setitem(sys.modules, "torch_npu", module)
-    monkeypatch.setattr(spcore_npu, "_DEVICE", "cpu")
-    trial._verdict.cache_clear()
-    with _scoped_library("npu_double", "FRAGMENT") as library:
-        for name, schema in SCHEMAS.items():
-            library.define(name + schema)
-            library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
-            setattr(module, name, getattr(torch.ops.npu_double, name))
+    with installed() as ops:
         yield ops
-    trial._verdict.cache_clear()
 
 
 @pytest.fixture(params=["double", "npu"])
@@ -42,6 +27,36 @@ def device(request):
     if spcore_npu.probe() is not None:
         pytest.skip(spcore_npu.probe())
     return "npu"
+
+
+@pytest.fixture
+def ranks_on_device(device, request, monkeypatch):
+    """Runs a function on two ranks: gloo ones for the double, and HCCL ones for the real ops."""
+    monkeypatch.syspath_prepend(request.config.rootpath)  # spawned ranks import the test's file
+    if device == "npu" and torch.npu.device_count() < 2:
+        pytest.skip("needs two NPUs")
+    return lambda function, *args: run_ranks(function, 2, *args, device=device)
+
+
+class LargestTensor(TorchDispatchMode):
+    """`elements` is the size of the largest tensor that an op has allocated in the last `with` block."""
+
+    def __enter__(self):
+        self.elements = 0
+        return super().__enter__()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        given = {leaf.untyped_storage().data_ptr() for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)}
+        for leaf in tree_leaves(result):
+            if torch.is_tensor(leaf) and leaf.untyped_storage().data_ptr() not in given:
+                self.elements = max(self.elements, leaf.numel())
+        return result
+
+
+@pytest.fixture
+def largest_tensor():
+    return LargestTensor()
 
 
 @pytest.fixture
@@ -69,6 +84,7 @@ def hccl_rules(monkeypatch):
         return collective
 
     names = "all_reduce reduce reduce_scatter_tensor all_gather all_gather_into_tensor all_to_all_single broadcast"
-    for name in (*names.split(), "batch_isend_irecv", "send", "recv"):
-        monkeypatch.setattr(dist, name, strict(name, getattr(dist, name)))
+    for name in (*names.split(), "all_gather_single", "batch_isend_irecv", "send", "recv"):
+        if hasattr(dist, name):  # the "single" names are newer than torch 2.11
+            monkeypatch.setattr(dist, name, strict(name, getattr(dist, name)))
     return called

@@ -64,6 +64,45 @@ def test_a_whole_batch_is_one_unpadded_call(double, lengths, causal, window, lay
     assert (op, used, shape[:-2].numel()) == ("fusion", layout, sum(lengths))
 
 
+@pytest.mark.parametrize(
+    ("tiles", "value_size", "calls"),
+    [
+        ([Tile(2 * row, 2 * row + 2, 1000 * row, 1000 * row + 900) for row in range(4)], 16, 1),
+        ([Tile(2 * row, 2 * row + 2, 1100 * row, 1000 * row + 900) for row in range(4)], 8, 1),
+        ([Tile(0, 8, 100, 3900)], 16, 1),
+        ([Tile(query, query + 1, 0, 3000 + query) for query in range(0, 8, 2)], 16, 4),
+    ],
+    ids=["equal rows", "padded rows and narrow values", "one row", "several new tokens"],
+)
+def test_a_decoding_step_copies_no_cache(double, largest_tensor, tiles, value_size, calls):
+    config = replace(TEXT, value_size=value_size)
+    check_kernel("npu", config, tiles=tiles)
+    kernel = spcore_npu.spcore_kernel(config, CPU)
+    q, k, v = torch.randn(8, 2, 16), torch.randn(4000, 2, 16), torch.randn(4000, 2, value_size)
+    double.calls.clear()
+    with largest_tensor:
+        list(kernel.forward(q, k, v, Work(tuple(tiles), 0.25)))
+    assert len(double.calls) == calls and largest_tensor.elements <= q.numel()
+
+
+def test_many_small_tiles_that_share_keys_stay_one_call(double):
+    tiles = tuple(Tile(2 * row, 2 * row + 1, 0, 5 + row) for row in range(40))
+    assert len(calls_of(double, TEXT, Work(tiles, 0.25))) == 1
+
+
+def test_an_op_that_takes_no_empty_sequence_still_decodes(double, monkeypatch, caplog):
+    original = double.npu_fusion_attention
+
+    def strict(*args, **options):
+        ends = options.get("actual_seq_qlen", [])
+        assert len(set(ends)) == len(ends), "an empty sequence"
+        return original(*args, **options)
+
+    monkeypatch.setattr(double, "npu_fusion_attention", strict)
+    check_kernel("npu", TEXT, tiles=[Tile(0, 2, 0, 30), Tile(2, 4, 40, 70)])
+    assert "InPlaceKernel failed its trial" in caplog.text
+
+
 def test_later_layers_reuse_the_plan(double, monkeypatch):
     work = Work(IMAGES, 0.25)
     first = list(calls_of(double, TEXT, work))

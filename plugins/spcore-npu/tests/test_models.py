@@ -7,7 +7,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import spcore
-from spcore.testing import assert_same_step, check_family, example_batch, example_model, run_ranks, run_step
+from spcore.testing import (
+    assert_same_step,
+    check_family,
+    check_generation,
+    example_batch,
+    example_model,
+    run_ranks,
+    run_step,
+)
 
 VISION_MODELS = ["qwen2_vl", "qwen2_5_vl"]
 
@@ -35,14 +43,10 @@ def infers_as_well_as_unsplit(stock, batch, device):
 
 
 @pytest.fixture
-def launch(device, request, monkeypatch):
-    monkeypatch.syspath_prepend(request.config.rootpath)  # spawned ranks import this file
-    if device == "npu" and torch.npu.device_count() < 2:
-        pytest.skip("needs two NPUs")
-
+def launch(device, ranks_on_device):
     def run(check, model_type):
         stock = example_model(model_type)
-        run_ranks(check, 2, stock, example_batch(stock), device, device=device)
+        ranks_on_device(check, stock, example_batch(stock), device)
 
     return run
 
@@ -61,6 +65,10 @@ def test_vision_inference_on_the_unpad_op(launch, monkeypatch):
 @pytest.mark.parametrize("model_type", ["mistral", *VISION_MODELS])
 def test_padding_packing_and_checkpointing(double, hccl_rules, model_type):
     check_family(model_type, ranks=3, backend="npu")
+
+
+def test_generation(double):
+    check_generation("mistral", ranks=2, new_tokens=3, backend="npu")
 
 
 def test_a_declined_layer_runs_on_the_portable_kernel(double):
@@ -104,7 +112,8 @@ def test_collectives_keep_to_hccls_rules(double, hccl_rules):
             spcore.token_logprobs(model, input_ids=short["input_ids"]).sum().backward()
         return hccl_rules
 
-    assert all(called >= {"all_reduce", "all_gather", "batch_isend_irecv"} for called in run_ranks(main, 4))
+    for called in run_ranks(main, 4):
+        assert called >= {"all_reduce", "batch_isend_irecv"} and any(name.startswith("all_gather") for name in called)
 
 
 def test_the_rules_catch_what_gloo_forgives(hccl_rules):
