@@ -12,9 +12,9 @@ import transformers
 from torch import nn
 
 from spcore.cli.models import type_source
+from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.family import Tower
-from spcore.model import compat
 from spcore.model.overrides import parameter_names
 from spcore.registry import ALLOW_LIST, get_registry
 

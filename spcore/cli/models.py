@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 
 from spcore.cli.output import explained
+from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.family import Example
 from spcore.registry import get_registry
@@ -45,14 +46,14 @@ class Source:
     def skeleton(self) -> Any:
         """The model on the meta device: no weights are read, and no memory is used."""
         with torch.device("meta"):
-            return self._from_config()
+            return self._with_random_weights()
 
     def build(self) -> Any:
         """The model in float32 and in evaluation mode, which turns off every kind of dropout."""
         if self.checkpoint is None:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                model = self._from_config()
+                model = self._with_random_weights()
                 enlarge_weights(model)
             return model.eval()
         remedy = "Use a complete checkpoint, or pass --tiny to check a small random model of the same kind."
@@ -64,9 +65,9 @@ class Source:
     def _options(self) -> dict[str, Any]:
         return {"dtype": torch.float32, **({"attn_implementation": self.reference} if self.reference else {})}
 
-    def _from_config(self) -> nn.Module:
+    def _with_random_weights(self) -> nn.Module:
         cls = getattr(transformers, self.model_class)
-        build = cls.from_config if self.model_class.startswith("Auto") else cls._from_config
+        build = compat.builder(cls)
         with explained(f"transformers cannot build a model from the config of {self.name}", "Check its values."):
             return build(copy.deepcopy(self.config), **self._options())
 

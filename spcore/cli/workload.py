@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from spcore.cli.output import explained
+from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Workload:
 
         torch.manual_seed(0)
         cls = getattr(transformers, self.source.model_class)
-        build = cls.from_config if self.source.model_class.startswith("Auto") else cls._from_config
+        build = compat.builder(cls)
         with explained(f"Cannot build {self.source.name} on {device}", "Check its config, or pass --tiny."):
             with torch.device(device):
                 model = build(copy.deepcopy(self.source.config), dtype=getattr(torch, self.dtype))

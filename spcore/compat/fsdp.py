@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from spcore.compat.torch import TORCH
 
+GATHERING_MODULES = ("torch.distributed.fsdp.",)  # where its hooks are defined
 _FSDP2 = "FSDP2"
 _SKIPPING = "FSDP2 with towers that only some data-parallel groups run"
 _STATE, _UNIT, _SHARD = "FSDPState", "FSDPParamGroup", "FSDPParam"
@@ -35,6 +36,7 @@ _whole_parameter = TORCH.member(_SHARD, "unsharded_param", _FSDP2)
 owner_module = TORCH.member(_SHARD, "_module_info.module", _FSDP2)
 parameter_name = TORCH.member(_SHARD, "_module_info.param_name", _FSDP2)
 was_dtensor = TORCH.member(_SHARD, "is_dtensor", _FSDP2)
+_MANAGED = TORCH.key("sharded module", "_is_fsdp_managed_module")
 
 _state_pre_forward = TORCH.member(_STATE, "_pre_forward", _SKIPPING)
 _state_post_forward = TORCH.member(_STATE, "_post_forward", _SKIPPING)
@@ -56,7 +58,7 @@ def all_states(modules: Sequence[nn.Module]) -> set[Any]:
 
 def is_managed(module: nn.Module) -> bool:
     """FSDP1 and FSDP2 both mark the modules whose parameters they shard."""
-    return bool(vars(module).get("_is_fsdp_managed_module"))
+    return bool(vars(module).get(_MANAGED))
 
 
 def first_module(state: Any) -> nn.Module:

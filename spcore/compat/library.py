@@ -38,6 +38,11 @@ class Library:
 
         return checked
 
+    def key(self, owner: str, name: str) -> str:
+        """`name`, for an attribute that only some objects have, or that is written. Nothing checks it on use."""
+        self.members.append((owner, name))
+        return name
+
     def module_name(self, module: str, name: str, feature: str) -> Callable[[], Any]:
         """A function that returns `name`, which may be dotted, from the module."""
         self.module_names.append((module, name))

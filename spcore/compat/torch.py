@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from spcore.compat.library import Library
@@ -30,16 +31,16 @@ module_call = TORCH.module_name("torch.nn", "Module._call_impl", "DeepSpeed")
 PARAMETERS, BUFFERS = "_parameters", "_buffers"
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 # What the wrappers of `torch.compile` and `checkpoint_wrapper` call the module inside, and the latter's function.
-_COMPILED, _CHECKPOINTED, CHECKPOINT_FUNCTION = "_orig_mod", "_checkpoint_wrapped_module", "checkpoint_fn"
-TORCH.members.extend(
-    [("OptimizedModule", _COMPILED), ("CheckpointWrapper", _CHECKPOINTED), ("CheckpointWrapper", CHECKPOINT_FUNCTION)]
-)
+_COMPILED = TORCH.key("OptimizedModule", "_orig_mod")
+_CHECKPOINTED = TORCH.key("CheckpointWrapper", "_checkpoint_wrapped_module")
+CHECKPOINT_FUNCTION = TORCH.key("CheckpointWrapper", "checkpoint_fn")
 _checkpoint_kind = TORCH.member("CheckpointWrapper", "checkpoint_impl", "checkpoint_wrapper around a compiled layer")
 
 view_base = TORCH.member("Tensor", "_base", _TRAINING)
 version_of = TORCH.member("Tensor", "_version", _TRAINING)
 gradient_hooks = TORCH.member("Tensor", "_backward_hooks", _TRAINING)
 _accumulation_hooks = TORCH.member("Tensor", "_post_accumulate_grad_hooks", _TRAINING)
+_OPTIMIZERS = TORCH.key("stepped parameter", "_in_backward_optimizers")
 _graph_task = TORCH.module_name("torch", "_C._current_graph_task_id", _TRAINING)
 _current_node = TORCH.module_name("torch", "_C._current_autograd_node", "gradients that are read as they arrive")
 _engine = TORCH.module_name("torch.autograd", "Variable._execution_engine", _TRAINING)
@@ -50,6 +51,7 @@ _ddp_statistics = TORCH.member(_DDP, "_get_ddp_logging_data", _DDP)
 ddp_parameters = TORCH.member(_DDP, "_module_parameters", _DDP)
 ddp_communication_hooks = TORCH.member(_DDP, "_comm_hooks", _DDP)
 
+_backend = TORCH.member("ProcessGroup", "_get_backend", "decoding on CPU ranks")
 _schema = TORCH.member("OpOverload", "_schema", _ANY)
 
 # Classes and functions that are used as they are. Importing one from here looks it up.
@@ -97,7 +99,7 @@ def has_hooks(module: nn.Module) -> bool:
 def is_read_during_backward(parameter: Tensor) -> bool:
     """Whether its gradient is: by a hook that clips it, say, or an optimiser that steps during the backward pass."""
     hooks = gradient_hooks(parameter) or _accumulation_hooks(parameter)
-    return bool(hooks) or hasattr(parameter, "_in_backward_optimizers")
+    return bool(hooks) or hasattr(parameter, _OPTIMIZERS)
 
 
 def backward_pass_id() -> int:
@@ -136,6 +138,12 @@ def ddp_parameter_count(wrapper: Any) -> int:
 def is_composable_ddp(module: nn.Module) -> bool:
     """Whether `replicate` has put DDP into the module's hooks, where `running_ddp` does not see it."""
     return any(cls.__module__ == "torch.distributed._composable.replicate" for cls in type(module).__mro__)
+
+
+def host_timeout(process_group: Any) -> float:
+    """How many seconds the group's collectives on the host wait."""
+    options = getattr(_backend(process_group)(torch.device("cpu")), "options", None)
+    return getattr(options, "_timeout", torch.distributed.constants.default_pg_timeout).total_seconds()
 
 
 def mutates(operator: Any) -> bool:

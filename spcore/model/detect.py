@@ -10,9 +10,10 @@ import transformers
 from torch import nn
 
 from spcore import catalog
+from spcore.compat import transformers as compat
+from spcore.compat.torch import own_modules
 from spcore.errors import PluginError, SpcoreError, UnsupportedModelError
 from spcore.family import Projector, Tower
-from spcore.model import compat
 from spcore.model.overrides import locate, unwrapped
 from spcore.model.targets import Target, resolve_patches
 from spcore.registry import ALLOW_LIST, get_registry
@@ -92,7 +93,7 @@ def _submodule(module: nn.Module, path: str) -> nn.Module | None:
         owner, name = locate(module, path)
     except AttributeError:
         return None
-    return owner._modules.get(name)
+    return own_modules(owner).get(name)
 
 
 def _stack(tower: Tower) -> Any:

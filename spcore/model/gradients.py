@@ -19,6 +19,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from spcore.compat import deepspeed
 from spcore.compat.fsdp import never_gathered, reduction_method, sharded_parameter, units
 from spcore.compat.torch import (
     after_backward,
@@ -176,7 +177,7 @@ class GradientSync:
     def _duties(self, found: Survey) -> _Duties:
         if not self.mode:
             return _Duties()
-        through = found.engine is not None and zero.is_calling(found.engine)
+        through = found.engine is not None and deepspeed.is_calling(found.engine)
         if self.group.size == 1:
             return _Duties(engine=found.engine, through_engine=through)
         for unit in (unit for state in found.states for unit in units(state)):
@@ -231,7 +232,7 @@ class GradientSync:
         # `autograd.grad` and `backward(inputs=...)` are not whole: no wrapper reduces what the former returns.
         whole = backward_fills_all_gradients()
         engine, early = duties.engine, duties.early if whole else duties.trainable
-        if engine is not None and not (duties.through_engine or zero.is_in_backward(engine)):
+        if engine is not None and not (duties.through_engine or deepspeed.is_in_backward(engine)):
             engine, early = None, duties.trainable  # bypassed, it may take the gradients or leave them
         if early or engine is not None:
             self._check_same_gradients(engine if whole else None, early)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from spcore.compat.torch import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
 from spcore.distributed import collectives, runs
 from spcore.distributed.layout import Layout
 
@@ -56,7 +56,7 @@ class Lazy(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _FACTS:
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         if args and isinstance(args[0], Lazy) and args[0].assembled is None:
             result = args[0]._shortcut(function, args[1:], kwargs)
@@ -82,7 +82,7 @@ class _Stand(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, cls: type, shape: tuple[int, ...], dtype: torch.dtype, adjoint: Any) -> Any:
         ctx.adjoint = adjoint
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=source.device)
+        return make_wrapper_subclass(cls, shape, dtype=dtype, device=source.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from spcore.compat.torch import CHECKPOINT_FUNCTION, in_backward
 from spcore.distributed.runs import even_bounds
 from spcore.errors import SpcoreError
 from spcore.model import recompute
@@ -66,7 +67,7 @@ class _Tiled:
             # data-parallel groups, whose lengths differ, so with them the length must not count.
             useful = _MAX_TILES if gathers_inside(module) else math.ceil(min(shard.layout.counts) / hidden.shape[-1])
             self.rows, self.tiles = shard.layout.rows, min(useful, _MAX_TILES)
-        elif torch._C._current_graph_task_id() == -1:  # else a checkpoint recomputes the last call without its shard
+        elif not in_backward():  # else a checkpoint recomputes the last call without its shard
             self.rows, self.tiles = 0, 1
         leading, tiles = hidden.shape[:-1], self.tiles
         if tiles < 2 or leading not in ((self.rows,), (1, self.rows)):
@@ -112,7 +113,7 @@ def offloading(shard: Shard, layer: nn.Module, hidden: Tensor) -> AbstractContex
 
 def _is_checkpointed(layer: nn.Module) -> bool:
     """By transformers, or by torch's `checkpoint_wrapper`."""
-    return any(vars(m).get("gradient_checkpointing") or "checkpoint_fn" in vars(m) for m in layer.modules())
+    return any(vars(m).get("gradient_checkpointing") or CHECKPOINT_FUNCTION in vars(m) for m in layer.modules())
 
 
 def to_host(shape: torch.Size, tensor: Tensor) -> tuple[Tensor, torch.device]:

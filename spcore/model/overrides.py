@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
+from spcore.compat.torch import wrapped_module
+
 _RECORDS = "_spcore_overrides"
 _MISSING = object()
 # handler(module, original, *args, **kwargs), where `original` is bound to the module
@@ -107,7 +109,7 @@ class StandIn:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module inside `torch.compile`'s and `checkpoint_wrapper`'s wrappers."""
-    while inner := module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module"):
+    while inner := wrapped_module(module):
         module = inner
     return module
 

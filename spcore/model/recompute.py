@@ -14,13 +14,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from spcore.compat import transformers as compat
+from spcore.compat.torch import (
+    CHECKPOINT_FUNCTION,
+    compiled_module,
+    in_backward,
+    is_non_reentrant_wrapper,
+    wrapped_module,
+)
 from spcore.errors import SpcoreError
-from spcore.model import compat
 from spcore.model.overrides import shadowed
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
 
-_CHECKPOINT_FUNCTIONS = ("_gradient_checkpointing_func", "checkpoint_fn")
+_CHECKPOINT_FUNCTIONS = (compat.CHECKPOINT_FUNCTION, CHECKPOINT_FUNCTION)
 
 
 def call_layer(layer: nn.Module, shard: Shard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -48,14 +55,14 @@ def _checkpoint_inside_compiled(layer: nn.Module) -> tuple[Callable[..., Any], d
     module: Any = layer
     compiled = False
     while module is not None:
-        compiled = compiled or "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None
-        if compiled and "checkpoint_fn" in vars(module) and module.checkpoint_impl.name == "NO_REENTRANT":
-            return module.checkpoint_fn, {(module, "checkpoint_fn"): _call}
+        compiled = compiled or compiled_module(module) is not None
+        if compiled and is_non_reentrant_wrapper(module):
+            return vars(module)[CHECKPOINT_FUNCTION], {(module, CHECKPOINT_FUNCTION): _call}
         if compiled and module.training and vars(module).get("gradient_checkpointing"):
-            checkpoint = module._gradient_checkpointing_func
+            checkpoint = compat.checkpoint_function(module)
             reentrant = getattr(checkpoint.args[0], "keywords", {}).get("use_reentrant", True)
             return None if reentrant else (checkpoint, {(module, "gradient_checkpointing"): False})
-        module = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
+        module = wrapped_module(module)
     return None
 
 
@@ -104,7 +111,7 @@ class Recover:
         shard = next(filter(None, carried), None)
         if shard is not None:
             return call_bound(shard, original, *args, **kwargs)
-        if scope.call is None and self.last_graph_is_split and torch._C._current_graph_task_id() != -1:
+        if scope.call is None and self.last_graph_is_split and in_backward():
             raise SpcoreError(
                 f"{type(module).__name__} is recomputed by a kind of checkpoint that spcore cannot follow. "
                 "Use the model's own gradient checkpointing, or torch's checkpoint_wrapper."

@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from spcore import catalog
+from spcore.compat import transformers as compat
 from spcore.errors import UnsupportedModelError
 from spcore.family import Example
 from spcore.registry import get_registry
@@ -35,7 +36,7 @@ def example_model(model_type: str, *, example: Example | None = None, seed: int 
     example = find_example(example or model_type)
     settings = transformers.AutoConfig.for_model(model_type, **_merged(copy.deepcopy(dict(example.config)), config))
     cls = getattr(transformers, example.model_class)
-    build = cls.from_config if example.model_class.startswith("Auto") else cls._from_config
+    build = compat.builder(cls)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = build(settings, **({"attn_implementation": example.reference} if example.reference else {}))

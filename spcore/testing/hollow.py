@@ -12,9 +12,18 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
+from spcore.compat.torch import (
+    DisableTorchDispatch,
+    TorchDispatchMode,
+    disabled_torch_function,
+    grouped_mm,
+    make_wrapper_subclass,
+    mutates,
+    own_buffers,
+    own_parameters,
+    tree_map_only,
+)
 from spcore.model.lazy import Lazy
 
 
@@ -54,11 +63,11 @@ _results: dict[Any, Any] = {}  # what an operation gives for inputs of these for
 class Hollow(Tensor):
     block: _Block
     is_cpu = True  # code sizes its tiles by this, so a rehearsal for an accelerator turns it off
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = disabled_torch_function
 
     @classmethod
     def of(cls, form: _Form, block: _Block) -> Hollow:
-        tensor: Any = Tensor._make_wrapper_subclass(cls, form.shape, form.strides, dtype=form.dtype, device="cpu")  # type: ignore[arg-type]
+        tensor: Any = make_wrapper_subclass(cls, form.shape, form.strides, dtype=form.dtype, device="cpu")
         tensor.block = block
         return tensor
 
@@ -75,7 +84,7 @@ class Hollow(Tensor):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in function.tags:  # such as `squeeze_`, which touches the shape alone
-            with torch._C._DisableTorchDispatch():
+            with DisableTorchDispatch():
                 return function(*args, **kwargs)
         inputs: list[Any] = []
         key = (function, _describe(args, inputs), _describe(tuple(kwargs.items()), inputs))
@@ -91,7 +100,7 @@ def hollow(skeleton: nn.Module) -> nn.Module:
     """
     made: dict[Tensor, Any] = {}
     for module in skeleton.modules():
-        for tensors in (module._parameters, module._buffers):
+        for tensors in (own_parameters(module), own_buffers(module)):
             for name, tensor in tensors.items():
                 if tensor is not None and tensor not in made:
                     zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
@@ -142,13 +151,13 @@ def _on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     def describe(tensor: Tensor) -> _Result:
         storage = tensor.untyped_storage()
         source = next((index for index, given in enumerate(inputs) if given.untyped_storage() is storage), None)
-        same = source is not None and function._schema.is_mutable
+        same = source is not None and mutates(function)
         return _Result(_form(tensor), storage.nbytes(), source, same)
 
     args, kwargs = tree_map_only(
         Tensor, to_meta, (args, {**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
     )
-    run = _grouped_product if function is torch.ops.aten._grouped_mm.default else function
+    run = _grouped_product if function is grouped_mm else function
     try:
         return tree_map_only(Tensor, describe, run(*args, **kwargs))
     except RuntimeError as error:

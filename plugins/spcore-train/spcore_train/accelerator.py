@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DataLoader, IterableDataset
 
+from spcore_train.compat import is_prepared, register_loader
 from spcore_train.data import EveryNth, from_first_rank
 
 
@@ -54,7 +55,7 @@ class ByGroup:
 
     def _prepare_data_loader(self, loader: Any, device_placement: bool | None = None, **_: Any) -> Any:
         accelerator, settings = self._accelerator, self._accelerator.dataloader_config
-        if getattr(loader, "_is_accelerate_prepared", False):
+        if is_prepared(loader):
             return loader
         if "rank" in getattr(loader.worker_init_fn, "keywords", {}):
             loader.worker_init_fn = partial(loader.worker_init_fn, rank=self.process_index)
@@ -79,7 +80,7 @@ class ByGroup:
             non_blocking=settings.non_blocking,
             use_stateful_dataloader=settings.use_stateful_dataloader,
         )
-        accelerator._dataloaders.append(prepared)
+        register_loader(accelerator, prepared)
         return prepared
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import spcore
 
@@ -27,21 +27,10 @@ _STATISTICS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
 _TRL_ARGUMENTS = ("fused_lm_head", "labels", "shift_labels", "num_items_in_batch", "router_aux_loss_coef")
 
 
-def find_fused_head(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]] | None:
-    """The module whose `forward` TRL has replaced, and the settings that TRL gave it."""
-    for module in model.modules():
-        function = getattr(vars(module).get("forward"), "__func__", None)
-        while function is not None:
-            if getattr(getattr(function, "__code__", None), "co_name", "") == "_fused_forward":
-                return module, inspect.getclosurevars(function).nonlocals
-            function = getattr(function, "__wrapped__", None)
-    return None
-
-
 def split_fused_head(module: Any, settings: Mapping[str, Any]) -> None:
     """Answer TRL from outside spcore's own override of `forward`. What is not known here stays TRL's."""
-    outputs, temperature = settings.get("outputs"), settings.get("temperature")
-    if not outputs or not temperature or set(outputs) - set(_STATISTICS) or settings.get("cast_lm_head_to_fp32"):
+    outputs, temperature = settings["outputs"], settings["temperature"]
+    if not outputs or not temperature or set(outputs) - set(_STATISTICS) or settings["cast_lm_head_to_fp32"]:
         return
 
     # Kept on the module, so that a deep copy calls its own; one entry for each trainer that has had the model.

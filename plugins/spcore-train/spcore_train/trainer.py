@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,16 +20,12 @@ from torch.distributed.device_mesh import DeviceMesh
 import spcore
 from spcore import SpcoreError
 from spcore_train.accelerator import ByGroup, EvaluationBatches
+from spcore_train.compat import BeforeModelUse, find_fused_head
 from spcore_train.data import from_first_rank, make_mesh
-from spcore_train.fused_head import find_fused_head, split_fused_head
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Base
-else:
-    _Base = object
+from spcore_train.fused_head import split_fused_head
 
 
-class SequenceParallelMixin(_Base):
+class SequenceParallelMixin(BeforeModelUse):
     """List it before the trainer: `class MyTrainer(SequenceParallelMixin, Trainer)`.
 
     sequence_parallel_size: how many neighbouring ranks share each batch. A batch size "per device" is then per group.
@@ -51,6 +47,7 @@ class SequenceParallelMixin(_Base):
         self._mesh: DeviceMesh | None = None
         self._by_group: ByGroup | None = None
         super().__init__(*args, **kwargs)
+        self._check_trainer()
         self._parallelize()
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -94,14 +91,6 @@ class SequenceParallelMixin(_Base):
         owners = [cls for cls in type(self).__mro__ if "compute_loss" in vars(cls)]
         known = ("transformers.", "trl.") if has_fused_head else ("transformers.",)
         return not all(cls.__module__.startswith(known) for cls in owners)
-
-    def _wrap_model(self, *args: Any, **kwargs: Any) -> Any:
-        self._parallelize()  # `model_init` makes a new model for each run
-        return super()._wrap_model(*args, **kwargs)
-
-    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
-        self._parallelize()  # TRL calls this from its constructor
-        return super()._precompute_ref_logps(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._mesh is not None:  # collators and datasets may be random

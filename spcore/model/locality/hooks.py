@@ -15,38 +15,42 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-TABLES = ("_forward_pre_hooks", "_forward_hooks")
+from spcore.compat import peft
+from spcore.compat.torch import (
+    FORWARD_HOOK_TABLES,
+    TorchDispatchMode,
+    compiled_module,
+    is_alias_of,
+    mutates,
+    tree_leaves,
+)
+
 # Weight sharding, checkpointing and output capture: they mix no tokens, and a probe must not set them off.
 _MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
-_ROW_ARGUMENTS = ("alora_offsets", "adapter_names")  # PEFT's: where each row's adapter starts, and which it is
 _STORES = frozenset(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"))
 _OUTLETS = frozenset(("print", "open", "save", "setattr", "breakpoint", "distributed"))
-_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 Hook = tuple[dict[int, Any], int]  # a module's table of hooks, and a key that is unique in the process
 
 
 def user_hooks(module: nn.Module) -> Iterator[Hook]:
     for inner in module.modules():
-        for table in (vars(inner).get(name) for name in TABLES):
+        for table in (vars(inner).get(name) for name in FORWARD_HOOK_TABLES):
             if table:
                 yield from ((table, key) for key, hook in table.items() if not _is_machinery(hook))
 
 
 def row_argument(hooks: list[Hook]) -> str | None:
     """The name of an argument with an entry for each batch row, if one of these hooks hands it to its module."""
-    bound = (table[key].keywords for table, key in hooks if isinstance(table[key], partial))
-    return next((name for keywords in bound for name in _ROW_ARGUMENTS if keywords.get(name) is not None), None)
+    return peft.row_argument(table[key] for table, key in hooks) if hooks else None
 
 
 def hooks_to_probe(module: nn.Module) -> frozenset[int]:
     """Those that need no watching, as they keep no record, and those in compiled code, which cannot be watched."""
     keys = {key for table, key in user_hooks(module) if _keeps_no_record(table[key])}
     for inner in module.modules():
-        compiled = inner if vars(inner).get("_compiled_call_impl") else inner._modules.get("_orig_mod")
+        compiled = compiled_module(inner)
         if compiled is not None:
             keys.update(key for _, key in user_hooks(compiled))
     return frozenset(keys)
@@ -87,9 +91,9 @@ class _Writes(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function._schema.is_mutable:
+        if mutates(function):
             written = _tensors(kwargs.get("out", args[:1]))
-            if any(_is_alias(target, tensor) for target in written for tensor in self.tensors):
+            if any(is_alias_of(target, tensor) for target in written for tensor in self.tensors):
                 self.report()
         return function(*args, **kwargs)
 

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcore.model import bridge, compat
+from spcore.compat import transformers as compat
+from spcore.model import bridge
 from spcore.model.lazy import map_tensors
 
 # What integer and bool arguments (positions, ids, masks) hold for each token. Any table has these two rows.

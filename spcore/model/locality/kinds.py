@@ -9,9 +9,11 @@ from typing import Any
 
 from torch import nn
 
+from spcore.compat import transformers as compat
+from spcore.compat.torch import CHECKPOINT_FUNCTION, own_parameters
 from spcore.model.overrides import Override
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", "_is_hf_initialized"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", compat.INITIALIZED_FLAG}
 _LIBRARIES = ("torch.", "transformers.")  # their layers have numbers only to find their place in a cache
 _LAYER_NUMBER = re.compile(r"(.*layer_|block_)?(idx|id|index|number)")
 
@@ -27,7 +29,7 @@ def overrides_of(module: nn.Module) -> list[Override]:
 
 def _describe(module: nn.Module) -> Hashable:
     cls: Any = type(module)
-    settings: list[Hashable] = [name for name, weight in dict.items(module._parameters) if weight is not None]
+    settings: list[Hashable] = [name for name, weight in dict.items(own_parameters(module)) if weight is not None]
     for name, value in vars(module).items():
         if name in _BOOKKEEPING:
             continue
@@ -37,7 +39,7 @@ def _describe(module: nn.Module) -> Hashable:
             settings.append((name, tuple(_number(cls, "", item) for item in value if isinstance(item, int))))
         elif isinstance(value, str):
             settings.append((name, value))
-        elif callable(value) and not name.endswith(("_checkpointing_func", "checkpoint_fn")):
+        elif callable(value) and not name.endswith((compat.CHECKPOINT_FUNCTION, CHECKPOINT_FUNCTION)):
             settings.append((name, _code(module, value)))
     return cls, cls.forward, *settings
 

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from spcore.compat import transformers as compat
+from spcore.compat.torch import own_modules, own_parameters
 from spcore.errors import UnsupportedModelError
-from spcore.model import compat
 from spcore.model.locality import sandbox
 from spcore.model.locality.hooks import user_hooks
 from spcore.model.locality.inputs import Inputs
@@ -114,7 +115,7 @@ class Probe:
                 tracer, inputs, arguments, len(tokens) * inputs.merge, detailed=len(tokens) <= _MOST_DETAILED
             )
 
-        weights = (weight for module in self.module.modules() for weight in module._parameters.values())
+        weights = (weight for module in self.module.modules() for weight in own_parameters(module).values())
         quantised = any(weight is not None and weight.element_size() == 1 for weight in weights)
         while True:
             try:
@@ -182,7 +183,7 @@ def is_plain(module: nn.Module, hooks: Collection[int]) -> bool:
     """Whether the module is one of torch's token-wise ones, unchanged."""
     return (
         type(module).forward in _PLAIN
-        and not module._modules
+        and not own_modules(module)
         and "forward" not in vars(module)
         and not any(key in hooks for _, key in user_hooks(module))
     )

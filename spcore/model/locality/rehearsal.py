@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from spcore.model import compat
+from spcore.compat import transformers as compat
 from spcore.model.locality import sandbox
 from spcore.model.locality.hooks import hooks_to_probe
 from spcore.model.locality.inputs import Inputs

@@ -11,9 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
-from spcore.model.locality.hooks import TABLES
+from spcore.compat.deepspeed import is_partitioned, whole_shape
+from spcore.compat.torch import (
+    BUFFERS,
+    CHECKPOINT_FUNCTION,
+    FORWARD_HOOK_TABLES,
+    PARAMETERS,
+    disable_current_modes,
+    own_parameters,
+)
 
 _SAMPLE = 4099  # a prime, so that a repeated pattern lines up with no row length
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -24,7 +31,7 @@ def quiet(device: torch.device) -> Iterator[None]:
     """No graph, no compiling, no warnings; the generators are put back, and the caller's profilers see nothing."""
     accelerator = device.type not in ("cpu", "meta")
     with ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
+        stack.enter_context(disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -48,10 +55,10 @@ def isolated(root: nn.Module, hooks: Collection[int], *, idle: Collection[nn.Mod
     try:
         for attributes, before, is_idle in saved:
             attributes.update({name: value.copy() for name, value in before.items() if type(value) in _CONTAINERS})
-            attributes["_parameters"] = dict(dict.items(before["_parameters"]))  # ZeRO-3's own dict gathers on access
-            for name in TABLES:
+            attributes[PARAMETERS] = dict(dict.items(before[PARAMETERS]))  # ZeRO-3's own dict gathers on access
+            for name in FORWARD_HOOK_TABLES:
                 attributes[name] = OrderedDict(item for item in before[name].items() if item[0] in hooks)
-            for tensors in () if is_idle else (attributes, attributes["_buffers"]):
+            for tensors in () if is_idle else (attributes, attributes[BUFFERS]):
                 tensors.update({name: value.clone() for name, value in tensors.items() if type(value) is Tensor})
             attributes.update({name: off for name, off in _CHECKPOINTING_OFF.items() if name in before})
         yield
@@ -63,7 +70,7 @@ def isolated(root: nn.Module, hooks: Collection[int], *, idle: Collection[nn.Mod
 
 _CHECKPOINTING_OFF: dict[str, Any] = {
     "gradient_checkpointing": False,
-    "checkpoint_fn": lambda function, /, *args, **kwargs: function(*args, **kwargs),
+    CHECKPOINT_FUNCTION: lambda function, /, *args, **kwargs: function(*args, **kwargs),
 }
 
 
@@ -73,23 +80,23 @@ def python_modules(root: nn.Module) -> list[nn.Module]:
 
 def is_absent(weight: Tensor) -> bool:
     """Whether this rank lacks the whole weight: it is on the meta device, or sharded by FSDP2 or ZeRO-3."""
-    return weight.is_meta or hasattr(weight, "placements") or hasattr(weight, "ds_shape")
+    return weight.is_meta or hasattr(weight, "placements") or is_partitioned(weight)
 
 
 def replace_weights(root: nn.Module, like: Tensor, *, every: bool) -> None:
     """Inside `isolated`: put made-up weights in the place of those that are absent, or that would hide their effect."""
     made: dict[Any, nn.Parameter] = {}
     for module in python_modules(root):
-        for name, weight in module._parameters.items():
+        for name, weight in own_parameters(module).items():
             if weight is None:
                 continue
             absent = is_absent(weight) or (every and weight.is_floating_point())
             if absent or _is_blank(weight):
                 dtype = like.dtype if absent and weight.is_floating_point() else weight.dtype
-                key = tuple(getattr(weight, "ds_shape", weight.shape)), dtype, like.device if absent else weight.device
+                key = whole_shape(weight), dtype, like.device if absent else weight.device
                 if key not in made:
                     made[key] = _made_up(*key)
-                module._parameters[name] = made[key]
+                own_parameters(module)[name] = made[key]
 
 
 def _is_blank(weight: Tensor) -> bool:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from spcore.attention.engine import Latent
+from spcore.compat.torch import TorchDispatchMode, tree_leaves
 from spcore.model.locality.sandbox import python_modules
 from spcore.model.scope import scope
 

@@ -13,9 +13,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from spcore.compat import deepspeed, fsdp
+from spcore.compat.torch import FORWARD_HOOK_TABLES, forward_hooks, forward_pre_hooks, pre_hooks_with_kwargs
 from spcore.model.overrides import shadowed
 
-_HOMES = ("torch.distributed.fsdp.", "deepspeed.runtime.zero.", "deepspeed.utils.nvtx")
+_HOMES = (*fsdp.GATHERING_MODULES, *deepspeed.GATHERING_MODULES)
 
 
 def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
@@ -25,8 +27,8 @@ def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], T
     """
     parts = list(module.modules())
     for part in parts:
-        for key, hook in _gathering(part._forward_pre_hooks).items():
-            if key in part._forward_pre_hooks_with_kwargs:
+        for key, hook in _gathering(forward_pre_hooks(part)).items():
+            if key in pre_hooks_with_kwargs(part):
                 changed = (hook(part, (source,), {}) or (None,))[0]
             else:
                 changed = hook(part, (source,))
@@ -36,7 +38,7 @@ def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], T
     with _without_gathering(module):
         result = compute(source)
     for part in reversed(parts):
-        for hook in _gathering(part._forward_hooks).values():
+        for hook in _gathering(forward_hooks(part)).values():
             changed = hook(part, (source,), result)
             # A cast is meant for the module's own output. FSDP2 has hooked the tensor that it was given.
             result = changed if changed is not None and changed.dtype == result.dtype else result
@@ -46,7 +48,7 @@ def as_one_call(module: nn.Module, source: Tensor, compute: Callable[[Tensor], T
 def _without_gathering(module: nn.Module) -> AbstractContextManager[None]:
     changes: dict[tuple[object, str], Any] = {}
     for part in module.modules():
-        for name in ("_forward_pre_hooks", "_forward_hooks"):
+        for name in FORWARD_HOOK_TABLES:
             hooks = getattr(part, name)
             if hidden := _gathering(hooks):
                 changes[part, name] = OrderedDict((key, hook) for key, hook in hooks.items() if key not in hidden)
@@ -55,7 +57,7 @@ def _without_gathering(module: nn.Module) -> AbstractContextManager[None]:
 
 def gathers_inside(module: nn.Module) -> bool:
     """Whether a call of the module's own `forward` gathers weights."""
-    return any(_gathering(part._forward_pre_hooks) for part in module.modules() if part is not module)
+    return any(_gathering(forward_pre_hooks(part)) for part in module.modules() if part is not module)
 
 
 def _gathering(hooks: dict[int, Any]) -> dict[int, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from spcore.compat.deepspeed import find_engine, is_engine, is_partitioned
 from spcore.compat.fsdp import is_managed, owner_module, parameter_name, was_dtensor
 from spcore.compat.torch import own_buffers, own_parameters
 from spcore.distributed.agreement import describe
@@ -33,7 +34,7 @@ class Survey:
 def inner_model(model: nn.Module) -> nn.Module:
     """The model inside DDP or a DeepSpeed engine. They are found again at each call, and so need no change."""
     while isinstance(model, nn.Module) and (
-        isinstance(wrapper := unwrapped(model), DistributedDataParallel) or zero.is_engine(wrapper)
+        isinstance(wrapper := unwrapped(model), DistributedDataParallel) or is_engine(wrapper)
     ):
         model = wrapper.module  # type: ignore[assignment]
     return model
@@ -57,7 +58,7 @@ def survey(root: nn.Module, group: Group) -> Survey:
             else:
                 parameters[f"{prefix}.{name}".lstrip(".")] = parameter
         buffers.update({f"{prefix}.{n}".lstrip("."): b for n, b in own_buffers(module).items() if b is not None})
-    found = Survey(states, parameters, buffers, shards, zero.find_engine(modules))
+    found = Survey(states, parameters, buffers, shards, find_engine(modules))
     if group.size > 1:
         _refuse_inexact(found, modules)
         if found.engine is not None:
@@ -84,7 +85,7 @@ def whole_tensors(found: Survey) -> dict[str, Tensor]:
     """Those that must be equal on the group's ranks, and have values to compare."""
     tensors = {**found.parameters, **found.buffers}.items()
     plain = ((name, t) for name, t in tensors if type(t) in (nn.Parameter, Tensor) and t.layout == torch.strided)
-    return {name: tensor for name, tensor in plain if not tensor.is_meta and "ds_id" not in vars(tensor)}
+    return {name: tensor for name, tensor in plain if not tensor.is_meta and not is_partitioned(tensor)}
 
 
 def identities(found: Survey) -> dict[str, Any]:

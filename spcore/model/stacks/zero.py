@@ -6,8 +6,7 @@ sums over the ranks of its own `sequence_parallel_size`, and over all ranks unde
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary, finalize, ref
@@ -15,6 +14,7 @@ from weakref import WeakKeyDictionary, finalize, ref
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from spcore.compat.deepspeed import is_owned
 from spcore.distributed.agreement import agree
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
@@ -24,56 +24,9 @@ _dividers: WeakKeyDictionary[Any, ref[Divider]] = WeakKeyDictionary()
 _accumulated: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
 
 
-def is_engine(value: Any) -> bool:
-    home = sys.modules.get("deepspeed.runtime.engine")
-    return home is not None and isinstance(value, home.DeepSpeedEngine)
-
-
-def find_engine(modules: Iterable[nn.Module]) -> Any:
-    """The engine that trains these modules, or None. A model holds no reference to it but inside a hook."""
-    if "deepspeed.runtime.engine" not in sys.modules:
-        return None
-    modules = list(modules)
-    hooked = next(filter(None, map(_hooked_engine, modules)), None)
-    return hooked or next((engine for engine in _calling_engines() if modules[0] in engine.module.modules()), None)
-
-
-def _hooked_engine(module: nn.Module) -> Any:
-    for hook in module._forward_pre_hooks.values():
-        if getattr(hook, "__module__", None) == "deepspeed.runtime.engine":
-            for cell in getattr(hook, "__closure__", None) or ():
-                # A deep copy of the module has the hook too.
-                if is_engine(cell.cell_contents) and cell.cell_contents.module is module:
-                    return cell.cell_contents
-    return None
-
-
-def _calling_engines() -> Iterator[Any]:
-    """Those of the modules further up the call stack: the engine may wrap a module that wraps the model."""
-    for frame in _callers():
-        if frame.f_code is nn.Module._call_impl.__code__ and (engine := _hooked_engine(frame.f_locals["self"])):
-            yield engine
-
-
-def _callers() -> Iterator[Any]:
-    frame: Any = sys._getframe(1)
-    while frame := frame.f_back:
-        yield frame
-
-
-def is_calling(engine: Any) -> bool:
-    """Whether this call came through the engine, which then also takes over a plain `loss.backward()`."""
-    ours = (frame for frame in _callers() if frame.f_globals.get("__name__") == "deepspeed.runtime.engine")
-    return any(frame.f_code.co_name == "forward" and frame.f_locals.get("self") is engine for frame in ours)
-
-
-def is_in_backward(engine: Any) -> bool:
-    return getattr(engine, "_running_engine_backward", True)
-
-
 def check_not_owned(parameters: Iterable[nn.Parameter]) -> None:
     """For a call whose engine was not found."""
-    if any("param_idx_in_group" in vars(parameter) or "_z3_optimizer" in vars(parameter) for parameter in parameters):
+    if any(map(is_owned, parameters)):
         raise SpcoreError(
             "ZeRO owns the model's gradients, but the call bypasses the module given to deepspeed.initialize. "
             "Call the engine."

@@ -1,0 +1,80 @@
+"""The private names of Trainer, TRL and accelerate that this package uses. A missing one stops only what needs it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from spcore import SpcoreError
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+_VERSIONS = {"transformers": ">=5.17,<5.28", "trl": ">=1.20,<1.21", "accelerate": ">=1.12,<1.17"}
+_HEAD_SETTINGS = ("outputs", "temperature", "cast_lm_head_to_fp32")
+
+
+def _missing(library: str, name: str, feature: str) -> SpcoreError:
+    return SpcoreError(
+        f"spcore-train needs `{name}` for {feature}, and {library} {version(library)} does not have it. "
+        f"Install '{library}{_VERSIONS[library]}', or a newer spcore-train."
+    )
+
+
+class BeforeModelUse(_Base):
+    """Calls `_parallelize` where a trainer uses a model that its constructor has not yet handed over."""
+
+    def _parallelize(self) -> None:
+        raise NotImplementedError
+
+    def _check_trainer(self) -> None:
+        """Call once the trainer has its arguments. An override whose method has gone would never run."""
+        if getattr(self, "model_init", None) is not None and not hasattr(super(), "_wrap_model"):
+            raise _missing("transformers", "Trainer._wrap_model", "model_init")
+        if getattr(self.args, "precompute_ref_log_probs", False) and not hasattr(super(), "_precompute_ref_logps"):
+            raise _missing("trl", "_precompute_ref_logps", "precompute_ref_log_probs")
+
+    def _wrap_model(self, *args: Any, **kwargs: Any) -> Any:
+        self._parallelize()  # `model_init` makes a new model for each run
+        return super()._wrap_model(*args, **kwargs)
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        self._parallelize()  # TRL calls this from its constructor
+        return super()._precompute_ref_logps(*args, **kwargs)
+
+
+def find_fused_head(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]] | None:
+    """The module whose `forward` TRL has made to take `fused_lm_head`, and the settings in that function's closure."""
+    for module in model.modules():
+        function = getattr(vars(module).get("forward"), "__func__", None)
+        while function is not None:
+            if _is_trls_forward(function):
+                settings = inspect.getclosurevars(function).nonlocals
+                for name in _HEAD_SETTINGS:
+                    if name not in settings:
+                        raise _missing("trl", name, "splitting TRL's fused head")
+                return module, settings
+            function = getattr(function, "__wrapped__", None)
+    return None
+
+
+def _is_trls_forward(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("trl.") and "fused_lm_head" in function.__code__.co_varnames
+
+
+def is_prepared(loader: Any) -> bool:
+    return getattr(loader, "_is_accelerate_prepared", False)
+
+
+def register_loader(accelerator: Any, loader: Any) -> None:
+    """Let the accelerator save and restore the loader's state, as for those that it has prepared itself."""
+    if not hasattr(accelerator, "_dataloaders"):
+        raise _missing("accelerate", "Accelerator._dataloaders", "dealing batches to sequence groups")
+    accelerator._dataloaders.append(loader)

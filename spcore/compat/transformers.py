@@ -1,0 +1,176 @@
+"""transformers' private names and internals, and where its versions differ."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from spcore.compat.library import Library
+from spcore.compat.torch import forward_hooks
+from spcore.errors import SpcoreError
+
+TRANSFORMERS = Library("transformers", ">=5.17,<5.28")
+_implementation = TRANSFORMERS.member("PreTrainedConfig", "_attn_implementation", "splitting attention")
+_from_config = TRANSFORMERS.member("PreTrainedModel", "_from_config", "building a model with random weights")
+_collector = TRANSFORMERS.module_name(
+    "transformers.utils.output_capturing", "_active_collector", "outputs such as hidden states and router logits"
+)
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+checkpoint_function = TRANSFORMERS.member("checkpointed layer", CHECKPOINT_FUNCTION, "checkpointing a compiled layer")
+INITIALIZED_FLAG = TRANSFORMERS.key("PreTrainedModel", "_is_hf_initialized")
+# The steps of `generate` that spcore overrides.
+PREPARE_CACHE = "_prepare_cache_for_generation"
+LOGITS_PROCESSOR = "_get_logits_processor"
+STOPPING_CRITERIA = "_get_stopping_criteria"
+_GENERATION_STEPS = [
+    TRANSFORMERS.member("PreTrainedModel", name, "`generate`")
+    for name in (PREPARE_CACHE, LOGITS_PROCESSOR, STOPPING_CRITERIA)
+]
+
+IMPLEMENTATION = "spcore"
+# The cache argument is `past_key_values` in 5.17 and `cache` in 5.27; some layers have a name of their own.
+CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "cache_params")
+
+
+def check_can_generate(module: nn.Module) -> None:
+    for step in _GENERATION_STEPS:
+        step(type(module))
+
+
+def builder(cls: Any) -> Callable[..., Any]:
+    """The function that makes a model of this class, or Auto class, from a config."""
+    return _from_config(cls) if issubclass(cls, PreTrainedModel) else cls.from_config
+
+
+def loss_changes(module: nn.Module, loss: Callable[..., Any]) -> dict[tuple[object, str], Any]:
+    """For `shadowed`: what the public setter of `loss_function` would change."""
+    recorder = SimpleNamespace()
+    PreTrainedModel.loss_function.fset(recorder, loss)
+    return {(module, name): value for name, value in vars(recorder).items()}
+
+
+def has_stock_loss(module: Any) -> bool:
+    return module.loss_function is ForCausalLMLoss
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, GradientCheckpointingLayer)
+
+
+def calls_attention_interface(cls: type) -> bool:
+    return _names_the_interface(cls)
+
+
+@lru_cache(maxsize=1024)
+def _names_the_interface(cls: type) -> bool:
+    functions = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
+    return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions)
+
+
+@contextmanager
+def explaining_unmatched_features() -> Iterator[None]:
+    """transformers checks that each placeholder token gets one feature, and does so on every rank alike."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error, SpcoreError) or not re.search(r"features and \w+ tokens do not match", str(error), re.I):
+            raise
+        raise _UnmatchedFeatures(
+            f"{error}. Pass the text and the images from one call of the processor, and do not truncate image tokens."
+        ) from error
+
+
+class _UnmatchedFeatures(SpcoreError, ValueError):
+    """Still the `ValueError` that code written for the stock model catches."""
+
+
+def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
+    """For a batch without padding: if the stock model would build no mask, whether the one it skips is causal.
+
+    Its attention module's `is_causal` then decides, and a few modules say the opposite of their mask.
+    """
+    config, window = real_config(hints.get("config")), hints.get("local_size")
+    if getattr(config, "_attn_implementation", "eager") in ("eager", "flex_attention") or length >= (
+        window or math.inf
+    ):
+        return None
+    if hints.get("allow_is_causal_skip"):
+        return True
+    return False if hints.get("allow_is_bidirectional_skip") else None
+
+
+def captured_outputs(layer: nn.Module = None) -> list[list[Any]]:
+    """The lists into which transformers' hooks are collecting hidden states, router logits and the like."""
+    try:
+        collected = _collector().get() or {}
+    except SpcoreError:
+        # transformers installs those hooks when a call first asks for such outputs.
+        hooks = (hook for module in layer.modules() for hook in forward_hooks(module).values())
+        if any((getattr(hook, "__module__", None) or "").startswith("transformers.") for hook in hooks):
+            raise
+        return []
+    return [values for values in collected.values() if isinstance(values, list)]
+
+
+def routed_configs(modules: Iterable[nn.Module], only: Collection[int] | None = None) -> dict[tuple[object, str], Any]:
+    """For `shadowed`: give each module a config that names spcore's attention, and is the real one in all else.
+
+    The real config may be shared with other models, and is saved with this one, so it never changes. With `only`,
+    just the configs and sub-configs with those ids are routed.
+    """
+    views: dict[int, Any] = {}
+    changes: dict[tuple[object, str], Any] = {}
+    for module in modules:
+        config = module.__dict__.get("config")
+        if isinstance(config, PreTrainedConfig):
+            if id(config) not in views:
+                views[id(config)] = _view(config, only)
+            changes[module, "config"] = views[id(config)]
+    return changes
+
+
+def real_config(config: Any) -> Any:
+    return getattr(config, "_spcore_real", config)
+
+
+def _view(config: Any, only: Collection[int] | None) -> Any:
+    config = real_config(config)
+    own = only is None or id(config) in only
+    inner = tuple(name for name in config.sub_configs if only is not None and id(vars(config).get(name)) in only)
+    if not own and not inner:
+        return config
+    view: Any = object.__new__(_view_class(type(config), own, inner))
+    object.__setattr__(view, "__dict__", config.__dict__)
+    object.__setattr__(view, "_spcore_real", config)
+    return view
+
+
+@lru_cache(maxsize=1024)
+def _view_class(cls: type, own: bool, inner: tuple[str, ...]) -> type:
+    view = type(cls.__name__, (_Slot, cls), {"__module__": cls.__module__})
+    if own:
+        _implementation(cls)
+        view._attn_implementation = property(lambda self: IMPLEMENTATION)  # type: ignore[attr-defined]
+    for name in inner:
+        setattr(view, name, property(lambda self, name=name: _view(self.__dict__[name], None)))  # type: ignore[misc]
+    return view
+
+
+class _Slot:
+    """Room for the real config outside the shared `__dict__`. It also stops transformers' subclass hook."""
+
+    __slots__ = ("_spcore_real",)
+
+    def __init_subclass__(cls) -> None:
+        pass
