@@ -72,6 +72,23 @@ def test_ties_and_empty_slots_are_as_in_the_fallback(device, monkeypatch):
     assert torch.equal(scores.cpu().gather(1, order), expected_scores.gather(1, expected_order))
 
 
+def test_offsets_beyond_32_bits(device):
+    """Rows that lie a GiB apart, in a buffer of which little else is touched."""
+    buffer = torch.empty(5, 1 << 29, dtype=torch.float16, device=device)
+    buffer[:, :96] = torch.randn(5, 96, generator=torch.Generator().manual_seed(0))
+    spread = buffer[:, :64].unflatten(1, (2, 32)), buffer[:, None, 64:96]
+    indices, weights = torch.tensor([[4, 0, 3]] * 5, device=device), torch.ones(5, 2, device=device)
+
+    def run(q, k):
+        kernel, work = sparse.TritonSparseKernel(), spcore.Work((), 0.2, indices=indices)
+        ((_, out, lse),) = kernel.forward(q, k, k, work)
+        ((_, _, *gradients),) = kernel.backward(out, q, k, k, out, lse, work)
+        ranges = np.full(5, 0), np.full(5, 5)
+        return out, gradients, indexer.TritonIndexer().top_keys(q, weights, k[:, 0], ranges, 5, True)
+
+    torch.testing.assert_close(run(*spread), run(*(tensor.contiguous() for tensor in spread)))
+
+
 @pytest.mark.parametrize(
     "config",
     [

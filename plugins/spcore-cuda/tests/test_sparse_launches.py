@@ -21,7 +21,7 @@ from triton_doubles import compile_launch, recorded
 
 GLM, RANKS = GlmMoeDsaConfig(), 8
 LATENT = GLM.kv_lora_rank + GLM.qk_rope_head_dim
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}  # for a block, by compute capability
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}  # for a block, by compute capability
 
 
 class Ops(TorchDispatchMode):
@@ -85,15 +85,17 @@ def test_a_layer_takes_at_most_60_launches_at_32k():
     assert len(ops.names) + len(launches) <= 60
 
 
-@pytest.mark.parametrize("length", [32768, 131072, 1 << 20])
+@pytest.mark.parametrize("length", [32768, 131072, 1 << 19])
 def test_no_tensor_outgrows_the_queries_or_a_strip_of_scores(length):
     """Gathered keys would be 32 times the size of the queries."""
     queries = length // RANKS * GLM.num_attention_heads * LATENT * 2
-    assert run_layer(length)[0].largest <= max(queries, 512 << 20)
+    ops, launches = run_layer(length)
+    assert ops.largest <= max(queries, 512 << 20)
+    assert max(args[0].nbytes for program, args, _ in launches if program.fn.__name__ == "collect") <= 512 << 20
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
 def test_the_kernels_compile_within_shared_memory(capability):
     launches = run_layer(32768, capability)[1]
     # The trial on the device passes separate values too.

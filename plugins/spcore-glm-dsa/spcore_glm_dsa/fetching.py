@@ -21,14 +21,14 @@ class Fetching:
 
     def __init__(self, layout: Layout, mask: Mask, device: torch.device) -> None:
         self.layout, self.mask = layout, mask
-        self.wanted = [_visible(mask, _numbers(runs)) for runs in layout.runs]
-        keys, queries = _numbers(self.wanted[layout.rank]), layout.tokens(torch.device("cpu")).numpy()
+        self.wanted = [_visible(mask, token_numbers(runs)) for runs in layout.runs]
+        keys, queries = token_numbers(self.wanted[layout.rank]), layout.tokens(torch.device("cpu")).numpy()
         lo, hi = np.searchsorted(keys, mask.lo[queries]), np.searchsorted(keys, mask.hi[queries])
         self.ranges = lo, hi if layout.counts[layout.rank] else lo  # a dummy row sees nothing
         # Each table ends in -1, so that an empty slot stays one.
         rows = np.full(layout.total + 1, -1)
         rows[keys] = np.arange(len(keys))
-        self.token_of, self.row_of = (torch.from_numpy(t).to(device, torch.int32) for t in (np.r_[keys, -1], rows))
+        self.token_of, self.row_of = (upload(table.astype(np.int32), device) for table in (np.r_[keys, -1], rows))
 
     @classmethod
     def of(cls, shard: Shard, device: torch.device) -> Fetching:
@@ -46,6 +46,11 @@ class Fetching:
         return attend(q, self.layout.fetch(latent, self.wanted), self.row_of[indices])[0]
 
 
+def upload(values: np.ndarray, device: torch.device) -> Tensor:
+    """A blocking copy would make the host wait for all that the device has queued."""
+    return torch.from_numpy(values).to(device, non_blocking=True)
+
+
 def allowed(mask: Mask, queries: Tensor, keys: Tensor) -> Callable[[slice, slice], Tensor] | None:
     """The mask's holes, for slices of the queries and the keys that have these token numbers."""
     if (allow := mask.allow) is None:
@@ -53,7 +58,7 @@ def allowed(mask: Mask, queries: Tensor, keys: Tensor) -> Callable[[slice, slice
     return lambda rows, span: allow(queries.new_zeros(1, 1), queries[rows, None], keys[None, span].long())
 
 
-def _numbers(runs: Runs) -> np.ndarray:
+def token_numbers(runs: Runs) -> np.ndarray:
     return np.concatenate([np.arange(start, stop) for start, stop in (*runs, (0, 0))])
 
 

@@ -54,11 +54,15 @@ def _from_counts(forward: Forward, counts: Tensor) -> Mask:
         return mask
     rows, length = forward.shape
     steps = counts[:, -length - 1 :].diff(dim=1)
-    if steps.shape != (rows, length) or bool(((steps != 0) & (steps != 1)).any()):
+    on_host = steps.cpu()  # the one wait of a pass, before its first layer runs
+    if steps.shape != (rows, length) or ((on_host != 0) & (on_host != 1)).any():
         raise SpcoreError(
             f"Sparse attention needs an attention mask of zeros and ones, of shape [{rows}, {length}]. "
             "Mark packed documents with position_ids or cu_seq_lens_q."
         )
-    real = steps.bool().flatten()
+    real = on_host.bool().flatten()
     mask = mask.with_keys(real)
-    return replace(mask, hi=np.where(real.cpu().numpy(), mask.hi, mask.lo))  # as in stock, padding attends to nothing
+    if mask.allow is not None:  # holes are looked up on the device
+        on_device = steps.bool().flatten()
+        mask = replace(mask, allow=lambda head, query, key: on_device[key])
+    return replace(mask, hi=np.where(real.numpy(), mask.hi, mask.lo))  # as in stock, padding attends to nothing
