@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 import spcore
+from spcore.compat.deepspeed import DEEPSPEED
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
 
 pytestmark = [
@@ -200,3 +201,19 @@ def test_generation_before_training_under_stage_3(kit, initialize):
         assert_same_step(train(kit, engine, steps=2), reference(kit, example_model("llama"), steps=2))
 
     run_ranks(rank, 2)
+
+
+def test_deepspeeds_private_names(kit, initialize):
+    """All exist, and only a call that bypasses the engine needs the one that is read from the engine."""
+
+    def rank():
+        engines = {stage: initialize(spcore.parallelize(example_model("llama")), stage) for stage in (2, 3)}
+        samples = {f"ZeRO-{stage} parameter": next(engine.parameters()) for stage, engine in engines.items()}
+        samples["DeepSpeedEngine"] = engine = engines[2]
+        assert [name for owner, name in DEEPSPEED.members if not hasattr(samples[owner], name)] == []
+        loss = kit.loss(engine.module)
+        del engine._running_engine_backward
+        with pytest.raises(spcore.SpcoreError, match=r"bypasses the engine, and deepspeed \d.*deepspeed>="):
+            loss.backward()
+
+    run_ranks(rank, 2, timeout=120)

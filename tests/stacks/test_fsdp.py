@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import spcore
@@ -226,15 +226,20 @@ class Routed(nn.Module):
         return output
 
 
+def routed_model(kit):
+    stock = example_model("llama")
+    torch.manual_seed(0)
+    stock.model.layers[0].mlp = Routed()
+    stock.model.layers[0].post_attention_layernorm = nn.Identity()
+    stock.model.embed_tokens.weight.data[1, 0] = 30
+    tokens = kit.batch()["input_ids"][:1]
+    tokens[0, 0] = 1
+    return stock, tokens
+
+
 def test_gradients_that_only_some_ranks_have(kit):
     def rank():
-        stock = example_model("llama")
-        torch.manual_seed(0)
-        stock.model.layers[0].mlp = Routed()
-        stock.model.layers[0].post_attention_layernorm = nn.Identity()
-        stock.model.embed_tokens.weight.data[1, 0] = 30
-        tokens = kit.batch()["input_ids"][:1]
-        tokens[0, 0] = 1
+        stock, tokens = routed_model(kit)
         stock(tokens, labels=tokens).loss.backward()
         expected = kit.gradients(stock)
         assert [expected.gradients[f"model.layers.0.mlp.experts.{n}.bias"] is None for n in range(3)] == [0, 0, 1]
@@ -242,6 +247,40 @@ def test_gradients_that_only_some_ranks_have(kit):
             model = kit.shard(spcore.parallelize(copy.deepcopy(stock)), over)
             model(tokens, labels=tokens).loss.backward()
             assert_same_step(kit.gradients(model), expected)
+
+    run_ranks(rank, 2, timeout=60)
+
+
+def test_replicas_round_alike_when_only_one_has_accumulated_a_gradient(kit):
+    def rank():
+        model, tokens = routed_model(kit)
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        kit.shard(spcore.parallelize(model), kit.mesh(1, 2)["dp"], mp_policy=policy)
+        with switched_off(model.set_requires_gradient_sync):
+            model(tokens, labels=tokens).loss.backward()
+        model(tokens[:, 1:], labels=tokens[:, 1:]).loss.backward()
+        return kit.gradients(model).gradients
+
+    first, second = run_ranks(rank, 2, timeout=60)
+    assert first["model.layers.0.mlp.experts.1.weight"].any() and first["model.layers.0.mlp.experts.2.weight"] is None
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(not hasattr(FSDPModule, "finalize_backward"), reason="needs a newer torch")
+def test_reducing_after_the_backward_pass(kit):
+    def rank():
+        stock, tokens = routed_model(kit)
+        stock(tokens, labels=tokens).loss.backward()
+        expected = kit.gradients(stock)
+        for over in (kit.world(), kit.mesh(1, 2)["dp"]):
+            model = kit.shard(spcore.parallelize(copy.deepcopy(stock)), over)
+            model.set_manual_backward_finalization(True)
+            for during_the_pass in (False, True):
+                model.set_requires_gradient_sync(during_the_pass)
+                model(tokens, labels=tokens).loss.backward()
+                model.set_requires_gradient_sync(True)
+                model.finalize_backward()
+                assert_same_step(kit.gradients(model), expected)
 
     run_ranks(rank, 2, timeout=60)
 
