@@ -14,7 +14,7 @@ OLDEST_PACKAGES := 'transformers==5.17.0' 'huggingface-hub<2'
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup demo test test-all test-oldest lint catalog sweep dist clean
+.PHONY: help setup demo test test-all test-device test-oldest lint catalog sweep dist clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -46,6 +46,10 @@ test-all: $(READY) ## Run every test
 test-oldest: $(OLDEST)/.ready ## Run the plugins' tests on the oldest supported transformers
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import transformers as t; assert t.__file__.startswith("$(OLDEST)")'
 	PYTHONPATH=$(OLDEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(filter-out plugins/spcore-train/,$(PLUGINS)))
+
+# It installs nothing, since such a machine may have no network: it takes PYTHON if that is given, or else $(VENV).
+test-device: ## Check and time spcore on this machine's GPU or NPU, and write device-report.md
+	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) tests/device/run.py $(ARGS)
 
 lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/ruff format --check .

@@ -58,6 +58,10 @@ def run_step(model: nn.Module, batch: Mapping[str, Any], *, backward: bool = Tru
     return Step({name: tensor.detach() for name, tensor in outputs.items()}, gradients, tokens)
 
 
+def batch_on(device: str | torch.device, batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value.to(device) if isinstance(value, Tensor) else value for name, value in batch.items()}
+
+
 def step_errors(actual: Step, expected: Step) -> dict[str, float]:
     """The relative error of each output of `expected`, and of each gradient (as "grad NAME"). Missing is infinite."""
     norms = [float(grad.float().norm()) for grad in expected.gradients.values() if grad is not None]

@@ -14,7 +14,7 @@ from torch import nn
 from spcore.distributed.launch import run_ranks
 from spcore.model.api import keep_logits, parallelize, restore
 from spcore.model.head import head_name
-from spcore.testing.comparison import Step, assert_same_step, run_step
+from spcore.testing.comparison import Step, assert_same_step, batch_on, run_step
 from spcore.testing.examples import example_batch, example_model
 
 CASES = ("plain", "padded", "packed", "checkpointed", "reentrant")
@@ -28,6 +28,7 @@ def check_family(
     ranks: int | Iterable[int] = (2, 3),
     strategies: Iterable[str] = ("ulysses", "ring"),
     cases: Iterable[str] = CASES,
+    device: str = "cpu",
     **options: Any,
 ) -> None:
     """Raise `AssertionError` unless the parallel model gives the stock outputs and gradients from a share of the work.
@@ -36,6 +37,8 @@ def check_family(
     batch: its keyword arguments; by default the example's.
     cases: "padded" and "packed" apply to causal LMs, on text of their own; packed input must equal separate runs of
         its documents. "checkpointed" and "reentrant" apply where the model supports checkpointing.
+    device: the type of device that the ranks compute on. The model and the batch come on the host, where the stock
+        results are computed, so the device's float32 must not be a reduced one, such as TF32.
     options: for `parallelize`.
     """
     stock: Any = example_model(model) if isinstance(model, str) else copy.deepcopy(model)
@@ -49,7 +52,7 @@ def check_family(
     plain = (batch, run_step(stock, batch))
     expected = {case: made for case in cases if (made := _expectation(stock, case, plain)) is not None}
     for size in [ranks] if isinstance(ranks, int) else ranks:
-        run_ranks(_check_on_rank, size, stock, plain, expected, tuple(strategies), options)
+        run_ranks(_check_on_rank, size, stock, plain, expected, tuple(strategies), options, device, device=device)
 
 
 Case = tuple[Mapping[str, Any], Step]
@@ -96,23 +99,28 @@ def _packed(stock: nn.Module, tokens: torch.Tensor) -> Case | None:
 
 
 def _check_on_rank(
-    stock: nn.Module, plain: Case, expected: Mapping[str, Case], strategies: tuple[str, ...], options: dict[str, Any]
+    stock: nn.Module,
+    plain: Case,
+    expected: Mapping[str, Case],
+    strategies: tuple[str, ...],
+    options: dict[str, Any],
+    device: str,
 ) -> None:
     for strategy in strategies:
-        model = parallelize(copy.deepcopy(stock), strategy=strategy, **options)
+        model = parallelize(copy.deepcopy(stock).to(device), strategy=strategy, **options)
         for case in sorted(expected, key=CASES.index):  # checkpointing comes last, and stays on
             batch, reference = expected[case]
             if case in ("checkpointed", "reentrant"):
                 enable_checkpointing(model, reentrant=case == "reentrant")
             with keep_logits(model) if case in ("plain", "packed") else contextlib.nullcontext():
-                step = run_step(model, batch)
+                step = run_step(model, batch_on(device, batch))
             try:
                 assert_same_step(step, reference)
                 _assert_split(step, reference)
             except AssertionError as error:
                 raise AssertionError(f"{case}, {strategy}, {dist.get_world_size()} ranks: {error}") from error
         assert _outline(restore(model)) == _outline(stock), "restore left the model changed"
-        assert_same_step(run_step(model, plain[0]), plain[1])
+        assert_same_step(run_step(model, batch_on(device, plain[0])), plain[1])
 
 
 def enable_checkpointing(model: Any, *, reentrant: bool = False) -> None:

@@ -14,7 +14,7 @@ from spcore.distributed.launch import run_ranks
 from spcore.model import compat
 from spcore.model.api import parallelize
 from spcore.model.cache import SplitCache
-from spcore.testing.comparison import TOLERANCE, relative_error
+from spcore.testing.comparison import TOLERANCE, batch_on, relative_error
 from spcore.testing.examples import example_batch, example_model
 
 _SECOND_TURN = 19
@@ -32,17 +32,19 @@ def check_generation(
     *,
     ranks: int | Iterable[int] = (2, 3),
     new_tokens: int = 6,
+    device: str = "cpu",
     **options: Any,
 ) -> None:
     """Raise `AssertionError` unless `generate` gives the stock tokens and logits from a cache that is really split.
 
     It tries the batch (by default the example's), left-padded text, a second turn on that text's cache, and beams.
+    `device` and `options` are as for `check_family`.
     """
     stock: Any = (example_model(model) if isinstance(model, str) else copy.deepcopy(model)).eval()
     batch = example_batch(stock) if batch is None else batch
-    expected = _conversations(stock, batch, new_tokens)
+    expected = _conversations(stock, batch, new_tokens, "cpu")
     for size in [ranks] if isinstance(ranks, int) else ranks:
-        run_ranks(_check_on_rank, size, stock, batch, new_tokens, expected, options)
+        run_ranks(_check_on_rank, size, stock, batch, new_tokens, expected, options, device, device=device)
 
 
 def _generate(model: Any, batch: Mapping[str, Any], new_tokens: int, **settings: Any) -> Any:
@@ -57,10 +59,10 @@ def _cache(output: Any) -> tuple[str, Any]:
     return next((name, output[name]) for name in compat.CACHE_ARGUMENTS if name in output)
 
 
-def _conversations(model: Any, batch: Mapping[str, Any], new_tokens: int) -> dict[str, Any]:
+def _conversations(model: Any, batch: Mapping[str, Any], new_tokens: int, device: str) -> dict[str, Any]:
     high = max(model.config.get_text_config().vocab_size // 2, 4)
     tokens = torch.randint(3, high, (2, 21 + _SECOND_TURN), generator=torch.Generator().manual_seed(1))
-    prompt, reply = tokens.split([21, _SECOND_TURN], dim=1)
+    prompt, reply = tokens.to(device).split([21, _SECOND_TURN], dim=1)
     mask = torch.ones_like(prompt)
     mask[0, :12] = 0
     text = {"input_ids": prompt, "attention_mask": mask}
@@ -74,14 +76,21 @@ def _conversations(model: Any, batch: Mapping[str, Any], new_tokens: int) -> dic
 
 
 def _check_on_rank(
-    model: nn.Module, batch: Mapping[str, Any], new_tokens: int, expected: Mapping[str, Any], options: dict[str, Any]
+    model: nn.Module,
+    batch: Mapping[str, Any],
+    new_tokens: int,
+    expected: Mapping[str, Any],
+    options: dict[str, Any],
+    device: str,
 ) -> None:
     ranks = dist.get_world_size()
-    for case, output in _conversations(parallelize(model, **options), batch, new_tokens).items():
+    model = parallelize(copy.deepcopy(model).to(device), **options)
+    for case, output in _conversations(model, batch_on(device, batch), new_tokens, device).items():
         for step, (actual, stock) in enumerate(zip(output.logits, expected[case].logits, strict=True)):
             error = relative_error(actual, stock)
             assert error < TOLERANCE, f"{case}, {ranks} ranks: the logits of step {step} are off by {error:.2g}"
-        assert torch.equal(output.sequences, expected[case].sequences), f"{case}, {ranks} ranks: the tokens differ"
+        tokens = output.sequences.cpu()
+        assert torch.equal(tokens, expected[case].sequences), f"{case}, {ranks} ranks: the tokens differ"
         _, cache = _cache(output)
         assert isinstance(cache, SplitCache), f"{case}: generate ran unsplit, with a {type(cache).__name__}"
         for layer in cache.layers:

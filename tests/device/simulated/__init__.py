@@ -7,7 +7,7 @@ accelerate find. So importing this package loads nothing: the device exists only
 
 from simulated.backend import BACKEND, calls
 from simulated.device import DEVICE
-from simulated.ranks import run_ranks
+from simulated.ranks import introduce_to_accelerate, run_ranks
 from simulated.waits import count_waits
 
-__all__ = ["BACKEND", "DEVICE", "calls", "count_waits", "run_ranks"]
+__all__ = ["BACKEND", "DEVICE", "calls", "count_waits", "introduce_to_accelerate", "run_ranks"]

@@ -6,10 +6,13 @@ hands them host views, so what they read is no wait. The exceptions are here.
 
 import contextlib
 import functools
+import importlib
 import sys
+from unittest import mock
 
 import torch
 from torch.library import _scoped_library
+from torch.utils._pytree import tree_map_only
 
 from simulated.device import DEVICE, host_view
 from simulated.waits import uncounted
@@ -17,7 +20,8 @@ from simulated.waits import uncounted
 
 def serving(plugin):
     """A context that gives the doubles' `Ops`."""
-    return {"cuda": _cuda, "npu": _npu}[plugin]()
+    importlib.import_module("npu_doubles" if plugin == "npu" else "cuda_doubles")  # once, before ranks are forked
+    return {"cuda": _cuda, "triton": _triton, "npu": _npu}[plugin]()
 
 
 @contextlib.contextmanager
@@ -27,6 +31,24 @@ def _cuda():
     with cuda_doubles.installed(DEVICE) as ops:
         ops.flex = _as_kernel(ops.flex)
         yield ops
+
+
+@contextlib.contextmanager
+def _triton():
+    """spcore-cuda with its Triton kernels too, in the interpreter. That is slow, and wrong in bfloat16."""
+    import triton_doubles
+    from triton.runtime.jit import JITFunction
+
+    with _cuda() as ops, triton_doubles.interpreted():
+        interpret = JITFunction.run
+
+        def launch(program, *args, **kwargs):
+            _require_device(*filter(torch.is_tensor, (*args, *kwargs.values())))
+            args, kwargs = tree_map_only(torch.Tensor, host_view, (args, kwargs))
+            return interpret(program, *args, **kwargs)
+
+        with mock.patch.object(JITFunction, "run", launch):
+            yield ops
 
 
 @contextlib.contextmanager

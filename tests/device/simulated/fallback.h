@@ -96,11 +96,12 @@ class Call {
     if (!tensor.defined()) return tensor;
     const bool is_written = formal.alias_info() && formal.alias_info()->isWrite();
     const bool is_index = INDEXING.count(name_) && formal.name() == "indices";
-    if (is_index && tensor.scalar_type() == at::kBool) note_wait(name_ + " by a bool mask");
-    if (tensor.is_cpu() && is_index) {
-      if (tensor.dim()) note_wait(name_ + " by a host index");
-      return tensor;
+    // `index` prepares its indices through ops that are counted already; `index_put_` does so inside its kernel.
+    if (is_index && name_ != "aten::index") {
+      if (tensor.scalar_type() == at::kBool) note_wait(name_ + " by a bool mask");
+      else if (tensor.is_cpu() && tensor.dim()) note_wait(name_ + " by a host index");
     }
+    if (is_index && tensor.is_cpu()) return tensor;
     if (tensor.is_cpu() && tensor.dim() == 0 && !is_written) return tensor;  // it counts as a number
 
     TORCH_CHECK(!tensor.is_cpu() && tensor.device() == device_.value_or(tensor.device()),

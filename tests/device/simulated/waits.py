@@ -14,7 +14,10 @@ _counters = []
 
 
 class Wait(NamedTuple):
-    """`file` and `line` are those of the innermost caller outside torch; `callers` names all functions on the stack."""
+    """`file` and `line` are those of the innermost caller outside torch; `callers` names all functions on the stack.
+
+    `in_backward` holds inside a node of the graph, and not in the callbacks that end the pass.
+    """
 
     cause: str
     file: str
@@ -48,4 +51,4 @@ def note_wait(cause):
     places = ((frame.f_code.co_filename, line) for frame, line in frames)
     file, line = next((place for place in places if not place[0].startswith(_NOT_A_CAUSE)), ("autograd", 0))
     callers = frozenset(frame.f_code.co_name for frame, _ in frames)
-    _counters[-1][Wait(cause, file, line, callers, in_backward=torch._C._current_graph_task_id() != -1)] += 1
+    _counters[-1][Wait(cause, file, line, callers, in_backward=torch._C._current_autograd_node() is not None)] += 1

@@ -1,0 +1,81 @@
+"""Training and generation on the device are the stock model's."""
+
+import copy
+
+import pytest
+import torch
+from accelerator import DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
+from covering import DECODERS, VISION, tiny_model
+
+import spcore
+from spcore.testing import example_batch, families, generation, run_step
+from spcore.testing.comparison import batch_on
+
+# Where the backends differ by more than one kernel for another: in sizes of heads, in sparse ops, in a patch.
+SPECIAL = ("mistral", "deepseek_v3", "glm_moe_dsa", "qwen2_5_vl")
+
+
+def covering_cases(model_types):
+    return cases(
+        [name for name in model_types if name in SPECIAL], [name for name in model_types if name not in SPECIAL]
+    )
+
+
+def check_training(model_type, backend, monkeypatch, cases_if_small):
+    monkeypatch.setattr(families, "run_ranks", launcher(backend))
+    if IS_SMALL:
+        extent = {"ranks": 2, "cases": cases_if_small}
+    else:
+        extent = {"ranks": 4, "strategies": ("ulysses", "ring", "hybrid")}
+    families.check_family(tiny_model(model_type), device=DEVICE, **extent)
+
+
+@pytest.mark.parametrize(("model_type", "backend"), covering_cases(DECODERS))
+def test_decoder(model_type, backend, monkeypatch):
+    check_training(model_type, backend, monkeypatch, cases_if_small=("padded", "packed", "checkpointed"))
+
+
+@pytest.mark.parametrize(("model_type", "backend"), covering_cases(VISION))
+def test_vision(model_type, backend, monkeypatch):
+    check_training(model_type, backend, monkeypatch, cases_if_small=("plain",))
+
+
+@pytest.mark.skipif(not IS_SIMULATED, reason="on a GPU, test_decoder reaches the Triton kernels")
+def test_decoder_in_the_triton_interpreter(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(families, "run_ranks", launcher("triton"))
+    families.check_family("glm_moe_dsa", device=DEVICE, ranks=2, strategies=["auto"], cases=["packed"], backend="cuda")
+
+
+def half_precision_errors(stock, batch, exact, backend):
+    """How far the gradients in bfloat16 are from `exact`: the stock model's, and each strategy's."""
+
+    def error(model):
+        return float((flat_gradients(model, batch_on(DEVICE, batch)) - exact).norm())
+
+    stock = copy.deepcopy(stock).to(DEVICE, torch.bfloat16)
+    split = (spcore.parallelize(copy.deepcopy(stock), strategy=name, backend=backend) for name in ("ulysses", "ring"))
+    return error(stock), [error(model) for model in split]
+
+
+def flat_gradients(model, batch):
+    return torch.cat([gradient.flatten().cpu().double() for gradient in run_step(model, batch).gradients.values()])
+
+
+@pytest.mark.parametrize(("model_type", "backend"), cases(["qwen2"]))
+def test_decoder_in_half_precision(model_type, backend):
+    """The fastest ops take no float32."""
+    stock = tiny_model(model_type).bfloat16().double()
+    batch = example_batch(stock, 70 if IS_SMALL else 300)
+    exact = flat_gradients(stock, batch)
+    for stock_error, errors in launcher(backend)(half_precision_errors, 2, stock, batch, exact, backend):
+        assert max(errors) <= 2 * stock_error
+
+
+@pytest.mark.parametrize(
+    ("model_type", "backend"), cases(["mistral"], ["gpt_oss", "mpt", "qwen3_next", "glm_moe_dsa", "qwen2_5_vl"])
+)
+def test_generation(model_type, backend, monkeypatch):
+    monkeypatch.setattr(generation, "run_ranks", launcher(backend))
+    extent = {"ranks": 2, "new_tokens": 3} if IS_SMALL else {"ranks": 3}
+    generation.check_generation(tiny_model(model_type), device=DEVICE, **extent)
