@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from spcore.attention.kernel import Work as Work
     from spcore.attention.mask import Mask as Mask
     from spcore.attention.portable import portable_kernel as portable_kernel
+    from spcore.attention.rates import Rates as Rates
     from spcore.attention.standalone import distributed_attention as distributed_attention
     from spcore.attention.standalone import gather_tokens as gather_tokens
     from spcore.attention.standalone import split_tokens as split_tokens
@@ -61,6 +62,7 @@ _MODULES = {
     "attention.kernel": "Kernel Work",
     "attention.mask": "Mask",
     "attention.portable": "portable_kernel",
+    "attention.rates": "Rates",
     "attention.standalone": "distributed_attention gather_tokens split_tokens",
     "attention.tiles": "Tile",
     "distributed.layout": "Layout",

@@ -31,6 +31,7 @@ class AttentionConfig:
     bias: a model adds a term of its own to the scores.
     top_k: each query attends to at most this many keys, given by index.
     indexer: not attention, but the step that picks each query's `top_k` keys. All `heads` score one set of keys.
+    implementation: the `attn_implementation` that the model was loaded with. A backend may prefer that kernel.
     """
 
     heads: int
@@ -53,6 +54,7 @@ class AttentionConfig:
     bias: bool = False
     top_k: int | None = None
     indexer: bool = False
+    implementation: str = ""
 
     def __post_init__(self) -> None:
         defaults = {"kv_heads": self.heads, "value_size": self.head_size, "rotary_size": self.head_size}

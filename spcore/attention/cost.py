@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.mask import Mask
+from spcore.attention.rates import Rates
 from spcore.attention.schedule import key_spans
 from spcore.attention.ulysses import deal_heads
-from spcore.distributed.runs import Runs
+from spcore.distributed.runs import Runs, distinct
 
 
 @dataclass(frozen=True)
 class Machine:
-    """Round figures; only their ratios matter. `hidden` is the part of a transfer that computation can cover."""
+    """Round figures; only their ratios matter.
 
-    flops: float
+    rates: those of a kernel that states none. memory_bytes: of the copies around a kernel, a second.
+    latency: of a batch of transfers. hidden: the part of a transfer that computation can cover.
+    """
+
+    rates: Rates
+    memory_bytes: float
     local_bytes: float
     remote_bytes: float
     latency: float
     hidden: float
 
 
-HOST = Machine(flops=5e10, local_bytes=1e9, remote_bytes=3e8, latency=2e-4, hidden=0.5)
-ACCELERATOR = Machine(flops=4e14, local_bytes=1.5e11, remote_bytes=2e10, latency=3e-5, hidden=0.8)
+HOST = Machine(Rates(5e10), memory_bytes=math.inf, local_bytes=1e9, remote_bytes=3e8, latency=2e-4, hidden=0.5)
+ACCELERATOR = Machine(Rates(4e14), memory_bytes=2.5e12, local_bytes=1.5e11, remote_bytes=2e10, latency=3e-5, hidden=0.8)
+# How often a query's values pass through memory, forward and backward, for each further piece that it is merged from.
+_MERGE_TRAFFIC = 14
+_MESSAGES_A_LATENCY = 8  # further messages in a batch of transfers cost a part of its latency
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,17 @@ class Estimate:
     seconds: float
     sent_bytes: float
     imbalance: float
+    gathered: bool = False
+
+
+class _Strips(NamedTuple):
+    """The mask's tiles, cut where their block of ranks changes. `pieces` counts the blocks that hold their keys."""
+
+    blocks: np.ndarray
+    queries: np.ndarray
+    areas: np.ndarray
+    banded: np.ndarray
+    pieces: np.ndarray
 
 
 class Costs:
@@ -45,6 +67,7 @@ class Costs:
 
     def __init__(self, mask: Mask, owned: Sequence[Runs], hosts: Sequence[int], machine: Machine) -> None:
         self.ranks, self.total = len(owned), len(mask)
+        self.mask = mask
         self.hosts, self.machine = np.asarray(hosts), machine
         flat = sorted((start, stop, rank) for rank, mine in enumerate(owned) for start, stop in mine)
         self._starts, stops, self._owners = np.array(flat, dtype=np.int64).reshape(-1, 3).T
@@ -88,7 +111,8 @@ class Costs:
         heads = np.array([sum(chunk.query.stop - chunk.query.start for chunk in mine) for mine in dealt])
         kv_heads = np.array([sum(chunk.fetched.stop - chunk.fetched.start for chunk in mine) for mine in dealt])
         work = self.work.reshape(blocks, size).sum(1).max() * heads.max()
-        compute = 7 * pair * work / machine.flops  # two products forward and five backward
+        rounds = max(map(len, dealt))
+        compute = self._computing(config, self._strips(size), int(heads.max()), rounds)
         hosts = self.hosts.reshape(blocks, size)
 
         # Keys travel in both passes, and their gradients travel back.
@@ -100,17 +124,67 @@ class Costs:
         ring -= min(ring * machine.hidden, compute * (1 - 1 / blocks))
         ring += 3 * machine.latency * np.count_nonzero(fetched, axis=1).max()
         if latent_size:
-            compute += 8 * latent_size * config.kv_heads * pair * fetched.sum(1).max() / machine.flops
+            compute += 8 * latent_size * config.kv_heads * pair * fetched.sum(1).max() / machine.rates.flops
 
         # Q, K, V and the output travel once, and so do their gradients.
         token_bytes = 2 * item * pair * (heads + kv_heads)
         swapped = (size - 1) * self.tokens.max() * token_bytes.max()
         ulysses = swapped / (machine.remote_bytes if (hosts != hosts[:, :1]).any() else machine.local_bytes)
-        rounds = max(map(len, dealt))
         ulysses -= min(ulysses * machine.hidden, compute) * (1 - 1 / rounds)
-        ulysses += 4 * machine.latency * (size > 1)
+        if size > 1:  # each value is read and written as it is packed, and again as it is put in order
+            ulysses += 4 * machine.latency + 4 * size * self.tokens.max() * token_bytes.max() / machine.memory_bytes
 
         sent = fetched.sum() * key_bytes.sum() + self.total * token_bytes.sum() * (1 - 1 / size)
-        mean_work = self.work.sum() * config.heads / self.ranks
-        imbalance = float(work / mean_work) if mean_work else 1.0
-        return Estimate(size, bool(latent_size), float(compute + ring + ulysses), float(sent / self.ranks), imbalance)
+        seconds, imbalance = float(compute + ring + ulysses), self._imbalance(work / config.heads)
+        return Estimate(size, bool(latent_size), seconds, float(sent / self.ranks), imbalance)
+
+    def estimate_gathered(self, config: AttentionConfig) -> Estimate | None:
+        """The ring in one step. None if a rank would keep more than its own queries, keys, values and output."""
+        machine, fetched = self.machine, self.fetched(1)
+        if not 0 < fetched.sum(1).max() * config.kv_heads <= self.tokens.max() * (config.heads + config.kv_heads):
+            return None
+        strips = self._strips(1)
+        compute = self._computing(config, strips, config.heads, 1, gathered=True)
+        # Keys travel once, and their gradients travel back. Nothing hides either.
+        key_bytes = 2 * config.dtype.itemsize * config.kv_heads * (config.head_size + config.value_size)
+        rates = np.where(self.hosts[:, None] != self.hosts[None], machine.remote_bytes, machine.local_bytes)
+        waiting = max((fetched / rates).sum(direction).max() for direction in (0, 1)) * key_bytes
+        messages = np.bincount(strips.blocks, strips.pieces - 1).max()
+        waiting += 2 * machine.latency * (1 + messages / _MESSAGES_A_LATENCY)
+        copying = 2 * key_bytes * self.tokens.max() / machine.memory_bytes
+        sent = float(fetched.sum() * key_bytes / self.ranks)
+        return Estimate(1, False, float(compute + waiting + copying), sent, self._imbalance(self.work.max()), True)
+
+    def _imbalance(self, busiest: float) -> float:
+        return float(busiest / self.work.mean()) if self.work.any() else 1.0
+
+    def _strips(self, size: int) -> _Strips:
+        mask, owners = self.mask, self._owners // size
+        opens = np.r_[True, owners[1:] != owners[:-1]]
+        starts, owners = self._starts[opens], owners[opens]
+        cuts = distinct(np.r_[starts, mask.table[:, 0], mask.table[:, 1], self.total])
+        first, last = cuts[:-1], cuts[1:] - 1
+        spanned = np.searchsorted(starts, mask.hi[last]) - np.searchsorted(starts, mask.lo[first], side="right") + 1
+        return _Strips(
+            blocks=owners[np.searchsorted(starts, first, side="right") - 1],
+            queries=np.diff(cuts),
+            areas=np.diff(mask.work[cuts]),
+            banded=mask.lo[first] != mask.lo[last],
+            pieces=spanned.clip(1, self.ranks // size),
+        )
+
+    def _computing(
+        self, config: AttentionConfig, strips: _Strips, heads: int, rounds: int, *, gathered: bool = False
+    ) -> float:
+        """The busiest block's time in kernels and merges, for a rank that takes its `heads` in `rounds`."""
+        rates, pair = self.machine.rates, config.head_size + config.value_size
+        flops = 7.0 * pair * heads * strips.areas  # two products forward and five backward
+        query_bytes = heads * config.value_size * config.dtype.itemsize
+        merge = _MERGE_TRAFFIC * query_bytes * strips.queries / self.machine.memory_bytes
+        seconds = flops / rates.flops + (0 if gathered else strips.pieces - 1) * merge
+        if rates.dense_flops:
+            # Even with all its keys at hand, that op takes a rectangle and the causal square after it one by one.
+            calls = np.minimum(strips.pieces, 2) if gathered else strips.pieces
+            dense = flops / rates.dense_flops + rounds * calls * rates.dense_call_seconds + (calls - 1) * merge
+            seconds = np.where(strips.banded, seconds, np.minimum(seconds, dense))
+        return np.bincount(strips.blocks, seconds).max()

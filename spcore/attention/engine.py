@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +16,14 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.kernel import Kernel
 from spcore.attention.mask import Mask
 from spcore.attention.planner import Plan, Planner
+from spcore.attention.rates import Rates
 from spcore.attention.ring import Expand, Ring
-from spcore.attention.ulysses import Exchange
+from spcore.compat import torch as torch_compat
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
+
+# By group, not by engine: a rank may have dropped an engine that its peers have kept.
+_rates: WeakKeyDictionary[Group, dict[Any, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,9 @@ class Engine:
         """`q [rows, H, D]` with `k [rows, G, D]` and `v [rows, G, Dv]` -> `[rows, H, Dv]`, and the plan used."""
         latent = keys if isinstance(keys, Latent) else None
         latent_size = 0 if latent is None else latent.values.shape[1:].numel()
-        plan = self.planner.plan(layout, mask, config, on_host=q.is_cpu, latent_size=latent_size)
+        kernel = self.kernel(config, q.device)
+        rates = None if q.is_cpu else self._shared_rates(kernel, config, q.device)
+        plan = self.planner.plan(layout, mask, config, on_host=q.is_cpu, latent_size=latent_size, rates=rates)
         payload: tuple[Tensor, ...]
         weights: tuple[Tensor, ...] = ()
         if not isinstance(keys, Latent):
@@ -72,10 +79,23 @@ class Engine:
         else:
             payload = keys.expand(keys.values, *keys.weights)
         expand = latent.expand if latent is not None and plan.estimate.latent else None
-        ring = Ring(self.group, plan.peers, plan.schedule, mask, config, self.kernel(config, q.device), expand)
-        exchange = None if plan.block is None else Exchange(plan.block, config.heads, config.kv_heads, plan.chunks)
+        ring = Ring(self.group, plan.peers, plan.schedule, mask, config, kernel, expand)
         dummy = len(q) - layout.counts[layout.rank]
         if dummy:
             q, payload = q[:0], tuple(tensor[:0] for tensor in payload)
-        out = hybrid.attend(ring, exchange, q, payload, weights, sinks)
+        if plan.gather is not None:
+            payload = plan.gather(*payload)
+        out = hybrid.attend(ring, plan.exchange, q, payload, weights, sinks)
         return F.pad(out, (0, 0, 0, 0, 0, dummy)) if dummy else out, plan
+
+    def _shared_rates(self, kernel: Kernel, config: AttentionConfig, device: torch.device) -> Rates | None:
+        """The first rank's. An op may fail its trial on one rank alone, and ranks with different plans would hang.
+
+        A collective, the first time that the group meets a kind of layer.
+        """
+        known = _rates.setdefault(self.group, {})
+        kind = (self.backend, device.type, config.dtype, config.head_size, config.value_size, config.needs)
+        if kind not in known:
+            with torch_compat.disable_current_modes():  # a selective checkpoint would expect these ops again
+                known[kind] = self.group.gather_objects(getattr(kernel, "rates", None))[0]
+        return known[kind] if isinstance(known[kind], Rates) else None

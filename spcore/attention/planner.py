@@ -1,22 +1,24 @@
 """Chooses the layout for each batch, and the exchange for each kind of layer.
 
-A plan depends only on what every rank knows (the masks, the head counts, which ranks share a host), so all ranks
-reach the same one without talking.
+A plan depends only on what every rank knows (the masks, the head counts, which ranks share a host, the kernel's
+rates), so all ranks reach the same one without talking.
 """
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from spcore.attention import cost
 from spcore.attention.balance import balance
 from spcore.attention.config import AttentionConfig
+from spcore.attention.gather import Gather
 from spcore.attention.mask import Mask
+from spcore.attention.rates import Rates
 from spcore.attention.schedule import Schedule, make_schedule
-from spcore.attention.ulysses import Block
+from spcore.attention.ulysses import Block, Exchange
 from spcore.distributed import runs
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
@@ -48,17 +50,17 @@ def ulysses_sizes(strategy: str, ulysses_size: int | None, ranks: int) -> tuple[
 
 @dataclass(frozen=True)
 class Plan:
-    """How one kind of layer runs on this rank. `block` is None for a pure ring."""
+    """How one kind of layer runs on this rank. A pure ring has no `exchange`, and may `gather` its keys first."""
 
     estimate: cost.Estimate
     peers: range
     schedule: Schedule
-    block: Block | None
-    chunks: int
+    exchange: Exchange | None = None
+    gather: Gather | None = None
 
     @property
     def strategy(self) -> str:
-        return "ring" if self.block is None else "ulysses" if len(self.peers) == 1 else "hybrid"
+        return "ring" if self.exchange is None else "ulysses" if len(self.peers) == 1 else "hybrid"
 
 
 class Planner:
@@ -83,19 +85,37 @@ class Planner:
 
         return self._cached((tuple(mask.key for mask in masks), merge, slack, token_cost), make)
 
-    def plan(self, layout: Layout, mask: Mask, config: AttentionConfig, *, on_host: bool, latent_size: int = 0) -> Plan:
-        """The cheapest exchange that the options allow. `latent_size` offers a narrower form of the keys."""
+    def plan(
+        self,
+        layout: Layout,
+        mask: Mask,
+        config: AttentionConfig,
+        *,
+        on_host: bool,
+        latent_size: int = 0,
+        rates: Rates | None = None,
+    ) -> Plan:
+        """The cheapest exchange that the options allow.
+
+        `latent_size` offers a narrower form of the keys. `rates` are the kernel's, and must be the same on all ranks.
+        """
 
         def make() -> Plan:
-            costs = cost.Costs(mask, layout.runs, self.group.hosts, cost.HOST if on_host else cost.ACCELERATOR)
+            machine = cost.HOST if on_host else cost.ACCELERATOR
+            costs = cost.Costs(mask, layout.runs, self.group.hosts, replace(machine, rates=rates or machine.rates))
             queries = max(layout.counts) * config.heads
             chunks = min(queries * config.head_size * config.dtype.itemsize // _CHUNK_BYTES, _MAX_CHUNKS)
             chunks = max(chunks if on_host else min(chunks, queries // _CHUNK_QUERIES), 1)
             estimates = [costs.estimate(config, size, chunks) for size in self.sizes]
             if latent_size and 1 in self.sizes:
                 estimates.append(costs.estimate(config, 1, chunks, latent_size))
+            if not on_host and 1 in self.sizes and (gathered := costs.estimate_gathered(config)) is not None:
+                estimates.append(gathered)
             best = min(estimates, key=lambda estimate: estimate.seconds)
             size, rank = best.ulysses_size, self.group.rank
+            if best.gathered:
+                gather = Gather(self.group, mask, layout.runs)
+                return Plan(best, range(layout.size), gather.schedule, gather=gather)
             blocks = [
                 runs.union(run for mine in layout.runs[first : first + size] for run in mine)
                 for first in range(0, layout.size, size)
@@ -104,11 +124,12 @@ class Planner:
                 best,
                 range(rank % size, layout.size, size),
                 make_schedule(mask, blocks, blocks, rank // size),
-                Block(self.group, layout.runs, size) if size > 1 else None,
-                chunks,
+                Exchange(Block(self.group, layout.runs, size), config.heads, config.kv_heads, chunks)
+                if size > 1
+                else None,
             )
 
-        return self._cached((layout, mask.key, config, on_host, latent_size), make)
+        return self._cached((layout, mask.key, config, on_host, latent_size, rates), make)
 
     def _cached(self, key: Hashable, make: Callable[[], T]) -> T:
         value = self._cache.pop(key, None) or make()

@@ -14,6 +14,7 @@ from torch import Tensor
 from spcore.attention import plain
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
+from spcore.attention.rates import Rates
 from spcore.attention.sparse import sparse_kernel
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
@@ -30,6 +31,7 @@ class PortableKernel:
     """Computes any tiles or indices, with any of "softcap", "bias" and "allow", on any device."""
 
     name = "portable"
+    rates = Rates(3e13)  # of float32 products on an accelerator
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         if work.indices is not None:

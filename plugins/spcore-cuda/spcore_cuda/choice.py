@@ -7,11 +7,14 @@ import torch
 from spcore import AttentionConfig, Kernel, Tile
 from spcore.testing import passes_trial
 from spcore_cuda.cudnn import CudnnKernel, WithCudnn
+from spcore_cuda.efficient import EfficientKernel
 from spcore_cuda.flex import FlexKernel
-from spcore_cuda.ragged import EfficientKernel, FlashKernel
+from spcore_cuda.later_flash import later_versions
+from spcore_cuda.ragged import FlashKernel
 from spcore_cuda.tensors import padded_size
 
-_DENSE_TRIAL = (Tile(0, 256, 0, 256, None, 0), Tile(128, 256, 256, 512))
+# Padded with the rows that follow, and at the tensors' end with zeros.
+_DENSE_TRIAL = (Tile(0, 200, 0, 200, None, 0), Tile(200, 330, 0, 256), Tile(200, 330, 256, 386, None, 0))
 # Every kind of band, with lengths that show the alignment of the diagonal and the layout of the statistics.
 _RAGGED_TRIAL = (
     Tile(0, 70, 0, 70, None, 0),
@@ -22,11 +25,19 @@ _RAGGED_TRIAL = (
     Tile(103, 150, 230, 242, 3, None),
     Tile(160, 200, 0, 40, 5, 7),
 )
+_CACHE_TRIALS = [
+    (Tile(0, 1, 0, 600),),
+    (Tile(0, 4, 0, 600),),
+    (Tile(0, 1, 0, 9), Tile(1, 2, 9, 30), Tile(2, 3, 45, 60)),
+]
 _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
     CudnnKernel: [_DENSE_TRIAL],
-    FlashKernel: [_RAGGED_TRIAL, (Tile(0, 1, 0, 600),), (Tile(0, 4, 0, 600),), (Tile(0, 1, 0, 9), Tile(1, 2, 9, 30))],
+    FlashKernel: [_RAGGED_TRIAL, *_CACHE_TRIALS],
     # Only what the op does itself: where the user allows TF32, the portable kernel's share would fail the trial.
-    EfficientKernel: [(*_RAGGED_TRIAL[:4], Tile(103, 250, 70, 217, 80, 0), Tile(250, 380, 0, 130, 80, 0))],
+    EfficientKernel: [
+        (*_RAGGED_TRIAL[:4], Tile(103, 250, 70, 217, 80, 0), Tile(250, 380, 0, 130, 80, 0)),
+        _CACHE_TRIALS[-1],
+    ],
     FlexKernel: [_RAGGED_TRIAL],
 }
 
@@ -41,11 +52,20 @@ def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | Non
     if config.needs:
         return FlexKernel(may_fall_back=True) if passes(FlexKernel) else None
     offered = offered_ops(config, device)
+    if FlashKernel in offered:
+        # These are as fast as cuDNN on any tiles, so they get them all.
+        for later in later_versions(config.implementation, major_capability(device)):
+            if passes_trial(later, config, device, *_TRIALS[FlashKernel]):
+                return later()
     usable = (kind for kind in (FlashKernel, EfficientKernel) if kind in offered and passes(kind))
     ragged = next(usable, None)
     if ragged is None:
         return None
     return WithCudnn(ragged()) if CudnnKernel in offered and passes(CudnnKernel) else ragged()
+
+
+def major_capability(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]
 
 
 def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
@@ -65,7 +85,6 @@ def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
             FlashKernel: backends.can_use_flash_attention(layer(max(sizes), max(sizes))),
             EfficientKernel: backends.can_use_efficient_attention(layer(*sizes)),
             # Its lead over flash comes from Hopper's instructions.
-            CudnnKernel: torch.cuda.get_device_capability(device) >= (9, 0)
-            and backends.can_use_cudnn_attention(layer(*sizes)),
+            CudnnKernel: major_capability(device) >= 9 and backends.can_use_cudnn_attention(layer(*sizes)),
         }
     return {kind for kind, offered in offers.items() if offered}

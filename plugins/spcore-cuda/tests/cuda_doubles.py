@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 import spcore_cuda
 import torch
-from spcore_cuda import choice, cudnn, flex, ragged
+from spcore_cuda import choice, cudnn, cudnn_share, efficient, flex, ragged
 from torch.library import _scoped_library
 
 from spcore.testing import trial
@@ -20,8 +20,10 @@ HALF = (torch.float16, torch.bfloat16)
 
 def shrink_cudnn(monkeypatch):
     """Makes tiles of a few dozen tokens worth a call of cuDNN."""
-    monkeypatch.setattr(cudnn, "SIZES", (32, 16))
-    monkeypatch.setattr(cudnn, "LEAST_SCORES", 0)
+    for name, grid in (("CAUSAL_SIDES", (8, 4)), ("RECTANGLE_QUERIES", (8, 2)), ("RECTANGLE_KEYS", (16, 1))):
+        monkeypatch.setattr(cudnn_share, name, cudnn_share.Grid(*grid))
+    monkeypatch.setattr(cudnn_share, "CALL", 100)
+    monkeypatch.setattr(cudnn_share, "COPIED_ROW", 0.1)
 
 
 def band(queries, keys, left, right, *, shift):
@@ -63,12 +65,16 @@ def check_loads(*tensors):
         assert all(step * tensor.element_size() % 16 == 0 for step in steps), "misaligned address"
 
 
-def sequences(cu_q, cu_k, max_q, max_k, queries, keys):
+def sequences(cu_q, cu_k, max_q, max_k, queries, keys, *, backward):
+    """A forward pass skips a sequence without queries."""
     spans = []
     for offsets, longest, total in ((cu_q, max_q, queries), (cu_k, max_k, keys)):
         assert offsets.dtype == torch.int32 and offsets.is_contiguous()
-        assert offsets[0] == 0 and offsets[-1] == total and offsets.diff().min() > 0 and offsets.diff().max() <= longest
+        assert (
+            offsets[0] == 0 and offsets[-1] == total and offsets.diff().min() >= 0 and offsets.diff().max() <= longest
+        )
         spans.append([slice(a, b) for a, b in pairwise(offsets.tolist())])
+    assert cu_k.diff().min() > 0 and (not backward or cu_q.diff().min() > 0)
     return list(zip(*spans, strict=True))
 
 
@@ -78,13 +84,13 @@ class Ops:
     def __init__(self):
         self.calls = []
 
-    def flash_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, causal, left, right):
+    def flash_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, causal, left, right, *, backward=False):
         assert q.dtype in HALF and q.shape[-1] == k.shape[-1] == v.shape[-1] <= 256 and q.shape[1] % k.shape[1] == 0
         left, right = (None if limit is None or not 0 <= limit < max_k else limit for limit in (left, right))
         right = 0 if causal else right
         if (left is None) != (right is None):
             left, right = (max_k if limit is None else limit for limit in (left, right))
-        for rows, keys in sequences(cu_q, cu_k, max_q, max_k, len(q), len(k)):
+        for rows, keys in sequences(cu_q, cu_k, max_q, max_k, len(q), len(k), backward=backward):
             n, m = len(q[rows]), len(k[keys])
             yield rows, keys, band(n, m, left, right, shift=m - n)
 
@@ -144,7 +150,9 @@ class Ops:
         check_loads(grad, q, k, v, out)
         assert dropout == 0 and seed.shape == (2,) and seed.dtype == torch.uint64 and grad.shape == out.shape == q.shape
         assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous() and lse.dtype == torch.float32
-        tiles = self.flash_tiles(q, k, v, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right)
+        tiles = self.flash_tiles(
+            q, k, v, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right, backward=True
+        )
         parts = [differentiate(grad[i], q[i], k[j], v[j], out[i], lse[:, i], seen, scale) for i, j, seen in tiles]
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
@@ -186,7 +194,7 @@ class Ops:
     def efficient_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window, *, backward=False):
         assert len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "no grouped heads"
         assert max_q <= q.shape[1] and max_k <= k.shape[1] and (mask_type or window is None)
-        for rows, keys in sequences(cu_q, cu_k, max_q, max_k, q.shape[1], k.shape[1]):
+        for rows, keys in sequences(cu_q, cu_k, max_q, max_k, q.shape[1], k.shape[1], backward=backward):
             n, m = rows.stop - rows.start, keys.stop - keys.start
             shift = m - n if mask_type == 2 else 0
             causal = band(n, m, None, 0 if mask_type else None, shift=shift)
@@ -274,11 +282,12 @@ def installed(device_type="cpu"):
 
         def offered(config, device):
             fits = config.dtype in HALF and max(config.head_size, config.value_size) <= 256
-            return {ragged.EfficientKernel, *([ragged.FlashKernel, cudnn.CudnnKernel] if fits else [])}
+            return {efficient.EfficientKernel, *([ragged.FlashKernel, cudnn.CudnnKernel] if fits else [])}
 
         monkeypatch.setattr(spcore_cuda, "_DEVICE", device_type)
         monkeypatch.setattr(spcore_cuda, "probe", lambda: None)
         monkeypatch.setattr(choice, "offered_ops", offered)
+        monkeypatch.setattr(choice, "major_capability", lambda device: 9)
         shrink_cudnn(monkeypatch)
         monkeypatch.setattr(flex, "BLOCK", 16)
         monkeypatch.setattr(flex, "compiled", lambda: ops.flex)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import spcore_cuda
 import torch
-from spcore_cuda import choice, cudnn, flex, ragged
+from spcore_cuda import calls, choice, cudnn_share, efficient, flex, ragged
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -126,7 +126,7 @@ def test_later_layers_neither_plan_nor_read_from_the_device(doubles, monkeypatch
 
     kernel, work, seen = spcore_cuda.spcore_kernel(config, CPU), Work(DOCUMENTS, 0.25, config.softcap), set()
     run(kernel, config, work, 123)
-    for owner, name in ((spcore.TileBatch, "pack"), (ragged, "upload"), (flex, "upload")):
+    for owner, name in ((spcore.TileBatch, "pack"), (calls, "upload"), (flex, "upload")):
         monkeypatch.setattr(owner, name, None)
     monkeypatch.setattr(doubles, "flex", lambda q, k, v, *_: (q + k.sum() + v.sum(), q.sum(-1)))
     with Record():
@@ -148,7 +148,7 @@ def test_windows_with_more_keys_than_queries_in_float32(device):
 
 def test_short_documents_are_not_padded_to_a_long_one(doubles):
     lengths = [130] * 4 + [900] + [150] * 4
-    run(ragged.EfficientKernel(), SINGLE, Work(Mask.sequences(lengths, causal=True).tiles, 0.25), sum(lengths))
+    run(efficient.EfficientKernel(), SINGLE, Work(Mask.sequences(lengths, causal=True).tiles, 0.25), sum(lengths))
     assert len(doubles.calls) == 2 and sum(padded for *_, padded in doubles.calls) < 2 * sum(lengths)
 
 

@@ -1,0 +1,122 @@
+"""torch's memory-efficient op, where FlashAttention cannot run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import spcore
+from spcore import Tile, TileBatch, Work
+from spcore_cuda.calls import Call, pack, pack_in_place, reads_a_cache
+from spcore_cuda.tensors import dense, padded_size
+
+
+class EfficientKernel:
+    """float32, large heads and GPUs before Ampere. What the op cannot do goes to the portable kernel."""
+
+    name = "efficient"
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
+        calls, others = self._plan(work, q.device, in_place=reads_a_cache(work.tiles))
+        for call in calls:
+            queries, keys = call.batch.queries, call.batch.keys
+            mask_type, window = _efficient_mask(call.batch)
+            out, lse, *_ = torch.ops.aten._efficient_attention_forward(
+                *_ungrouped(q.shape[1], q[queries], k[keys], v[keys]),
+                bias=None,
+                cu_seqlens_q=call.q_offsets,
+                cu_seqlens_k=call.k_offsets,
+                max_seqlen_q=call.max_queries,
+                max_seqlen_k=call.max_keys,
+                dropout_p=0.0,
+                custom_mask_type=mask_type,
+                compute_log_sumexp=True,
+                scale=work.scale,
+                window_size=window,
+            )
+            yield queries, out[0, ..., : v.shape[-1]], lse.transpose(1, 2)[call.places]
+        if others.tiles:
+            yield from spcore.portable_kernel.forward(q, k, v, others)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
+    ) -> Iterator[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+        calls, others = self._plan(work, q.device)
+        heads, seed = q.shape[1], torch.zeros((), dtype=torch.int64, device="cpu")
+        for call in calls:
+            queries, keys = call.batch.queries, call.batch.keys
+            mask_type, window = _efficient_mask(call.batch)
+            statistics = lse.new_full((len(call.batch.tiles), heads, padded_size(call.max_queries, 32)), torch.inf)
+            statistics.transpose(1, 2)[call.places] = lse[queries]
+            *inputs, merged = _ungrouped(heads, grad[queries], q[queries], k[keys], v[keys], out[queries])
+            dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
+                *inputs,
+                bias=None,
+                out=merged,
+                cu_seqlens_q=call.q_offsets,
+                cu_seqlens_k=call.k_offsets,
+                max_seqlen_q=call.max_queries,
+                max_seqlen_k=call.max_keys,
+                logsumexp=statistics,
+                dropout_p=0.0,
+                philox_seed=seed,
+                philox_offset=seed,
+                custom_mask_type=mask_type,
+                bias_requires_grad=False,
+                scale=work.scale,
+                window_size=window,
+            )
+            yield queries, keys, dq[0, ..., : q.shape[-1]], _regrouped(dk, k), _regrouped(dv, v)
+        if others.tiles:
+            yield from spcore.portable_kernel.backward(grad, q, k, v, out, lse, others)
+
+    def _plan(self, work: Work, device: torch.device, *, in_place: bool = False) -> tuple[list[Call], Work]:
+        key = (self.name, device, in_place)
+        if key not in work.cache:
+            parts = [_efficient_cut(tile) for tile in work.tiles]
+            fused = sorted((tile for tile, _ in parts if tile), key=_length_class)
+            others = tuple(tile for _, tile in parts if tile)
+            classes = (alike for _, alike in groupby(fused, _length_class))
+            group = pack_in_place if in_place else pack
+            work.cache[key] = [call for alike in classes for call in group(alike, device, max_tiles=64)], others, {}
+        calls, others, cache = work.cache[key]
+        return calls, replace(work, tiles=others, cache=cache, needs_lse=True)
+
+
+def _efficient_cut(tile: Tile) -> tuple[Tile | None, Tile | None]:
+    """The part that the op can do, and the rest.
+
+    Its only band is a causal window, which the backward pass counts from the top left, so that must be square.
+    """
+    if tile.left is None and tile.right in (None, 0):
+        return tile, None
+    if tile.right != 0:
+        return None, tile
+    q0, q1, k0, k1 = tile[:4]
+    corner = k1 - (q1 - q0)
+    return tile.clip(q0, q1, corner, k1), tile.clip(q0, q1, k0, corner)
+
+
+def _length_class(tile: Tile) -> int:
+    """The backward pass allocates the longest sequence's `dq` for every sequence, so a call holds like lengths."""
+    return max(tile.shape[0], 64).bit_length()
+
+
+def _efficient_mask(batch: TileBatch) -> tuple[int, int | None]:
+    """The mask type (none, or causal from the bottom right), and a window that counts the query's own key."""
+    return 0 if batch.right is None else 2, None if batch.left is None else batch.left + 1
+
+
+def _ungrouped(heads: int, *tensors: Tensor) -> list[Tensor]:
+    """`[T, H or G, D]` -> `[1, T, H, D]`: the op knows no grouped heads."""
+    repeated = (t[:, :, None].expand(-1, -1, heads // t.shape[1], -1).flatten(1, 2) for t in tensors)
+    return [dense(tensor, padded_size(tensor.shape[-1]))[None] for tensor in repeated]
+
+
+def _regrouped(grad: Tensor, like: Tensor) -> Tensor:
+    return grad[0, ..., : like.shape[-1]].unflatten(1, (like.shape[1], -1)).sum(2, dtype=torch.float32)
