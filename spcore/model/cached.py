@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -61,6 +62,12 @@ class LayerCache:
         store, finish = self._cut.append(self._layer, name, local)
         finish()
         return store.flat, store.numbers(self._cut.forward.shape[1])
+
+    def ranges(self, name: str, lo: np.ndarray, hi: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of this rank's entries hold the tokens `lo .. hi`, each range within a batch row. All on the host."""
+        store, length = self._layer.stores[name], self._cut.forward.shape[1]
+        row = lo // length
+        return store.slot(row, lo - row * length), store.slot(row, hi - row * length)
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one shape, as `[ranks, ...]`."""
