@@ -49,8 +49,9 @@ def with_sdpa(lengths, config, *timing):
     return seconds(attend, sum(lengths), config, *timing)
 
 
-def as_rank(rank, ranks, *arguments):
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+def as_rank(rank, ranks, device, *arguments):
+    backend = "fake" if device.type == "cpu" else f"cpu:fake,{device.type}:fake"  # by default it serves no NPU
+    dist.init_process_group(backend, store=FakeStore(), rank=rank, world_size=ranks)
     try:
         return with_engine(*arguments)
     finally:
@@ -76,7 +77,9 @@ def main(arguments=None):
         whole = min(with_engine(mask, config, "auto", *timing), with_sdpa(lengths, config, *timing))
         for strategy in options.strategies:
             ranks = range(options.ranks)
-            busiest = max(as_rank(rank, options.ranks, mask, config, strategy, *timing) for rank in ranks)
+            busiest = max(
+                as_rank(rank, options.ranks, options.device, mask, config, strategy, *timing) for rank in ranks
+            )
             efficiency = efficiencies[name, strategy] = whole / options.ranks / busiest
             print(f"| {name} | {strategy} | {1e3 * whole:.1f} ms | {1e3 * busiest:.1f} ms | {efficiency:.2f} |")
     return efficiencies
