@@ -35,11 +35,12 @@ def succeeds(command):
         if name == "compare":
             check_verdicts(results)
     except Exception:
-        traceback.print_exc()
+        traceback.print_exc(limit=-8)
         return False
     return True
 
 
 if __name__ == "__main__":
-    outcomes = [succeeds(command) for command in sys.argv[1:]]
+    with process:
+        outcomes = [succeeds(command) for command in sys.argv[1:]]
     sys.exit(0 if all(outcomes) else 1)

@@ -37,11 +37,13 @@ def all_parts(device, *, small):
             "training": benchmarks(f"{compare} --tiny --cases 1b-packed"),
             "64k": None,
             "512k": None,
-            "attention": benchmarks(share, "attention_model --tiny", "host_time --tiny"),
+            "attention": benchmarks(share),
+            "host": None,
         }
     return checks | {
         "training": benchmarks(f"{compare} --steps 3 --cases 1b-dense 1b-packed"),
         "64k": benchmarks(f"{compare} --cases 1b-64k"),
         "512k": benchmarks(f"{compare} --cases 1b-512k"),
-        "attention": benchmarks(f"attention_share --device {device}", "attention_model", "host_time"),
+        "attention": benchmarks(f"attention_share --device {device}"),
+        "host": benchmarks("attention_model", "host_time"),
     }

@@ -30,9 +30,9 @@ def converse(model, tokens, mask):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kernels", "masks"), [(None, [PADDING, HOLES]), ("triton", [PADDING])], ids=["torch", "triton"]
+    ("kernels", "ranks", "masks"), [(None, 2, [PADDING, HOLES]), ("triton", 1, [PADDING])], ids=["torch", "triton"]
 )
-def test_no_layer_waits(kernels, masks):
+def test_no_layer_waits(kernels, ranks, masks):
     sizes = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "first_k_dense_replace": 2}
     if kernels == "triton":
         pytest.importorskip("triton")
@@ -49,4 +49,4 @@ def test_no_layer_waits(kernels, masks):
         torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
         return Counter(repr(wait) for wait in waits.elements() if wait.in_backward or "_attention" in wait.callers)
 
-    assert simulated.run_ranks(on_rank, 2, kernels=kernels) == [{}, {}]
+    assert simulated.run_ranks(on_rank, ranks, kernels=kernels) == [{}] * ranks

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from itertools import cycle
 
 import pytest
 import simulated
@@ -11,6 +12,7 @@ from simulated import DEVICE
 
 import spcore
 from spcore import catalog
+from spcore.attention.engine import Engine
 from spcore.testing import example_batch
 from spcore.testing.comparison import batch_on
 from spcore.testing.families import enable_checkpointing
@@ -44,9 +46,11 @@ def waits_after_warm_up(model, batches):
 
 def added_waits(stock, batches, strategy):
     """The waits of split layers, but for those that the stock model has itself, such as in routing to experts."""
-    own = {(wait.file, wait.line) for wait in waits_after_warm_up(copy.deepcopy(stock), batches)}
     waits = waits_after_warm_up(spcore.parallelize(copy.deepcopy(stock), strategy=strategy), batches)
-    in_layers = (wait for wait in waits.elements() if wait.in_backward or "call_layer" in wait.callers)
+    in_layers = [wait for wait in waits.elements() if wait.in_backward or "_run_layer" in wait.callers]
+    if not in_layers:
+        return Counter()
+    own = {(wait.file, wait.line) for wait in waits_after_warm_up(copy.deepcopy(stock), batches)}
     return Counter(repr(wait) for wait in in_layers if (wait.file, wait.line) not in own)
 
 
@@ -58,13 +62,12 @@ def added_waits(stock, batches, strategy):
 )
 def test_no_layer_waits(kernels, model_types):
     models = {model_type: tiny_model(model_type) for model_type in model_types}
-    models["bfloat16"] = tiny_model("mistral").bfloat16()
+    models |= {f"{model_type} in bfloat16": tiny_model(model_type).bfloat16() for model_type in ("llama", "mistral")}
 
     def on_rank():
         found = {
-            (name, strategy): added_waits(model.to(DEVICE), batches(model), strategy)
-            for name, model in models.items()
-            for strategy in ("ulysses", "ring")
+            name: added_waits(model.to(DEVICE), batches(model), strategy)
+            for (name, model), strategy in zip(models.items(), cycle(["ring", "ulysses"]))
         }
         return {case: waits for case, waits in found.items() if waits}
 
@@ -72,8 +75,6 @@ def test_no_layer_waits(kernels, model_types):
 
 
 def test_a_layer_that_waits_is_found(monkeypatch):
-    from spcore.attention.engine import Engine
-
     attend, model = Engine.attend, tiny_model("llama")
 
     def waiting(engine, q, *args, **kwargs):

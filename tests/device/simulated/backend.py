@@ -29,7 +29,8 @@ def _as_one_call(batch_isend_irecv):
         start = len(calls)
         works = batch_isend_irecv(operations)
         messages = tuple(message for call in calls[start:] for message in call.messages)
-        calls[start:] = [Batch(calls[start].group, messages)]
+        if messages:  # another backend logs none
+            calls[start:] = [Batch(calls[start].group, messages)]
         return works
 
     return logged
