@@ -37,7 +37,7 @@ def test_a_strategy_that_runs_out_of_memory_spoils_no_other(cli, monkeypatch, al
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["vit", "clip", "qwen2_5_vl"])
+@pytest.mark.parametrize("model", [pytest.param("vit", marks=pytest.mark.full), "clip", "qwen2_5_vl"])
 def test_models_with_pictures(report, model):
     stock, split = report(f"bench {model} --device cpu --length 32 --steps 1 --strategy stock --strategy auto")["runs"]
     assert round(stock["tokens_per_second"] * stock["seconds"]) == round(split["tokens_per_second"] * split["seconds"])

@@ -179,9 +179,8 @@ def test_a_dead_rank_leaves_no_process(refusal, patched_mlp):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
-@pytest.mark.parametrize(
-    ("number", "status"), [(signal.SIGINT, 130), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, number, status):
     with subprocess.Popen(
         [sys.executable, "-m", "spcore", "check", "llama", "--generate", "150", "--ranks", "3"],
@@ -240,7 +239,7 @@ def test_spawned_ranks_build_the_same_weights():
 @pytest.mark.parametrize(
     ("name", "options", "towers"),
     [
-        ("google/vit-base-patch16-224", "", 1),
+        pytest.param("google/vit-base-patch16-224", "", 1, marks=pytest.mark.full),  # see test_an_image_classifier
         ("google/siglip-base-patch16-224", "{pictures} --strategy ulysses", 2),
         ("HuggingFaceTB/SmolVLM-256M-Instruct", "--generate 3", 2),
     ],

@@ -28,6 +28,32 @@ def folder(tmp_path):
     return save
 
 
+BENCH_SERVER = """
+import json, sys
+from typer.testing import CliRunner
+from spcore.cli import app
+
+for line in sys.stdin:
+    result = CliRunner().invoke(app, json.loads(line), catch_exceptions=False)
+    print(json.dumps([result.exit_code, result.stdout, result.stderr]), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def bench():
+    """Runs `spcore bench` in one other process: the gaps in this one's heap would blur the measurement."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", BENCH_SERVER], **pipes) as server:
+
+        def run(*arguments):
+            print(json.dumps(["bench", *map(str, arguments), "--json"]), file=server.stdin, flush=True)
+            status, printed, errors = json.loads(server.stdout.readline())
+            assert status == 0, errors
+            return json.loads(printed)
+
+        yield run
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "config", "options"),
@@ -43,12 +69,10 @@ def folder(tmp_path):
         ("qwen3_5_text", DELTA, "--ranks 2 --length 4096 --strategy auto"),
     ],
 )
-def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, model_type, config, options):
+def test_predictions_are_within_fifteen_percent_of_a_real_run(folder, report, bench, model_type, config, options):
     model = folder(model_type, **config)
     predicted = report(f"plan {model} {options} --cpu")
-    # A process of its own: the gaps in this one's heap would blur the measurement.
-    command = [sys.executable, "-m", "spcore", "bench", model, *options.split(), "--device=cpu", "--steps=1", "--json"]
-    (real,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["runs"]
+    (real,) = bench(model, *options.split(), "--device=cpu", "--steps=1")["runs"]
     assert predicted["memory_bytes"]["step"] == pytest.approx(real["memory_bytes"], rel=0.15)
     assert predicted["sent_bytes"] == pytest.approx(real["sent_bytes"], rel=0.15)
     assert {kind["strategy"] for kind in predicted["towers"][0]["attention"]} == set(real["chosen"])

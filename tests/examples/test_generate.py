@@ -16,6 +16,7 @@ def test_the_example_runs_under_torchrun(torchrun, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full  # `spcore check` generates from a published checkpoint, and each family from a tiny one
 def test_a_published_checkpoint_gives_stock_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     chat = [{"role": "user", "content": TEXT + "What does he buy?"}]

@@ -81,6 +81,7 @@ def test_finetune(stock, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.full  # the other examples start under torchrun in the same way
 def test_finetune_under_torchrun(stock, tmp_path, torchrun):
     paths = (tmp_path / name for name in ("tiny", "data", "tuned"))
     printed = torchrun("finetune.py", *paths, "--length", 37, "--learning-rate", RATE)

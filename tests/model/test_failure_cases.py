@@ -117,7 +117,14 @@ def test_a_decoder_asked_to_be_bidirectional(tokens, exact):
     run_ranks(exact, 2, example_model("mistral"), labelled(tokens(), is_causal=False))
 
 
-@pytest.mark.parametrize(("ranks", "heads", "kv_heads"), [(1, 6, 2), (4, 6, 2), (4, 28, 4), (8, 6, 2), (8, 28, 4)])
+@pytest.mark.parametrize(
+    ("ranks", "heads", "kv_heads"),
+    [
+        (1, 6, 2),
+        (4, 6, 2),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(4, 28, 4), (8, 6, 2), (8, 28, 4)]),
+    ],
+)
 def test_any_shape(tokens, exact, ranks, heads, kv_heads):
     stock = example_model("llama", hidden_size=heads * 4, num_attention_heads=heads, num_key_value_heads=kv_heads)
     batches = [labelled(tokens(*shape)) for shape in ((1, 17), (1, 3), (3, 13))]
@@ -333,7 +340,8 @@ def test_every_tensor_given_to_a_collective_is_contiguous(tokens, exact, monkeyp
 
         return watched
 
-    for name in ("batch_isend_irecv", "all_reduce", "all_gather", "broadcast"):
+    gathers = [name for name in ("all_gather", "all_gather_into_tensor", "all_gather_single") if hasattr(dist, name)]
+    for name in ("batch_isend_irecv", "all_reduce", "broadcast", *gathers):
         monkeypatch.setattr(dist, name, watching(name))
 
     def main():

@@ -143,7 +143,8 @@ def test_generation_works_again_after_a_refusal(tokens, monkeypatch):
     run_ranks(main, 2, timeout=60)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 2])
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 2])
 def test_one_ranks_interrupt_anywhere_in_a_step_ends_generate_on_all_and_the_next_one_works(
     victim, tokens, monkeypatch
 ):

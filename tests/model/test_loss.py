@@ -37,6 +37,7 @@ def head_alone(model):
     return model
 
 
+@pytest.mark.slow
 def test_kinds_of_head(tokens, exact):
     def rank():
         ids = tokens(2, 21)

@@ -12,9 +12,15 @@ import spcore
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks, run_step
 
 QUICK = ["llava", "idefics3", "qwen3_vl"]
-OTHERS = ["paligemma", "gemma3", "idefics2", "smolvlm", "internvl", "qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe"]
+OTHERS = ["paligemma", "gemma3", "idefics2", "internvl", "qwen2_vl", "qwen2_5_vl"]
+SIBLINGS = ["smolvlm", "qwen3_vl_moe"]  # they take in images as idefics3 and qwen3_vl do
 every_model = pytest.mark.parametrize(
-    "model_type", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+    "model_type",
+    [
+        *QUICK,
+        *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS),
+        *(pytest.param(name, marks=[pytest.mark.slow, pytest.mark.full]) for name in SIBLINGS),
+    ],
 )
 IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_grid_thw")
 

@@ -8,8 +8,8 @@ from spcore.testing import check_family, check_generation, example_batch, exampl
 
 
 @pytest.mark.parametrize("model_type", spcore_clip.examples)
-def test_family(model_type):
-    check_family(model_type, ranks=2, cases=["checkpointed"])
+def test_family(model_type, check_on_two_ranks):
+    check_on_two_ranks(model_type)
 
 
 @pytest.mark.slow

@@ -40,8 +40,8 @@ def check(model, batch, expected=None, **options):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_family(variant):
-    check_family(build(variant), ranks=2, strategies=["ring"], cases=["padded", "packed", "reentrant"])
+def test_family(variant, check_on_two_ranks):
+    check_on_two_ranks(build(variant))
 
 
 @pytest.mark.slow
@@ -63,8 +63,8 @@ def test_generation(variant):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_generation_on_every_group_size(variant):
-    check_generation(build(variant), ranks=(2, 3))
+def test_generation_of_every_type(variant, group_sizes):
+    check_generation(build(variant), ranks=group_sizes)
 
 
 @pytest.mark.parametrize("variant", ["falcon-rw", "mpt"])

@@ -5,8 +5,8 @@ from spcore.testing import check_family, check_generation, example_model
 
 
 @pytest.mark.parametrize("model_type", spcore_internvl.examples)
-def test_family(model_type):
-    check_family(model_type, ranks=2, cases=["checkpointed"])
+def test_family(model_type, check_on_two_ranks):
+    check_on_two_ranks(model_type)
 
 
 @pytest.mark.slow
@@ -16,8 +16,8 @@ def test_family_everywhere(model_type, check_everywhere):
 
 
 @pytest.mark.slow
-def test_generation():
-    check_generation("internvl", ranks=(2, 3))
+def test_generation(group_sizes):
+    check_generation("internvl", ranks=group_sizes)
 
 
 def test_features_from_an_earlier_layer():

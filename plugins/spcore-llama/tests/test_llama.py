@@ -15,8 +15,8 @@ from spcore.testing import (
 
 
 @pytest.mark.parametrize("model_type", spcore_llama.examples)
-def test_family(model_type):
-    check_family(model_type, ranks=2, strategies=["ring"], cases=["plain", "packed"])
+def test_family(model_type, check_on_two_ranks):
+    check_on_two_ranks(model_type)
 
 
 @pytest.mark.slow
@@ -32,8 +32,8 @@ def test_generation(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", [name for name in spcore_llama.examples if name != "phi3"])
-def test_generation_on_every_group_size(model_type):
-    check_generation(model_type, ranks=(2, 3))
+def test_generation_of_every_type(model_type, group_sizes):
+    check_generation(model_type, ranks=group_sizes)
 
 
 @pytest.mark.slow

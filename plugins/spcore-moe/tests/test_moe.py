@@ -5,12 +5,12 @@ import spcore_moe
 import torch
 
 import spcore
-from spcore.testing import assert_same_step, check_family, check_generation, example_model, run_ranks, run_step
+from spcore.testing import assert_same_step, check_generation, example_model, run_ranks, run_step
 
 
 @pytest.mark.parametrize("model_type", spcore_moe.examples)
-def test_family(model_type):
-    check_family(model_type, ranks=2, cases=["packed"])
+def test_family(model_type, check_on_two_ranks):
+    check_on_two_ranks(model_type)
 
 
 @pytest.mark.slow
@@ -26,8 +26,8 @@ def test_generation(model_type):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_moe.examples)
-def test_generation_on_every_group_size(model_type):
-    check_generation(model_type, ranks=(2, 3))
+def test_generation_of_every_type(model_type, group_sizes):
+    check_generation(model_type, ranks=group_sizes)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss"])

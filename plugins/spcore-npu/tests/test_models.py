@@ -62,7 +62,7 @@ def test_vision_inference_on_the_unpad_op(launch, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["mistral", *VISION_MODELS])
+@pytest.mark.parametrize("model_type", ["mistral", pytest.param("qwen2_vl", marks=pytest.mark.full), "qwen2_5_vl"])
 def test_padding_packing_and_checkpointing(double, hccl_rules, model_type):
     check_family(model_type, ranks=3, backend="npu")
 
@@ -99,6 +99,7 @@ def test_the_vision_tower_uses_the_fused_ops(double, monkeypatch, model_type):
     assert count(stock, backward=True) == count(spcore.restore(model), backward=True) == [0, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_collectives_keep_to_hccls_rules(double, hccl_rules):
     stock = example_model("qwen2_vl")
     batch = example_batch(stock)

@@ -18,8 +18,8 @@ from spcore.testing import (
 
 
 @pytest.mark.parametrize("model_type", spcore_qwen2vl.examples)
-def test_family(model_type):
-    check_family(model_type, ranks=2, cases=["checkpointed"])
+def test_family(model_type, check_on_two_ranks):
+    check_on_two_ranks(model_type)
 
 
 @pytest.mark.slow
@@ -34,8 +34,8 @@ def test_generation():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_qwen2vl.examples)
-def test_generation_in_full(model_type):
-    check_generation(model_type, ranks=(2, 3))
+def test_generation_of_every_type(model_type, group_sizes):
+    check_generation(model_type, ranks=group_sizes)
 
 
 def tower_of(model_type, **vision):

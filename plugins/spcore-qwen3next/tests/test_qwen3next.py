@@ -12,6 +12,7 @@ import spcore
 from spcore.testing import assert_same_step, check_family, check_generation, example_model, run_ranks, run_step
 
 SMALL = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+SPLITS = [(4, "hybrid"), (3, "ring"), (2, "ulysses")]
 
 
 def slow_to_forget(model):
@@ -51,12 +52,17 @@ def test_qwen3_5_with_images():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", spcore_qwen3next.examples)
-def test_every_group_size_and_strategy(model_type):
-    model = slow_to_forget(example_model(model_type))
-    check_family(model, ranks=2, strategies=["ulysses"])
-    check_family(model, ranks=3, strategies=["ring"])
-    check_family(model, ranks=4, strategies=["hybrid"])
+@pytest.mark.parametrize(
+    ("model_type", "ranks", "strategy"),
+    [
+        # The types share their delta net, so by default they take the splits in turn.
+        pytest.param(model_type, *split, marks=() if turn == number % len(SPLITS) else pytest.mark.full)
+        for number, model_type in enumerate(spcore_qwen3next.examples)
+        for turn, split in enumerate(SPLITS)
+    ],
+)
+def test_every_group_size_and_strategy(model_type, ranks, strategy):
+    check_family(slow_to_forget(example_model(model_type)), ranks=ranks, strategies=[strategy])
 
 
 def test_generation():
@@ -65,8 +71,8 @@ def test_generation():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", spcore_qwen3next.examples)
-def test_generation_on_every_group_size(model_type):
-    check_generation(slow_to_forget(example_model(model_type)), ranks=(2, 3), new_tokens=4)
+def test_generation_of_every_type(model_type, group_sizes):
+    check_generation(slow_to_forget(example_model(model_type)), ranks=group_sizes, new_tokens=4)
 
 
 @pytest.mark.slow

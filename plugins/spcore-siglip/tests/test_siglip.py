@@ -10,8 +10,8 @@ LANGUAGE_MODELS = ["paligemma", "gemma3", "idefics2", "idefics3", "smolvlm"]
 
 
 @pytest.mark.parametrize("model_type", spcore_siglip.examples)
-def test_family(model_type):
-    check_family(model_type, ranks=2, cases=["checkpointed"])
+def test_family(model_type, check_on_two_ranks):
+    check_on_two_ranks(model_type)
 
 
 @pytest.mark.slow
@@ -26,8 +26,8 @@ def test_generation():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", LANGUAGE_MODELS)
-def test_generation_in_full(model_type):
-    check_generation(model_type, ranks=(2, 3))
+def test_generation_of_every_type(model_type, group_sizes):
+    check_generation(model_type, ranks=group_sizes)
 
 
 @pytest.mark.parametrize(
