@@ -1,5 +1,8 @@
 """The indexer's Triton programs. Column `j` of a query's scores belongs to the key `j` of its own range."""
 
+# Triton reads annotations as its own types, so only the constants have any.
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

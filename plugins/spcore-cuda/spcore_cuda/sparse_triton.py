@@ -4,6 +4,9 @@ A block of keys is gathered straight into the matrix products. Triton's blocks a
 two parts: `FRONT` channels and the rest. If `TIED`, the front part is the value too.
 """
 
+# Triton reads annotations as its own types, so only the constants have any.
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

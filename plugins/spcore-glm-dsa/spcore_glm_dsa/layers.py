@@ -106,7 +106,7 @@ def _store(shard: Shard, name: str, local: Tensor) -> Visiting | None:
     if shard.cache is None:
         return None
     stored = shard.cache.append(name, local[:, None])
-    return Visiting(shard, *stored) if shard.forward.past else None
+    return Visiting(shard, name, *stored) if shard.forward.past else None
 
 
 def _absorbed(

@@ -12,31 +12,28 @@ import torch
 from torch import Tensor
 
 from spcore import Layout, Shard
-from spcore_glm_dsa.fetching import Attend, allowed
+from spcore_glm_dsa.fetching import Attend, Runs, allowed, token_numbers, upload
 from spcore_glm_dsa.selection import top_k, top_keys
 
 _QUERIES_AT_ONCE = 1024  # from all ranks together
 
 
 class Visiting:
-    """The counterpart of `Fetching` once tokens are cached. `entries` and `numbers` are what `cache.append` gave."""
+    """The counterpart of `Fetching` once tokens are cached. `cache.append(name)` gave `entries` and `numbers`."""
 
-    def __init__(self, shard: Shard, entries: Tensor, numbers: Tensor) -> None:
+    def __init__(self, shard: Shard, name: str, entries: Tensor, numbers: Tensor) -> None:
         assert shard.cache is not None
-        self.shard, self.cache, self.entries, self.numbers = shard, shard.cache, entries[:, 0], numbers
+        self.shard, self.cache, self.name = shard, shard.cache, name
+        self.entries, self.numbers = entries[:, 0], numbers
 
     def select(self, q: Tensor, weights: Tensor, k: int) -> Tensor:
         mask, numbers = self.shard.mask, self.numbers
         k = min(k, self.shard.forward.shape[1])
         token_of = torch.cat([numbers, numbers.new_full((1,), -1)]).int()
-        on_host = numbers.cpu().numpy()
-        slots = np.r_[np.flatnonzero(on_host >= 0), len(on_host)]
 
-        def offer(q: Tensor, weights: Tensor, queries: Tensor) -> Tensor:
-            asking = queries.cpu().numpy()
-            first, last = (np.searchsorted(on_host[slots[:-1]], ends[asking]) for ends in (mask.lo, mask.hi))
-            ranges = slots[first], np.where(last > first, slots[last - 1] + 1, slots[first])
-            allow = allowed(mask, queries, token_of)
+        def offer(queries: np.ndarray, q: Tensor, weights: Tensor) -> Tensor:
+            ranges = self.cache.ranges(self.name, mask.lo[queries], mask.hi[queries])
+            allow = None if mask.allow is None else allowed(mask, upload(queries, q.device), token_of)
             rows, scores = top_keys(self.shard, q, weights, self.entries, ranges, k, allow, needs_scores=True)
             assert scores is not None
             return torch.stack([scores.view(torch.int32), token_of[rows]], dim=1)  # one message for both
@@ -46,17 +43,17 @@ class Visiting:
             _, places = top_k(offers[:, :, 0].flatten(1).gather(1, order).view(torch.float32), k)
             return tokens.gather(1, places.clamp_min(0)).masked_fill_(places < 0, -1)
 
-        return self._visit(offer, choose, q, weights, self.cache.numbers(self.shard.layout.tokens(q.device)))
+        return self._visit(offer, choose, q, weights)
 
     @torch.no_grad()
     def attend(self, q: Tensor, indices: Tensor, attend: Attend) -> Tensor:
         row_of = indices.new_full((len(self.shard.mask) + 1,), -1)
         row_of[self.numbers] = torch.arange(len(self.numbers), dtype=indices.dtype, device=indices.device)
-        row_of[-1] = -1
+        row_of[-1:].fill_(-1)
 
-        def part(q: Tensor, indices: Tensor) -> Tensor:
+        def part(queries: np.ndarray, q: Tensor, indices: Tensor) -> Tensor:
             rows = row_of[indices]
-            if self.shard.layout.size > 1:  # most slots are other ranks'; with many queries, dropping them pays
+            if self.shard.layout.size > 1:  # most slots are other ranks'; in a long turn, dropping them pays
                 rows = rows.topk(max(int((rows >= 0).sum(1).max()), 1), dim=1).values
             out, lse = attend(q, self.entries, rows)
             return torch.cat([out.to(lse.dtype), lse[..., None]], dim=-1)
@@ -66,17 +63,26 @@ class Visiting:
 
         return self._visit(part, merge, q, indices)
 
-    def _visit(self, answer: Callable[..., Tensor], combine: Callable[[Tensor], Tensor], *queries: Tensor) -> Tensor:
-        """Every rank answers every query, and the query's own rank combines the answers `[n, ranks, ...]`."""
+    def _visit(self, answer: Callable[..., Tensor], combine: Callable[[Tensor], Tensor], *tensors: Tensor) -> Tensor:
+        """Every rank answers every query, and the query's own rank combines the answers `[n, ranks, ...]`.
+
+        `answer` gets the queries' token numbers, on the host, and their rows of `tensors`.
+        """
         layout = self.shard.layout
+        owned = [self._numbers_of(runs) for runs in layout.runs]
         if layout.size == 1:  # every rank holds all the new tokens
-            return combine(self.cache.stack(answer(*queries)).transpose(0, 1))
+            return combine(self.cache.stack(answer(owned[0], *tensors)).transpose(0, 1))
         columns = [slice(rank, rank + 1) for rank in range(layout.size)]
         step, results = max(_QUERIES_AT_ONCE // layout.size, 1), []
         for start in range(0, max(layout.counts), step):
             size = min(step, max(layout.counts) - start)
             even = Layout.contiguous(layout.group, size * layout.size)
-            rows = torch.arange(start, start + size, device=queries[0].device).clamp_max(layout.rows - 1)
-            answers = answer(*(even.gather(tensor[rows]) for tensor in queries))
+            rows = torch.arange(start, start + size, device=tensors[0].device).clamp_max(layout.rows - 1)
+            queries = np.concatenate([theirs.take(np.arange(start, start + size), mode="clip") for theirs in owned])
+            answers = answer(queries, *(even.gather(tensor[rows]) for tensor in tensors))
             results.append(combine(even.columns_to_tokens(answers[:, None], columns, layout.size)))
         return torch.cat(results)[: layout.rows]
+
+    def _numbers_of(self, runs: Runs) -> np.ndarray:
+        """The mask's numbers for a rank's new tokens. A dummy row counts as the first one."""
+        return self.cache.numbers(torch.from_numpy(token_numbers(runs or ((0, 1),)))).numpy()

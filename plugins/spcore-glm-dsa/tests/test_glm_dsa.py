@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
 
 import spcore
+from spcore.attention.sparse import sparse_kernel
 from spcore.testing import (
     assert_same_step,
     check_family,
@@ -221,6 +222,21 @@ def test_a_backend_is_asked_for_the_sparse_kernel(stock):
     finally:
         spcore.unregister_plugin("watcher")
     assert asked == [(5, 1, 8, 8, {"indexer"}), (5, 1, 20, 16, {"sparse"})]
+
+
+def test_a_forced_backend_may_decline_the_indexer(stock):
+    class Backend:
+        @spcore.hookimpl
+        def spcore_kernel(self, config, device):
+            return sparse_kernel if config.needs == {"sparse"} else None
+
+    batch = text(1, 12)
+    expected = run_step(stock, batch)
+    spcore.register_plugin(Backend(), "attention-only")
+    try:
+        assert_same_step(run_step(spcore.parallelize(stock, backend="attention-only"), batch), expected)
+    finally:
+        spcore.unregister_plugin("attention-only")
 
 
 @pytest.mark.parametrize("autocast", [False, True])
