@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch import Tensor
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernel import Kernel, Work, without_autocast, work_for
 from spcore.attention.mask import Mask, Pointwise
-from spcore.attention.merge import Softmax, fold_sinks, wide
+from spcore.attention.merge import Softmax, fold_sinks
 from spcore.attention.store import Store
 from spcore.attention.tiles import Tile
 from spcore.distributed import runs
@@ -22,6 +22,39 @@ from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 
 _QUERIES_AT_ONCE = 4096  # from all ranks together
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """This rank's part for some queries, shared by the layers of a call.
+
+    order: in which to take the queries. fold: so many query heads of one KV head become rows, to share a single read
+    of its keys.
+    """
+
+    work: Work
+    order: Tensor | None
+    fold: int
+
+    def compute(self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
+        """`out` and `lse`, in the plan's order and fold."""
+        if self.order is not None:
+            q = q[self.order]
+        if self.fold > 1:
+            queries, heads, size = q.shape
+            q = q.reshape(queries, -1, self.fold, size).transpose(1, 2).reshape(-1, heads // self.fold, size)
+        softmax = Softmax(q, v.shape[2])
+        if self.work.tiles:
+            with without_autocast(q):
+                for piece in kernel.forward(q if q.stride(2) == 1 else q.contiguous(), k, v, self.work):
+                    softmax.add(*piece)
+        return softmax.result()
+
+    def restore(self, result: Tensor) -> Tensor:
+        """From the plan's order and fold to `[queries, H, ...]`."""
+        if self.fold > 1:
+            result = result.view(-1, self.fold, *result.shape[1:]).transpose(1, 2).flatten(1, 2)
+        return result if self.order is None else torch.empty_like(result).index_copy_(0, self.order, result)
 
 
 @dataclass(frozen=True)
@@ -53,17 +86,22 @@ class Turn:
         """`k` and `v` have a row for each slot of `store`, which already holds the new tokens."""
         layout, group = self.layout, self.group
 
-        def local(queries: Tensor, new: np.ndarray, piece: int) -> Tensor:
-            key = (mask, config, piece, store.start, store.slot(1, 0), store.slot(0, 0))
-            if key not in self._plans:
-                self._plans[key] = self._plan(new, store, mask, config, q.device)
-            return _compute(queries, k, v, kernel, config, *self._plans[key])
+        def plan_for(new: np.ndarray | None, piece: int) -> _Plan:
+            key = (mask, config, piece, store.start, store.capacity, store.slot(0, 0))
+            if (plan := self._plans.get(key)) is None:
+                new = np.arange(layout.total) if new is None else new
+                plan = self._plans[key] = self._plan(new, store, mask, config, q.device)
+            return plan
 
         if layout.size == 1:
-            parts = group.stack_now(local(q, np.arange(layout.total), 0))
+            plan = plan_for(None, 0)
+            out, lse = plan.compute(q, k, v, kernel)
+            if group.size > 1:
+                parts = group.stack_now(_as_part(out, lse))
+                out, lse = _merge_parts(parts) if sinks is not None else (_merged_output(parts), lse)
             if sinks is None:
-                return _merged_output(parts).to(q.dtype)
-            out, lse = _merge_parts(parts)
+                return plan.restore(out.to(q.dtype))
+            out, lse = plan.restore(out), plan.restore(lse)
         else:
             pieces, step = [], max(_QUERIES_AT_ONCE // group.size, 1)
             owned = [runs.numbers(theirs) for theirs in layout.runs]
@@ -74,7 +112,8 @@ class Turn:
                 )
                 mine = q[start : start + size]
                 queries = group.stack(F.pad(mine, (0, 0, 0, 0, 0, size - len(mine)))).flatten(0, 1)
-                parts = local(queries, new.ravel(), start).unflatten(0, (group.size, size))
+                plan = plan_for(new.ravel(), start)
+                parts = plan.restore(_as_part(*plan.compute(queries, k, v, kernel))).unflatten(0, (group.size, size))
                 arrived = parts.clone()
                 peers = [rank for rank in range(group.size) if rank != group.rank]
                 group.transfer({rank: parts[rank] for rank in peers}, {rank: arrived[rank] for rank in peers}).wait()
@@ -82,10 +121,8 @@ class Turn:
             out, lse = (torch.cat(column)[: len(q)] for column in zip(*pieces, strict=True))
         return (out if sinks is None else fold_sinks(out, lse, sinks)[0]).to(q.dtype)
 
-    def _plan(
-        self, new: np.ndarray, store: Store, mask: Mask, config: AttentionConfig, device: torch.device
-    ) -> tuple[Work, Tensor | None, bool]:
-        """The work for these new tokens (-1: none), the order to take them in, and whether to fold their heads."""
+    def _plan(self, new: np.ndarray, store: Store, mask: Mask, config: AttentionConfig, device: torch.device) -> _Plan:
+        """For these new tokens; -1 is none."""
         length = self.past + self.count
         # Among queries whose positions agree modulo the ranks, a range's ends move by one entry: a causal tile.
         order = np.lexsort((new, new % self.count % store.ranks, new // self.count))
@@ -96,21 +133,24 @@ class Turn:
             raise SpcoreError(
                 "The mask reaches tokens that a sliding-window layer has dropped. Start from a new cache."
             )
-        tiles = Mask(store.slot(row, lo), np.where(real & (hi > lo), store.slot(row, hi), 0)).tiles
+        first, stop = store.slot(row, lo), np.where(real & (hi > lo), store.slot(row, hi), 0)
         moved = torch.from_numpy(order).to(device, non_blocking=True) if (np.diff(order) != 1).any() else None
-        if mask.allow is None and mask.bias is None:
-            fold = self.count == 1 and all(tile.is_full for tile in tiles)
-            if fold:  # the query heads of one KV head become rows, and share a single read of its keys
-                share = config.heads // config.kv_heads
-                tiles = tuple(Tile(t.q_start * share, t.q_stop * share, t.k_start, t.k_stop) for t in tiles)
-            return work_for(config, tiles), moved, fold
+        is_plain = mask.allow is None and mask.bias is None
+        if is_plain and self.count == 1:  # the ranks merge folded results, so all must decide this alike
+            fold = config.heads // config.kv_heads
+            ranges = enumerate(zip(first.tolist(), stop.tolist(), strict=True))
+            folded = tuple(Tile(query * fold, (query + 1) * fold, a, b) for query, (a, b) in ranges if a < b)
+            return _Plan(work_for(config, folded), moved, fold)
+        tiles = Mask(first, stop).tiles
+        if is_plain:
+            return _Plan(work_for(config, tiles), moved, 1)
         query_numbers = torch.from_numpy(queries).to(device, non_blocking=True)
         key_numbers = store.numbers(length).clamp_min(0)
 
         def local(function: Pointwise | None) -> Pointwise | None:
             return function and (lambda head, query, key: function(head, query_numbers[query], key_numbers[key]))
 
-        return replace(work_for(config, tiles), allow=local(mask.allow), bias=local(mask.bias)), moved, False
+        return _Plan(work_for(config, tiles, allow=local(mask.allow), bias=local(mask.bias)), moved, 1)
 
     def _needs_dropped_keys(self, mask: Mask, store: Store) -> bool:
         if not store.start:
@@ -119,32 +159,6 @@ class Turn:
         return bool(
             ((mask.lo[queries] % (self.past + self.count) < store.start) & (mask.hi[queries] > mask.lo[queries])).any()
         )
-
-
-def _compute(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    kernel: Kernel,
-    config: AttentionConfig,
-    work: Work,
-    order: Tensor | None,
-    fold: bool,
-) -> Tensor:
-    """This rank's part of the result, as `[n, H, Dv + 1]`."""
-    (queries, heads, size), groups = q.shape, k.shape[1]
-    q = (q if order is None else q[order]).contiguous()
-    if fold:
-        q = q.view(queries, groups, -1, size).transpose(1, 2).flatten(0, 1)
-    softmax = Softmax(q, config.value_size)
-    if work.tiles:
-        with without_autocast(q):
-            for piece in kernel.forward(q, k, v, work):
-                softmax.add(*piece)
-    part = _as_part(*softmax.result())
-    if fold:
-        part = part.view(queries, heads // groups, groups, -1).transpose(1, 2).flatten(1, 2)
-    return part if order is None else torch.empty_like(part).index_copy_(0, order, part)
 
 
 def _merged_output(parts: Tensor) -> Tensor:
@@ -158,5 +172,4 @@ def _merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _as_part(out: Tensor, lse: Tensor) -> Tensor:
-    part = torch.cat([out, lse.unsqueeze(-1)], dim=-1)
-    return part.to(wide(part.dtype))
+    return torch.cat([out, lse.unsqueeze(-1)], dim=-1)  # in the dtype of `lse`, which is the wider

@@ -47,7 +47,7 @@ class PortableKernel:
             out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
                 query, key, value, is_causal=tile.is_causal, attn_mask=added, scale=work.scale
             )
-            out, lse = _flat(out)[..., : v.shape[-1]], _flat(lse)
+            out, lse = _flat(out, v.shape[-1]), _flat(lse)
             if added is not None and work.allow is not None:  # the op gives 0, not minus infinity, for an empty row
                 empty = added[0].amax(-1).isneginf().T
                 out, lse = out.masked_fill(empty.unsqueeze(-1), 0.0), lse.masked_fill(empty, -math.inf)
@@ -76,7 +76,7 @@ class PortableKernel:
                 scale=work.scale,
             )
             size = q.shape[-1]
-            yield queries, keys, _flat(dq)[..., :size], _flat(dk)[..., :size], _flat(dv)[..., : v.shape[-1]]
+            yield queries, keys, _flat(dq, size), _flat(dk, size), _flat(dv, v.shape[-1])
 
 
 def _is_fused(q: Tensor, work: Work) -> bool:
@@ -100,8 +100,10 @@ def _batched(tensors: tuple[Tensor, ...], repeats: int, added: Tensor | None) ->
     return batched
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.transpose(1, 2).flatten(0, 1)
+def _flat(tensor: Tensor, size: int | None = None) -> Tensor:
+    """The inverse of `_batched`."""
+    flat = tensor.transpose(1, 2).flatten(0, 1)
+    return flat if size in (None, flat.shape[-1]) else flat[..., :size]
 
 
 def _pieces(q: Tensor, work: Work, fused: bool) -> Iterator[Piece]:

@@ -71,7 +71,23 @@ class Ring:
         first_head: int,
     ) -> list[Tensor]:
         """The gradients of `q`, the payload and the weights. A peer's travel home while the next step computes."""
-        dq, d_payload, d_weights = Sum(q), [Sum(t) for t in payload], [Sum(t) for t in weights]
+        dq = Sum(q)
+
+        def from_keys(step: Step, k: Tensor, v: Tensor) -> list[Tensor]:
+            dk, dv = Sum(k), Sum(v)
+            pieces = self.kernel.backward(grad, q, k, v, out, lse, self._work(step, q.device, first_head))
+            for queries, keys, dq_piece, dk_piece, dv_piece in pieces:
+                dq.add(queries, dq_piece)
+                dk.add(keys, dk_piece)
+                dv.add(keys, dv_piece)
+            return [dk.result(), dv.result()]
+
+        own, *others = self.schedule.steps
+        if own.tiles and not others and self.expand is None:  # nothing travels
+            d_keys = from_keys(own, *(tensor.detach() for tensor in payload))
+            return [dq.result(), *d_keys]
+
+        d_payload, d_weights = [Sum(t) for t in payload], [Sum(t) for t in weights]
         shapes = [tensor.shape[1:] for tensor in payload]
         returning: list[tuple[Transfer, Step, Tensor]] = []
 
@@ -83,23 +99,17 @@ class Ring:
                     total.add(step.sent.on(q.device), part)
 
         def differentiate(step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
-            inputs = [t.detach().requires_grad_() for t in (*arrived, *weights)] if self.expand else []
-            with torch.enable_grad():
-                k, v = arrived if self.expand is None else self.expand(*inputs)
-            dk, dv = Sum(k), Sum(v)
-            work = self._work(step, q.device, first_head)
-            for queries, keys, *pieces in self.kernel.backward(grad, q, k.detach(), v.detach(), out, lse, work):
-                for total, rows, piece in zip((dq, dk, dv), (queries, keys, keys), pieces, strict=True):
-                    total.add(rows, piece)
             if self.expand is None:
-                return dk.result(), dv.result()
-            grads = torch.autograd.grad((k, v), inputs, (dk.result(), dv.result()))
+                return from_keys(step, *(tensor.detach() for tensor in arrived))
+            inputs = [t.detach().requires_grad_() for t in (*arrived, *weights)]
+            with torch.enable_grad():
+                k, v = self.expand(*inputs)
+            grads = torch.autograd.grad((k, v), inputs, from_keys(step, k.detach(), v.detach()))
             for total, piece in zip(d_weights, grads[len(arrived) :], strict=True):
                 total.add(slice(None), piece)
             return grads[: len(arrived)]
 
         # Half of the own tiles hide the first keys' arrival, and half the last gradients' return.
-        own, *others = self.schedule.steps
         early, later = own.halves if others else (own, None)
         for step, arrived in self._circulate(payload, returning=True):
             if step is own:

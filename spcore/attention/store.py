@@ -22,12 +22,15 @@ _LEAST_SPARE = 128  # entries, on an accelerator
 
 
 class Store:
-    """This rank's entries for positions `start .. stop`. Each entry is `[heads, size]`."""
+    """This rank's entries for positions `start .. stop`. Each entry is `[heads, size]`.
+
+    buffer: `[heads, rows, capacity, size]`. flat: a view of it as `[rows * capacity, heads, size]`.
+    """
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank, self.ranks = rank, ranks
         self.start = self.stop = 0
-        self.buffer = torch.empty(0, 0, 0, 0)  # [heads, rows, capacity, size]
+        self._keep(torch.empty(0, 0, 0, 0))
         self._base = 0  # the entry in the buffer's first slot
 
     def before(self, position: Any) -> Any:
@@ -39,16 +42,9 @@ class Store:
         """`[rows, heads, entries, size]`."""
         return self.buffer[:, :, self._slots(self.start, self.stop)].transpose(0, 1)
 
-    @property
-    def flat(self) -> Tensor:
-        """`[rows * capacity, heads, size]`, spare slots included."""
-        heads, rows, capacity, size = self.buffer.shape
-        head_stride, _, entry_stride, _ = self.buffer.stride()
-        return self.buffer.as_strided((rows * capacity, heads, size), (entry_stride, head_stride, 1))
-
     def slot(self, row: Any, position: Any) -> Any:
         """Where in `flat` this rank's first entry at or after a position is."""
-        return row * self.buffer.shape[2] + self.before(position) - self._base
+        return row * self.capacity + self.before(position) - self._base
 
     def numbers(self, length: int) -> Tensor:
         """The token number of each slot of `flat`, in rows of `length`; -1 for a spare slot."""
@@ -63,14 +59,15 @@ class Store:
 
         A layout of one rank means that every rank holds all the new tokens. Positions before `keep_from` are dropped.
         """
-        count, past, local = layout.total // rows, self.stop, local.detach()
+        count, past = layout.total // rows, self.stop
         self.start = max(self.start, keep_from)
         self._reserve(local, rows, past + count)
         self.stop, first = past + count, max(past, self.start)
         if layout.size == 1 and count == 1:
             if past % self.ranks == self.rank and past >= self.start:
-                self.buffer.select(2, self.before(past) - self._base).copy_(local.transpose(0, 1))
+                self.buffer.select(2, self.before(past) - self._base).copy_(local.detach().transpose(0, 1))
             return lambda: None
+        local = local.detach()
         if layout.size == 1:
             mine = local.unflatten(0, (rows, count))[:, first - past + (self.rank - first) % self.ranks :: self.ranks]
             self.buffer[:, :, self._slots(first, self.stop)] = mine.permute(2, 0, 1, 3)
@@ -94,34 +91,35 @@ class Store:
     def forget(self, position: int) -> None:
         """Drop the positions before this one, and free their room once that is worth a copy."""
         self.start = max(self.start, position)
-        if self.before(self.start) - self._base > _spare(self.buffer, self.buffer.shape[2]):
+        if self.before(self.start) - self._base > _spare(self.buffer, self.capacity):
             self._reallocate(self.flat, self.buffer.shape[1], self.stop)
 
     def select_rows(self, rows: Tensor) -> None:
         rows = rows.to(self.buffer.device, non_blocking=rows.is_cpu)
         if self.buffer.is_cpu:
-            self.buffer = self.buffer.index_select(1, rows)
+            self._keep(self.buffer.index_select(1, rows))
         else:  # in the order that `_zeros` gives
-            self.buffer = self.buffer.permute(1, 2, 0, 3).index_select(0, rows).permute(2, 0, 1, 3)
+            self._keep(self.buffer.permute(1, 2, 0, 3).index_select(0, rows).permute(2, 0, 1, 3))
+
+    def _keep(self, buffer: Tensor) -> None:
+        heads, rows, self.capacity, size = buffer.shape
+        head_stride, _, entry_stride, _ = buffer.stride()
+        self.buffer = buffer
+        self.flat = buffer.as_strided((rows * self.capacity, heads, size), (entry_stride, head_stride, 1))
 
     def _slots(self, start: int, stop: int) -> slice:
         return slice(self.before(start) - self._base, self.before(stop) - self._base)
 
     def _reserve(self, like: Tensor, rows: int, stop: int) -> None:
         frozen = self.buffer.is_inference() and not torch.is_inference_mode_enabled()
-        if (
-            not self.stop
-            or frozen
-            or self.buffer.dtype != like.dtype
-            or self.before(stop) - self._base > self.buffer.shape[2]
-        ):
+        if not self.stop or frozen or self.buffer.dtype != like.dtype or self.before(stop) - self._base > self.capacity:
             self._reallocate(like, rows, stop)
 
     def _reallocate(self, like: Tensor, rows: int, stop: int) -> None:
         kept = self.buffer[:, :, self._slots(self.start, self.stop)] if self.start < self.stop else None
         self._base = self.before(self.start)
         needed = self.before(stop) - self._base
-        self.buffer = _zeros(like, rows, needed + _spare(like, needed))
+        self._keep(_zeros(like, rows, needed + _spare(like, needed)))
         if kept is not None:
             self.buffer[:, :, : kept.shape[2]] = kept
 

@@ -140,6 +140,11 @@ def routed_configs(modules: Iterable[nn.Module], only: Collection[int] | None = 
     return changes
 
 
+def implementation_of(config: Any) -> str:
+    """The `attn_implementation` that the model was loaded with, if it has a config."""
+    return str(_implementation(real_config(config)) or "") if isinstance(config, PreTrainedConfig) else ""
+
+
 def real_config(config: Any) -> Any:
     return getattr(config, "_spcore_real", config)
 

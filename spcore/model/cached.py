@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -20,13 +21,14 @@ from spcore.attention.decoding import Turn
 from spcore.attention.engine import Latent
 from spcore.attention.mask import Mask
 from spcore.attention.store import Store
+from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.model import bridge
 from spcore.model.cache import SplitCache
 from spcore.model.cut import Cut
-from spcore.model.overrides import by_name, by_position
+from spcore.model.lazy import map_tensors
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
 from spcore.model.wrap import Wrap
@@ -121,43 +123,52 @@ class CachedCut(Cut):
         layer, use = self.cache.layers[shard.index], self._uses[shard.index]
         self._uses[shard.index] += 1
         keep_from = max(self.forward.shape[1] - layer.window + 1, 0) if layer.window else 0
-        appends = (self.append(layer, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried))
-        stores, finishes = zip(*appends, strict=True)
+        appends = [self.append(layer, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried)]
         # A prompt attends as in training, while its keys travel to their stores.
         try:
             out = None if self.past else super().attend(shard, q, keys, mask, config, sinks)
         finally:  # a transfer that is dropped would stall the next call's
-            for finish in finishes:
+            for _, finish in appends:
                 finish()
         if out is not None:
             return out
-        with torch.no_grad():
+        stores = [store for store, _ in appends]
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
             if isinstance(keys, Latent):
                 k, v = keys.expand(stores[0].flat.reshape(-1, *keys.values.shape[1:]), *keys.weights)
             else:
-                k, v = (store.flat for store in stores)
+                k, v = stores[0].flat, stores[1].flat
             out = self.turn.attend(q, k, v, stores[0], mask, config, shard.kernel(config, q.device), sinks)
-        for store in stores:
+        for store in stores if keep_from else ():
             store.forget(keep_from)
         return out
 
     def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Decoding one row splits nothing, so once a mask has been seen, its layers need only the cache taken out."""
-        given = (*args, *kwargs.values())
-        masks = [mask for mask in map(bridge.carried_mask, given) if mask is not None]
+        """A decoding step splits nothing. Once a mask has been seen, its layers only get their rows joined."""
+        masks = [mask for value in (*args, *kwargs.values()) if (mask := bridge.carried_mask(value)) is not None]
         known = self._step_masks.get(masks[0]) if len(masks) == 1 else None
         if known is None:
             output = super()._run_layer(index, layer, *args, **kwargs)
-            simple = type(self.tower.wrap) is Wrap and not torch.is_grad_enabled()
-            if simple and len(masks) == 1 and self.past and self.layout.size == self.turn.rows == 1:
+            if len(masks) == 1 and self._is_plain_step(layer):
                 self._step_masks[masks[0]] = self._within_documents(masks[0])
             return output
         scope.shard = shard = Shard(self, index, known)
-        args, kwargs = by_position(self._without_cache(by_name((), args, kwargs)), len(args))
-        output = layer(*args, **kwargs)
+        one_row = self.turn.rows == 1
+
+        def prepared(value: Any) -> Any:
+            if value is self.cache:
+                return None
+            return value if one_row or bridge.carried_mask(value) else map_tensors(value, shard.split_if_tokens)
+
+        output = layer(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
         self._check_mixed(shard)
         shard.in_layer = False
-        return output
+        return output if one_row else map_tensors(output, partial(self._join, shard))
+
+    def _is_plain_step(self, layer: nn.Module) -> bool:
+        if not self.past or self.layout.size > 1 or type(self.tower.wrap) is not Wrap or torch.is_grad_enabled():
+            return False
+        return self.turn.rows == 1 or not compat.captured_outputs(layer)  # those would keep the joined rows
 
     def _without_cache(self, arguments: dict[str, Any]) -> dict[str, Any]:
         return {name: None if value is self.cache else value for name, value in arguments.items()}

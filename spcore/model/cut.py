@@ -45,6 +45,7 @@ class Cut:
             raise SpcoreError(f"{tower.label} has gained layers. Call spcore.restore, then parallelize it again.")
         self.parallel, self.tower = call.parallel, tower
         self.passed_down = frozenset(call.parameters | tower.wrap.ignored)
+        self.implementation = compat.implementation_of(getattr(tower.spec.module, "config", None))
         self.splits: dict[int, tuple[Tensor, Tensor]] = {}
         self.started = False
         self._call, self._arguments = call, arguments

@@ -54,39 +54,47 @@ def check_model(parallel: Parallel, projectors: Iterable[Projector] = ()) -> Non
 
 def layer(shard: Shard, module: nn.Module, arguments: dict[str, Any], positional: int) -> AbstractContextManager[None]:
     """Around each split call of a layer, with its split arguments."""
-    return _guarded(_layer_probe(shard.cut.parallel, shard.cut.tower, module), Inputs(arguments, positional))
+    parallel = shard.cut.parallel
+    return _guarded(
+        parallel, module, Inputs(arguments, positional), partial(_layer_probe, parallel, shard.cut.tower, module)
+    )
 
 
 def tokenwise(
     parallel: Parallel, module: nn.Module, local: Tensor, merge: int = 1, forward: Callable[..., Any] | None = None
 ) -> AbstractContextManager[None]:
     """Around each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
-    return _guarded(Probe(parallel, module, forward=forward), Inputs({"input": local}, merge=merge))
+    return _guarded(
+        parallel, module, Inputs({"input": local}, merge=merge), partial(Probe, parallel, module, forward=forward)
+    )
 
 
 @contextmanager
-def _guarded(probe: Probe, inputs: Inputs) -> Iterator[None]:
-    found = list(hooks.user_hooks(probe.module))
+def _guarded(parallel: Parallel, module: nn.Module, inputs: Inputs, probe: Callable[[], Probe]) -> Iterator[None]:
+    """`probe` is made only if there is something new to prove."""
+    found = list(hooks.user_hooks(module))
     if name := hooks.row_argument(found):
         raise UnsupportedModelError(
-            f"The adapters in {type(probe.module).__name__} are given `{name}`, which refers to whole batch rows, but "
+            f"The adapters in {type(module).__name__} are given `{name}`, which refers to whole batch rows, but "
             "a shard holds parts of rows. Use one plain adapter for the batch, or make the call in spcore.unsplit."
         )
-    known = hooks.hooks_to_probe(probe.module) if found else frozenset()
-    _prove_once(probe, inputs, known)
+    known = hooks.hooks_to_probe(module) if found else frozenset()
+    _prove_once(parallel, module, inputs, known, probe)
     with hooks.watched([(table, key) for table, key in found if key not in known]) as active:
         yield
     if active:
-        _prove_once(probe, inputs, known | active)
+        _prove_once(parallel, module, inputs, known | active, probe)
 
 
 @torch.compiler.disable
-def _prove_once(probe: Probe, inputs: Inputs, keys: frozenset[int]) -> None:
-    if not is_plain(probe.module, keys):
-        kind = kind_of(probe.module), inputs.form, keys
-        if kind not in probe.parallel.proved:
-            probe.prove(inputs, keys)
-            probe.parallel.proved.add(kind)
+def _prove_once(
+    parallel: Parallel, module: nn.Module, inputs: Inputs, keys: frozenset[int], probe: Callable[[], Probe]
+) -> None:
+    if not is_plain(module, keys):
+        kind = kind_of(module), inputs.form, keys
+        if kind not in parallel.proved:
+            probe().prove(inputs, keys)
+            parallel.proved.add(kind)
 
 
 def _layer_probe(parallel: Parallel, tower: SplitTower, module: nn.Module) -> Probe:
@@ -95,12 +103,13 @@ def _layer_probe(parallel: Parallel, tower: SplitTower, module: nn.Module) -> Pr
 
 def _visit(parallel: Parallel, tower: SplitTower, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
     probe, keys = _layer_probe(parallel, tower, module), hooks.hooks_to_probe(module)
-    _prove_once(probe, inputs, keys)
+    _prove_once(parallel, module, inputs, keys, lambda: probe)
     return partial(probe.output, inputs, keys)
 
 
 def _rehearse_tokenwise(probe: Probe, merge: int) -> None:
-    _prove_once(probe, Inputs({"input": guess_hidden(probe.module)}, merge=merge), hooks.hooks_to_probe(probe.module))
+    inputs = Inputs({"input": guess_hidden(probe.module)}, merge=merge)
+    _prove_once(probe.parallel, probe.module, inputs, hooks.hooks_to_probe(probe.module), lambda: probe)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from spcore.compat.torch import wrapped_module
+from spcore.compat.torch import own_modules, wrapped_module
 
 _RECORDS = "_spcore_overrides"
 _MISSING = object()
@@ -112,6 +112,17 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while inner := wrapped_module(module):
         module = inner
     return module
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, level by level. That builds every name on the way, which is slow for each call of a layer."""
+    found, seen = [module], {module, None}
+    for parent in found:
+        for child in own_modules(parent).values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
 
 
 def locate(module: nn.Module, path: str) -> tuple[nn.Module, str]:

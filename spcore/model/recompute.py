@@ -23,7 +23,7 @@ from spcore.compat.torch import (
     wrapped_module,
 )
 from spcore.errors import SpcoreError
-from spcore.model.overrides import shadowed
+from spcore.model.overrides import shadowed, submodules
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
 
@@ -74,7 +74,7 @@ def checkpoint_changes(layer: nn.Module, shard: Shard) -> dict[tuple[object, str
     """For `shadowed`: make the layer's checkpoint functions remember the shard."""
     if not torch.is_grad_enabled():
         return {}
-    found = ((module, name) for module in layer.modules() for name in _CHECKPOINT_FUNCTIONS if name in vars(module))
+    found = ((module, name) for module in submodules(layer) for name in _CHECKPOINT_FUNCTIONS if name in vars(module))
     return {(module, name): partial(_checkpoint, vars(module)[name], shard) for module, name in found}
 
 
@@ -93,7 +93,7 @@ def call_bound(shard: Shard, function: Callable[..., Any], /, *args: Any, **kwar
 def _rebound(shard: Shard) -> Iterator[None]:
     cut = shard.cut
     layer = cut.tower.layers[shard.index]
-    changes = {**compat.routed_configs(layer.modules()), **checkpoint_changes(layer, shard)}
+    changes = {**compat.routed_configs(submodules(layer)), **checkpoint_changes(layer, shard)}
     with scope.bound(call=None, parallel=cut.parallel, shard=shard), shadowed(changes), cut.parallel.patches.applied():
         yield
 

@@ -16,7 +16,7 @@ from spcore.attention.mask import Mask
 from spcore.attention.sparse import attend_sparse, sparse_config
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
-from spcore.model.lazy import Sharded, is_shard
+from spcore.model.lazy import Lazy, Sharded, is_shard
 from spcore.model.logits import compute_dtype
 from spcore.model.wrap import Forward
 
@@ -65,6 +65,8 @@ class Shard:
         In a tower without a batch dimension, `dim` alone counts the tokens.
         """
         layout, leading = self.layout, self.cut.leading
+        if self._is_whole and whole.shape[dim : dim + len(leading)] == leading and not isinstance(whole, Lazy):
+            return whole if leading[:-1] in ((), (1,)) else whole.flatten(dim, dim + 1).unsqueeze(dim)
         if is_shard(whole) and whole.tokens is layout and dim == 0:  # type: ignore[attr-defined]
             local = whole.local  # type: ignore[attr-defined]
         elif len(leading) == 1 or whole.shape[dim] == leading[0]:
@@ -83,7 +85,10 @@ class Shard:
 
     def gather(self, local: Tensor) -> Tensor:
         """The inverse of `split`. Nothing travels unless the result is read, and `split` does not read it."""
-        return Sharded.of(local if len(self.cut.leading) == 1 else local.squeeze(0), self.layout, self.cut.leading)
+        leading = self.cut.leading
+        if self._is_whole:
+            return local if leading[:-1] in ((), (1,)) else local.squeeze(0).unflatten(0, leading)
+        return Sharded.of(local if len(leading) == 1 else local.squeeze(0), self.layout, leading)
 
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
         """The kernel that the backends offer, for a token mixer with an exchange of its own."""
@@ -104,8 +109,11 @@ class Shard:
         self.mixed = True
         mask, dtype = mask or self.mask, compute_dtype(q)
         keys = _cast(keys, dtype)
-        with torch.no_grad():
-            k, v = keys.expand(keys.values[:1], *keys.weights) if isinstance(keys, Latent) else keys
+        if isinstance(keys, Latent):
+            with torch.no_grad():
+                k, v = keys.expand(keys.values[:1], *keys.weights)
+        else:
+            k, v = keys
         if sinks is not None and sinks.numel() != q.shape[1]:
             raise SpcoreError(f"There are {sinks.numel()} attention sinks for {q.shape[1]} heads. Give one for each.")
         config = _config(
@@ -118,9 +126,10 @@ class Shard:
             softcap=softcap or None,
             sinks=sinks is not None,
             bias=mask.bias is not None,
+            implementation=self.cut.implementation,
             **mask.nearest_config,
         )
-        return self.cut.attend(self, q.to(dtype), keys, mask, config, None if sinks is None else sinks.reshape(-1))
+        return self.cut.attend(self, _as(dtype, q), keys, mask, config, None if sinks is None else sinks.reshape(-1))
 
     @torch.compiler.disable
     def sparse_attention(
@@ -159,6 +168,11 @@ class Shard:
         with without_autocast(q):
             return indexer.top_keys(q, weights, keys, ranges, top_k, needs_scores)
 
+    @property
+    def _is_whole(self) -> bool:
+        """On a single rank, and in a decoding step, the shard is all the batch's rows joined into one."""
+        return self.cut.layout.size == 1
+
     def _split_by_shape(self, tensor: Tensor) -> Tensor:
         shape, leading = tensor.shape, self.cut.leading
         if len(leading) == 1:
@@ -175,4 +189,8 @@ def _cast(keys: Any, dtype: torch.dtype) -> Any:
     """As autocast does for stock attention, whose rotated queries and keys may be wider than its values."""
     if isinstance(keys, Latent):
         return Latent(keys.values.to(dtype), keys.expand, tuple(weight.to(dtype) for weight in keys.weights))
-    return keys[0].to(dtype), keys[1].to(dtype)
+    return _as(dtype, keys[0]), _as(dtype, keys[1])
+
+
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a decoding step's time is in such calls

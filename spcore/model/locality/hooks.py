@@ -25,6 +25,7 @@ from spcore.compat.torch import (
     mutates,
     tree_leaves,
 )
+from spcore.model.overrides import submodules
 
 # Weight sharding, checkpointing and output capture: they mix no tokens, and a probe must not set them off.
 _MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
@@ -35,9 +36,9 @@ Hook = tuple[dict[int, Any], int]  # a module's table of hooks, and a key that i
 
 
 def user_hooks(module: nn.Module) -> Iterator[Hook]:
-    for inner in module.modules():
-        for table in (vars(inner).get(name) for name in FORWARD_HOOK_TABLES):
-            if table:
+    for attributes in map(vars, submodules(module)):
+        for name in FORWARD_HOOK_TABLES:
+            if table := attributes.get(name):
                 yield from ((table, key) for key, hook in table.items() if not _is_machinery(hook))
 
 

@@ -11,16 +11,17 @@ from torch import nn
 
 from spcore.compat import transformers as compat
 from spcore.compat.torch import CHECKPOINT_FUNCTION, own_parameters
-from spcore.model.overrides import Override
+from spcore.model.overrides import Override, submodules
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", compat.INITIALIZED_FLAG}
 _LIBRARIES = ("torch.", "transformers.")  # their layers have numbers only to find their place in a cache
+_NUMBERS = (int, float)
 _LAYER_NUMBER = re.compile(r"(.*layer_|block_)?(idx|id|index|number)")
 
 
 def kind_of(module: nn.Module) -> Hashable:
     """The classes, code and settings of the module and all inside it. Weights do not count."""
-    return tuple(map(_describe, module.modules()))
+    return tuple(map(_describe, submodules(module)))
 
 
 def overrides_of(module: nn.Module) -> list[Override]:
@@ -29,11 +30,11 @@ def overrides_of(module: nn.Module) -> list[Override]:
 
 def _describe(module: nn.Module) -> Hashable:
     cls: Any = type(module)
+    attributes = vars(module)
     settings: list[Hashable] = [name for name, weight in dict.items(own_parameters(module)) if weight is not None]
-    for name, value in vars(module).items():
-        if name in _BOOKKEEPING:
-            continue
-        if isinstance(value, int | float):
+    for name in _setting_names(tuple(attributes)):
+        value = attributes[name]
+        if isinstance(value, _NUMBERS):
             settings.append((name, _number(cls, name, value)))
         elif isinstance(value, tuple):
             settings.append((name, tuple(_number(cls, "", item) for item in value if isinstance(item, int))))
@@ -42,6 +43,11 @@ def _describe(module: nn.Module) -> Hashable:
         elif callable(value) and not name.endswith((compat.CHECKPOINT_FUNCTION, CHECKPOINT_FUNCTION)):
             settings.append((name, _code(module, value)))
     return cls, cls.forward, *settings
+
+
+@lru_cache(maxsize=1024)
+def _setting_names(attributes: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in attributes if name not in _BOOKKEEPING)
 
 
 @lru_cache(maxsize=8192)

@@ -57,7 +57,9 @@ def survey(root: nn.Module, group: Group) -> Survey:
                 shards[f"{prefix}.{name}".lstrip(".")] = sharded[id(parameter)]
             else:
                 parameters[f"{prefix}.{name}".lstrip(".")] = parameter
-        buffers.update({f"{prefix}.{n}".lstrip("."): b for n, b in own_buffers(module).items() if b is not None})
+        for name, buffer in own_buffers(module).items():
+            if buffer is not None:
+                buffers[f"{prefix}.{name}".lstrip(".")] = buffer
     found = Survey(states, parameters, buffers, shards, find_engine(modules))
     if group.size > 1:
         _refuse_inexact(found, modules)
