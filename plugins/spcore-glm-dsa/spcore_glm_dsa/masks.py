@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from spcore import Forward, Mask, Patch, SpcoreError, Wrap
+from spcore import Forward, Mask, Patch, Shard, SpcoreError, Wrap
 
 
 class SparseWrap(Wrap):
@@ -30,6 +30,13 @@ class SparseWrap(Wrap):
         if SparseWrap not in forward.memo:
             forward.memo[SparseWrap] = _from_counts(forward, given)
         return forward.memo[SparseWrap]
+
+    def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
+        local = super().split(shard, arguments)
+        # Their shape `[rows, length, top_k]` does not show where the tokens are if all three sizes are equal.
+        if (indices := arguments.get("prev_topk_indices")) is not None:
+            local["prev_topk_indices"] = shard.split(indices)
+        return local
 
 
 def mask_patches(model_type: str) -> list[Patch]:
