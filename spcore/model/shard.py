@@ -86,8 +86,9 @@ class Shard:
     def gather(self, local: Tensor) -> Tensor:
         """The inverse of `split`. Nothing travels unless the result is read, and `split` does not read it."""
         leading = self.cut.leading
-        if self._is_whole:
-            return local if leading[:-1] in ((), (1,)) else local.squeeze(0).unflatten(0, leading)
+        # Hidden states can do without the lazy tensor. With any other, it tells `split_if_tokens` where the tokens are.
+        if self._is_whole and local.ndim == 3 and len(leading) == 2 and local.is_floating_point():
+            return local if leading[0] == 1 else local.squeeze(0).unflatten(0, leading)
         return Sharded.of(local if len(leading) == 1 else local.squeeze(0), self.layout, leading)
 
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:

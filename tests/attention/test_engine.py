@@ -1,13 +1,14 @@
 """The engine against dense float64 attention, on random masks, head counts and group sizes."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from spcore import AttentionConfig, Latent, Mask
-from spcore.attention import planner
+from spcore import AttentionConfig, Latent, Mask, Rates, portable_kernel
+from spcore.attention import cost, planner
 from spcore.attention.engine import Engine
 from spcore.distributed.group import Group
 from spcore.distributed.launch import run_ranks
@@ -73,9 +74,9 @@ def compare(engine, mask, config, *, latent=False):
     return plan
 
 
-def random_cases(strategy):
-    engine = Engine(Group.of(None), strategy)
-    for seed in range(40 if engine.group.size < 8 else 15):
+def random_cases(strategy, seeds=40):
+    engine, plans = Engine(Group.of(None), strategy), []
+    for seed in range(seeds if engine.group.size < 8 else 15):
         planner._CHUNK_BYTES = 1 if seed % 4 else 1 << 18  # this process ends with the test
         rng = np.random.default_rng(seed)
         torch.manual_seed(seed)
@@ -90,7 +91,8 @@ def random_cases(strategy):
             softcap=2.0 if rng.random() < 0.3 else None,
             sinks=rng.random() < 0.3,
         )
-        compare(engine, mask, config, latent=seed % 5 == 0)
+        plans.append(compare(engine, mask, config, latent=seed % 5 == 0))
+    return sum(plan.gather is not None for plan in plans)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +101,33 @@ def random_cases(strategy):
 )
 def test_matches_dense_attention(ranks, strategy):
     run_ranks(random_cases, ranks, strategy)
+
+
+def test_a_ring_that_gathers_its_keys(monkeypatch):
+    plan, estimate = planner.Planner.plan, cost.Costs.estimate
+    monkeypatch.setattr(planner.Planner, "plan", lambda *args, on_host, **rest: plan(*args, on_host=False, **rest))
+    monkeypatch.setattr(cost.Costs, "estimate", lambda *args: replace(estimate(*args), seconds=math.inf))
+    assert min(run_ranks(random_cases, 3, "ring", 24)) >= 12
+
+
+def test_ulysses_in_one_collective(monkeypatch):
+    def main():
+        calls, all_to_all = [], Group.all_to_all
+        Group.all_to_all = lambda *args: calls.append(1) or all_to_all(*args)
+        random_cases("ulysses", 18)
+        return len(calls)
+
+    monkeypatch.setattr(Group, "has_all_to_all", lambda group, device: True)
+    assert min(run_ranks(main, 3)) > 0
+
+
+def test_ranks_whose_kernels_differ_plan_with_the_same_rates():
+    def main():
+        engine = Engine(Group.of(None))
+        portable_kernel.rates = Rates(10.0 + engine.group.rank)
+        return engine._shared_rates(portable_kernel, AttentionConfig(2, 8), torch.device("meta"))
+
+    assert run_ranks(main, 2) == [Rates(10.0)] * 2
 
 
 @pytest.mark.parametrize("strategy", ["ring", "ulysses"])

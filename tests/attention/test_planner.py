@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from spcore import AttentionConfig, Mask, SpcoreError
+from spcore import AttentionConfig, Mask, Rates, SpcoreError
 from spcore.attention.balance import balance
 from spcore.attention.planner import Planner
 from spcore.distributed import runs
@@ -86,10 +86,10 @@ def test_many_images_stay_whole_and_a_large_one_is_cut_between_its_windows():
     assert all(edge % 64 == 0 for mine in owned for run in mine for edge in run)
 
 
-def plan(lengths, ranks, config=LLAMA_8B, *, rank=0, per_host=8, strategy="auto", window=None, latent_size=0):
+def plan(lengths, ranks, config=LLAMA_8B, *, rank=0, per_host=8, strategy="auto", window=None, **offers):
     planner = Planner(ImaginaryGroup(rank, ranks, per_host), strategy)
     mask = Mask.sequences(lengths, causal=True, window=window)
-    return planner.plan(planner.layout([mask]), mask, config, on_host=False, latent_size=latent_size)
+    return planner.plan(planner.layout([mask]), mask, config, on_host=False, **offers)
 
 
 def test_the_choice_follows_the_heads_the_mask_and_the_hosts():
@@ -100,6 +100,19 @@ def test_the_choice_follows_the_heads_the_mask_and_the_hosts():
     assert plan([131072], 8, full_heads, window=512).strategy == "ring"
     sizes = [plan([65536], 16, per_host=per_host).estimate.ulysses_size for per_host in (2, 16)]
     assert sizes[0] <= 2 < sizes[1]
+
+
+def test_the_choice_follows_the_kernels_rates():
+    qwen = AttentionConfig(28, 128, kv_heads=4, dtype=torch.bfloat16)
+    assert plan([131072], 8, qwen, rates=Rates(3e13)).strategy == "ring"  # 28 heads do not divide by 8
+    assert plan([65536], 8, qwen, rates=Rates(3e14, 6e14, dense_call_seconds=2e-3)).strategy != "ring"
+    with pytest.raises(SpcoreError, match="positive"):
+        Rates(0)
+
+
+def test_keys_are_gathered_only_while_they_are_few():
+    assert plan([32768], 8, window=4096).gather is not None
+    assert plan([32768], 8, strategy="ring").gather is None
 
 
 def test_a_latent_travels_where_that_is_cheaper():

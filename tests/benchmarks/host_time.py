@@ -76,7 +76,10 @@ def compare(stock, ranks, rounds):
         a, b, c, d = least([training(model) for model in (*stock, *split)], rounds)
         layer = (b - a) / (DEEP - SHALLOW), (d - c) / (DEEP - SHALLOW)
         a, b, c, d = least([decoding(models[1], new) for models in (stock, split) for new in (SHORT, LONG)], rounds)
-        return {"A layer, forward and backward": layer, "A decoding step": ((b - a) / (LONG - SHORT), (d - c) / (LONG - SHORT))}
+        return {
+            "A layer, forward and backward": layer,
+            "A decoding step": ((b - a) / (LONG - SHORT), (d - c) / (LONG - SHORT)),
+        }
 
 
 def main(arguments=None):

@@ -91,3 +91,21 @@ def test_overlap_across_a_slow_link():
     command = [sys.executable, HERE / "overlap.py", "--length", "512", "--steps", "1", "--mbit", "100"]
     rows = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[2:]
     assert [row.split(" | ")[0] for row in rows] == ["| ring", "| ulysses"]
+
+
+@pytest.mark.slow
+def test_the_modelled_attention_times_hold(script):
+    results = script("attention_model").main([])
+    goals = {"32,000 tokens": (1.08, 1.18), "Packed, 32k": (1.35, 1.65), "Window of 4,096, 32k": (1.72, 1.85)}
+    for name, (one_rank, eight_ranks) in {**goals, "Any length": (1.15, 1.25)}.items():
+        assert results[name][0] <= one_rank and results[name][1] <= eight_ranks, name
+    assert all(ratio <= 1.1 for case, ratio in results.items() if isinstance(case, tuple)), "auto against the best"
+
+
+def test_cudnn_never_makes_a_layer_slower_than_flash_alone(script):
+    model = script("attention_model")
+    masks = [*map(model.packed, range(6)), *map(model.dense, (3000, 5000, 9001)), model.dense(32768, 8192)]
+    for mask in masks:
+        for ranks, strategy in ((1, "auto"), (4, "ulysses")):
+            mixed, flash = (model.one_rank(mask, 0, ranks, model.LLAMA_8B, strategy, cudnn) for cudnn in (True, False))
+            assert mixed.busy <= flash.busy * (1 + 1e-9)

@@ -306,3 +306,19 @@ def test_misuse_is_refused(tokens):
         assert torch.equal(model.generate(tokens(), **LENGTH), stock.generate(tokens(), **LENGTH))
 
     run_ranks(main, 2)
+
+
+def test_ranks_that_draw_differently_while_generating_are_told(tokens):
+    def main():
+        stock, model = pair()
+        prompt = tokens(1, 20)
+
+        def draws_on_one_rank(input_ids, scores):
+            torch.rand(dist.get_rank())
+            return scores
+
+        with pytest.raises(spcore.RankMismatchError, match="different results"):
+            model.generate(prompt, **LENGTH, do_sample=True, top_k=0, logits_processor=[draws_on_one_rank])
+        assert torch.equal(model.generate(prompt, **LENGTH), stock.generate(prompt, **LENGTH))
+
+    run_ranks(main, 2)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import spcore_cuda
 import torch
-from spcore_cuda import calls, choice, cudnn_share, efficient, flex, ragged
+from spcore_cuda import calls, choice, cudnn, cudnn_share, efficient, flex, ragged
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -48,7 +48,7 @@ def test_long_caches_and_large_heads(device):
 
 @pytest.mark.skipif(spcore_cuda.probe() is not None, reason="needs a GPU")
 def test_a_tile_large_enough_for_cudnn(monkeypatch):
-    monkeypatch.setattr(cudnn, "LEAST_SCORES", 0)  # the oracle could not hold 16 heads
+    monkeypatch.setattr(cudnn_share, "CALL", 0)  # the oracle could not hold enough heads to pay for one
     config = AttentionConfig(2, 128, kv_heads=1, dtype=torch.bfloat16)
     check_kernel("cuda", config, device="cuda", tiles=[Tile(0, 4200, 0, 8400, None, 0)])
 
@@ -111,10 +111,25 @@ def test_a_selective_checkpoint_does_not_replay_the_trial(doubles):
 def test_cudnn_sees_the_same_few_layouts_at_any_length(doubles):
     kernel = spcore_cuda.spcore_kernel(HALF, CPU)
     doubles.calls.clear()
-    for length in range(20, 130, 7):
+    for length in range(65, 129, 4):
         run(kernel, HALF, Work(Mask.sequences([5, length], causal=True).tiles, 0.25), length + 5)
-    assert 0 < len({call for call in doubles.calls if call[0] == "cudnn"}) <= 6
+    assert len({call for call in doubles.calls if call[0] == "cudnn"}) == 4
     assert sum(call[0] == "flash" for call in doubles.calls) == 16
+
+
+def test_rows_that_pad_a_tile_do_not_change_its_results(doubles):
+    work = Work((Tile(0, 21, 0, 21, None, 0),), 0.25)
+
+    def results(seed):
+        tensors = torch.randn(4, 40, 2, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+        tensors[:, 21:] = 1e3 * torch.randn(4, 19, 2, 16, generator=torch.Generator().manual_seed(seed))
+        grad, q, k, v = tensors
+        ((_, out, lse),) = cudnn.CudnnKernel().forward(q, k, v, work)
+        ((_, _, *grads),) = cudnn.CudnnKernel().backward(grad, q, k, v, torch.cat([out, grad[21:]]), lse, work)
+        return out, lse, *grads
+
+    assert all(map(torch.equal, results(1), results(2)))
+    assert {call[1][2] for call in doubles.calls} == {24}
 
 
 @pytest.mark.parametrize("config", [HALF, SINGLE, replace(SINGLE, softcap=2.0)], ids=["half", "single", "flex"])

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from spcore_cuda import cudnn, flex
+from cuda_doubles import shrink_cudnn
+from spcore_cuda import calls, cudnn_share, flex
+from spcore_cuda.cudnn_share import Sizes, divide, padded_shape
 
-from spcore import Mask, Tile, TileBatch
+from spcore import Mask, Tile
 
 CPU = torch.device("cpu")
 
@@ -23,35 +25,52 @@ def random_tiles(rng, size):
     return [block for tile in mask.tiles for block in tile.blocks(*rng.integers(20, size, 2).tolist())]
 
 
-def test_the_cut_covers_every_pair_once():
+def of_llama(lengths, window=None):
+    total = sum(lengths)
+    return divide(Mask.sequences(lengths, causal=True, window=window).tiles, Sizes(total, total, 32, 8, 128))
+
+
+def test_the_division_covers_every_pair_once(monkeypatch):
+    shrink_cudnn(monkeypatch)
+    monkeypatch.setattr(cudnn_share, "_MOST_ELEMENTS", 4 * 8 * 64)
+    kinds = set()
     for seed in range(100):
         tiles = random_tiles(np.random.default_rng(seed), 120)
-        fixed, rest = cudnn.cut(tiles, (16, 8, 4))
-        assert torch.equal(counts(fixed + rest, 120), counts(tiles, 120))
-        assert all((tile.is_full or tile.is_causal) and set(tile.shape) <= {16, 8, 4} for tile in fixed)
-        assert all(tile.clip(*tile[:4]) == tile for tile in rest)
+        taken, left = divide(tiles, Sizes(120, 120, 4, 2, 8))
+        assert torch.equal(counts(taken + left, 120), counts(tiles, 120))
+        assert all(tile.clip(*tile[:4]) == tile for tile in taken + left)
+        assert all(tile.is_causal or (tile.is_full and tile.shape[1] in (16, 32, 64)) for tile in taken)
+        assert all(max(padded_shape(tile)) <= 64 for tile in taken)
+        kinds |= {tile.is_causal for tile in taken}
+    assert kinds == {True, False}
 
 
-def test_changing_lengths_give_cudnn_few_shapes_and_most_of_the_work():
+def test_changing_lengths_give_cudnn_a_bounded_number_of_shapes_and_most_of_the_work():
     rng = np.random.default_rng(0)
-    tiles = [tile for _ in range(50) for tile in Mask.sequences(rng.integers(1, 100_000, 3), causal=True).tiles]
-    fixed, rest = cudnn.cut(tiles, cudnn.SIZES)
-    assert len({(tile.shape, tile.is_causal) for tile in fixed}) <= 20
-    assert sum(tile.area for tile in fixed + rest) == sum(tile.area for tile in tiles)
-    assert sum(tile.area for tile in fixed) > 0.9 * sum(tile.area for tile in tiles)
+    batches = [rng.integers(1, 32768, 3).tolist() for _ in range(300)]
+    taken = [tile for lengths in batches for tile in of_llama(lengths)[0]]
+    assert len(set(map(padded_shape, taken))) <= 88
+    assert sum(tile.area for tile in taken) > 0.99 * sum(n * (n + 1) // 2 for lengths in batches for n in lengths)
 
 
-def test_a_long_document_is_one_cudnn_call():
-    tile = Tile(0, 32768, 0, 32768, None, 0)
-    assert cudnn.cut([tile], cudnn.SIZES) == ([tile], [])
+@pytest.mark.parametrize(("length", "padded"), [(32768, 32768), (32000, 32256), (100_001, 100_352)])
+def test_a_long_document_is_one_cudnn_call(length, padded):
+    (tile,), left = of_llama([length])
+    assert padded_shape(tile) == (padded, padded) and not left
 
 
 @pytest.mark.parametrize(
     ("lengths", "window"), [([512] * 64, None), ([32768], 1024), ([16001, 9000, 4500, 2100, 955, 212], None)]
 )
 def test_what_cudnn_leaves_is_one_flash_call(lengths, window):
-    _, rest = cudnn.cut(Mask.sequences(lengths, causal=True, window=window).tiles, cudnn.SIZES)
-    assert len(TileBatch.pack(rest, CPU)) == 1
+    assert len(calls.pack(of_llama(lengths, window)[1], CPU, 512)) == 1
+
+
+def test_long_stretches_are_read_in_place_and_short_ones_share_a_call():
+    tiles = Mask.sequences([900, 700, 5000, 30, 5000, 40, 5000, 2000], causal=True).tiles
+    packed = [call.batch for call in calls.pack([tile for tile in tiles if tile.shape[0] != 5000], CPU, 512)]
+    assert [batch.queries for batch in packed[:2]] == [slice(0, 1600), slice(16670, 18670)]
+    assert [batch.q_offsets for batch in packed[2:]] == [(0, 30, 70)]
 
 
 def test_key_ranges_cover_every_pair_once():
