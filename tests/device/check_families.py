@@ -1,11 +1,13 @@
-"""Training and generation on the device are the stock model's."""
+"""Training and generation on the device are the stock model's. On the simulated one, no training layer waits."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
-from accelerator import DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
+from accelerator import BACKENDS, DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
 from covering import DECODERS, VISION, tiny_model
+from layer_waits import layers_must_not_wait
 
 import spcore
 from spcore.testing import example_batch, families, generation, run_step
@@ -21,13 +23,29 @@ def covering_cases(model_types):
     )
 
 
+def check_family(model_type, kernels, monkeypatch, **options):
+    """`spcore.testing.check_family` on the device."""
+    stock = tiny_model(model_type)
+
+    def run_watched_ranks(function, ranks, *args, device):
+        def watched():
+            with layers_must_not_wait(stock, example_batch(stock)):
+                function(*args)
+
+        launcher(kernels)(watched, ranks)
+
+    if IS_SIMULATED:
+        monkeypatch.setattr(families, "run_ranks", run_watched_ranks)
+    families.check_family(stock, device=DEVICE, **options)
+
+
 def check_training(model_type, backend, monkeypatch, cases_if_small):
-    monkeypatch.setattr(families, "run_ranks", launcher(backend))
     if IS_SMALL:
-        extent = {"ranks": 2, "cases": cases_if_small}
+        turn = (*DECODERS, *VISION).index(model_type) + BACKENDS.index(backend)
+        extent = {"ranks": 2, "cases": cases_if_small, "strategies": ["ulysses" if turn % 2 else "ring"]}
     else:
         extent = {"ranks": 4, "strategies": ("ulysses", "ring", "hybrid")}
-    families.check_family(tiny_model(model_type), device=DEVICE, **extent)
+    check_family(model_type, backend, monkeypatch, **extent)
 
 
 @pytest.mark.parametrize(("model_type", "backend"), covering_cases(DECODERS))
@@ -43,8 +61,7 @@ def test_vision(model_type, backend, monkeypatch):
 @pytest.mark.skipif(not IS_SIMULATED, reason="on a GPU, test_decoder reaches the Triton kernels")
 def test_decoder_in_the_triton_interpreter(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr(families, "run_ranks", launcher("triton"))
-    families.check_family("glm_moe_dsa", device=DEVICE, ranks=2, strategies=["auto"], cases=["packed"], backend="cuda")
+    check_family("glm_moe_dsa", "triton", monkeypatch, ranks=2, strategies=["auto"], cases=["packed"], backend="cuda")
 
 
 def half_precision_errors(stock, batch, exact, backend):
@@ -55,7 +72,8 @@ def half_precision_errors(stock, batch, exact, backend):
 
     stock = copy.deepcopy(stock).to(DEVICE, torch.bfloat16)
     split = (spcore.parallelize(copy.deepcopy(stock), strategy=name, backend=backend) for name in ("ulysses", "ring"))
-    return error(stock), [error(model) for model in split]
+    with layers_must_not_wait(stock, batch) if IS_SIMULATED else contextlib.nullcontext():
+        return error(stock), [error(model) for model in split]
 
 
 def flat_gradients(model, batch):
