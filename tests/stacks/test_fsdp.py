@@ -203,7 +203,11 @@ def test_meta_device_initialisation(kit):
                 parameter.to_local().fill_(dist.get_rank())
         with pytest.raises(spcore.RankMismatchError, match="different weights"):
             kit.loss(model, 0, mesh)
-        getattr(model, "reset_iter_state", model.reshard)()  # torch 2.11 lacks the former
+        if hasattr(model, "reset_iter_state"):
+            model.reset_iter_state()
+        else:  # torch 2.11
+            model.set_reshard_after_forward(True)
+            model.reshard()
 
         set_model_state_dict(model, stock.state_dict(), options=StateDictOptions(full_state_dict=True))
         kit.check(model, kit.expected(stock), mesh)
