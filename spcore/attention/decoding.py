@@ -41,8 +41,9 @@ class _Plan:
         if self.order is not None:
             q = q[self.order]
         if self.fold > 1:
-            queries, heads, size = q.shape
-            q = q.reshape(queries, -1, self.fold, size).transpose(1, 2).reshape(-1, heads // self.fold, size)
+            (queries, heads, size), (query, head, channel) = q.shape, q.stride()
+            groups = heads // self.fold
+            q = q.as_strided((queries, self.fold, groups, size), (query, head, self.fold * head, channel)).flatten(0, 1)
         softmax = Softmax(q, v.shape[2])
         if self.work.tiles:
             with without_autocast(q):

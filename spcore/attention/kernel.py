@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -63,9 +64,12 @@ class Kernel(Protocol):
         """Yield `(query_rows, key_rows, dq, dk, dv)`. `out` and `lse` are merged over all keys, and finite."""
 
 
+_has_autocast = cache(torch.amp.is_autocast_available)
+
+
 def autocast_dtype(kind: str) -> torch.dtype | None:
     """What autocast casts to on this type of device. None if it is off, or the device has none."""
-    casts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    casts = _has_autocast(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if casts else None
 
 

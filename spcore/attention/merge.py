@@ -35,14 +35,14 @@ class _Tally:
 
     def add(self, rows: Rows) -> int:
         """Count a piece. Returns the most pieces that any of its rows now has."""
+        if self._counts is None and _covers(rows, self.total):
+            self._everywhere += 1
+            return self._everywhere
         spans = runs.behind(rows, self.total)
         if spans is None:
             self._everywhere = _MANY
         if spans is None or self._everywhere >= _MANY:
             return _MANY
-        if self._counts is None and spans == ((0, self.total),):
-            self._everywhere += 1
-            return self._everywhere
         if self._counts is None:
             self._counts = np.zeros(self.total, dtype=np.int32)
         for start, stop in spans:

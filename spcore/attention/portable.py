@@ -80,7 +80,7 @@ class PortableKernel:
 
 
 def _is_fused(q: Tensor, work: Work) -> bool:
-    return q.device.type == "cpu" and work.softcap is None
+    return q.is_cpu and work.softcap is None
 
 
 def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
@@ -90,13 +90,15 @@ def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
 
 def _batched(tensors: tuple[Tensor, ...], repeats: int, added: Tensor | None) -> list[Tensor]:
     """`[repeats * T, H, D]` -> `[repeats, H, T, D]`, with the one head size and one dtype that the fused op takes."""
-    size, batched = max(tensor.shape[-1] for tensor in tensors), []
+    size, batched = max([tensor.shape[-1] for tensor in tensors]), []
     for tensor in tensors:
-        _, heads, own = tensor.shape
-        padded = tensor if own == size else F.pad(tensor, (0, size - own))
-        batched.append(
-            (padded if added is None else padded.to(added.dtype)).view(repeats, -1, heads, size).transpose(1, 2)
-        )
+        rows, heads, own = tensor.shape
+        if own != size:
+            tensor = F.pad(tensor, (0, size - own))
+        if added is not None:
+            tensor = tensor.to(added.dtype)
+        length, (row, head, channel) = rows // repeats, tensor.stride()
+        batched.append(tensor.as_strided((repeats, heads, length, size), (length * row, head, row, channel)))
     return batched
 
 

@@ -182,10 +182,10 @@ class Group:
         """Every rank's tensor, of one shape, as `[size, ...]`. Not differentiable."""
         if self.size == 1:
             return tensor[None]
-        mine = self._within_reach(tensor).contiguous()
-        result = mine.new_empty(self.size, *tensor.shape)
-        getattr(dist, _ALL_GATHER)(result.view(-1), mine.view(-1), group=self.process_group)
-        return result.to(tensor.device)
+        mine = self._within_reach(tensor).ravel()
+        result = mine.new_empty(self.size * mine.numel())
+        getattr(dist, _ALL_GATHER)(result, mine, group=self.process_group)
+        return result.view(self.size, *tensor.shape).to(tensor.device)
 
     def _within_reach(self, tensor: Tensor) -> Tensor:
         # `generate` keeps its tokens and scores where the caller put the prompt, which may be the host.

@@ -110,10 +110,11 @@ def attention(
                 "If you passed it to the model, leave it out; if the model did, it needs a plugin that handles it."
             )
     tensors = (query,) if isinstance(key, Latent) else (query, key, value)
-    if any(t.ndim != 4 or (len(t), t.shape[2]) != (1, shard.layout.rows) for t in tensors):
+    rows = shard.layout.rows
+    if any(len(shape := t.shape) != 4 or shape[0] != 1 or shape[2] != rows for t in tensors):
         raise UnsupportedModelError(
             f"{name} attends with tensors of shapes {[list(t.shape) for t in tensors]}, which are not the layer's "
-            f"{shard.layout.rows} tokens. Cross-attention and regrouped tokens need a plugin that handles them."
+            f"{rows} tokens. Cross-attention and regrouped tokens need a plugin that handles them."
         )
     if attention_mask is not None and (shard.given_mask is None or not _looks_like_carrier(attention_mask)):
         raise UnsupportedModelError(f"{name} makes or changes its attention mask itself. A plugin has to patch it.")
@@ -121,9 +122,9 @@ def attention(
     mask = shard.given_mask
     if mask is None or shard.implied_causal not in (None, bool(causal)):
         mask = shard.forward.default_mask(causal=bool(causal))
-    q, *kv = (tensor[0].transpose(0, 1) for tensor in tensors)
+    q, *kv = [tensor.squeeze(0).transpose(0, 1) for tensor in tensors]
     keys = key if isinstance(key, Latent) else (kv[0], kv[1])
-    return shard.attention(q, keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)[None], None
+    return shard.attention(q, keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux).unsqueeze(0), None
 
 
 def _looks_like_carrier(value: Any) -> bool:
