@@ -11,10 +11,13 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 # The oldest transformers that pyproject.toml admits, and the hub client that it needs.
 OLDEST := $(abspath $(VENV))/oldest-transformers
 OLDEST_PACKAGES := 'transformers==5.17.0' 'huggingface-hub<2'
+# The newest torch, which is a CUDA build of about 3 GB. It runs without a GPU.
+NEWEST := $(abspath $(VENV))/newest-torch
+NEWEST_TESTS := tests/compat tests/stacks plugins/spcore-llama
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup demo test test-all test-device test-oldest lint catalog sweep dist clean
+.PHONY: help setup demo test test-slow test-all test-device test-oldest test-newest lint catalog sweep dist clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -34,18 +37,30 @@ $(OLDEST)/.ready: Makefile | $(READY)
 	$(BIN)/python -m pip install -q --no-deps --target $(OLDEST) $(OLDEST_PACKAGES)
 	touch $@
 
+$(NEWEST)/.ready: requirements-newest.txt | $(READY)
+	rm -rf $(NEWEST)
+	$(BIN)/python -m pip install -q --no-compile --target $(NEWEST) -r requirements-newest.txt
+	touch $@
+
 demo: $(READY) ## Check a published checkpoint on 2 ranks (downloads 270 MB)
 	$(BIN)/spcore check HuggingFaceTB/SmolLM2-135M-Instruct --ranks 2
 
 test: $(READY) ## Run the tests, less the slow ones
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: $(READY) ## Run every test
-	$(PYTEST) $(ARGS)
+test-slow: $(READY) ## Run the slow tests
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: $(READY) ## Run every test, with the full matrices of families, ranks and strategies
+	$(PYTEST) --full $(ARGS)
 
 test-oldest: $(OLDEST)/.ready ## Run the plugins' tests on the oldest supported transformers
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import transformers as t; assert t.__file__.startswith("$(OLDEST)")'
 	PYTHONPATH=$(OLDEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(filter-out plugins/spcore-train/,$(PLUGINS)))
+
+test-newest: $(NEWEST)/.ready ## Run the training stacks and a sample of the families on the newest torch
+	PYTHONPATH=$(NEWEST) $(BIN)/python -c 'import torch as t; assert t.__file__.startswith("$(NEWEST)"); print(t.__version__)'
+	PYTHONPATH=$(NEWEST) $(PYTEST) $(or $(ARGS),$(NEWEST_TESTS))
 
 # It installs nothing, since such a machine may have no network: it takes PYTHON if that is given, or else $(VENV).
 test-device: ## Check and time spcore on this machine's GPU or NPU, and write device-report.md
