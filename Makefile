@@ -11,6 +11,9 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 # The oldest transformers that pyproject.toml admits, and the hub client that it needs.
 OLDEST := $(abspath $(VENV))/oldest-transformers
 OLDEST_PACKAGES := 'transformers==5.17.0' 'huggingface-hub<2'
+# The families, and the one test in which a backend patches transformers.
+OLDEST_TESTS := $(filter-out $(addprefix plugins/spcore-,train/ cuda/ npu/),$(PLUGINS)) \
+	plugins/spcore-npu/tests/test_models.py::test_the_vision_tower_uses_the_fused_ops
 # The newest torch, which is a CUDA build of about 3 GB. It runs without a GPU.
 NEWEST := $(abspath $(VENV))/newest-torch
 NEWEST_TESTS := tests/compat tests/stacks plugins/spcore-llama
@@ -54,9 +57,9 @@ test-slow: $(READY) ## Run the slow tests
 test-all: $(READY) ## Run every test, with the full matrices of families, ranks and strategies
 	$(PYTEST) --full $(ARGS)
 
-test-oldest: $(OLDEST)/.ready ## Run the plugins' tests on the oldest supported transformers
+test-oldest: $(OLDEST)/.ready ## Run the families' tests on the oldest supported transformers
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import transformers as t; assert t.__file__.startswith("$(OLDEST)")'
-	PYTHONPATH=$(OLDEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(filter-out plugins/spcore-train/,$(PLUGINS)))
+	PYTHONPATH=$(OLDEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(OLDEST_TESTS))
 
 test-newest: $(NEWEST)/.ready ## Run the training stacks and a sample of the families on the newest torch
 	PYTHONPATH=$(NEWEST) $(BIN)/python -c 'import torch as t; assert t.__file__.startswith("$(NEWEST)"); print(t.__version__)'
