@@ -110,7 +110,7 @@ def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
     return False if hints.get("allow_is_bidirectional_skip") else None
 
 
-def captured_outputs(layer: nn.Module = None) -> list[list[Any]]:
+def captured_outputs(layer: nn.Module) -> list[list[Any]]:
     """The lists into which transformers' hooks are collecting hidden states, router logits and the like."""
     try:
         collected = _collector().get() or {}
@@ -155,7 +155,8 @@ def _view(config: Any, only: Collection[int] | None) -> Any:
     inner = tuple(name for name in config.sub_configs if only is not None and id(vars(config).get(name)) in only)
     if not own and not inner:
         return config
-    view: Any = object.__new__(_view_class(type(config), own, inner))
+    cls: type = type(config)
+    view: Any = object.__new__(_view_class(cls, own, inner))
     object.__setattr__(view, "__dict__", config.__dict__)
     object.__setattr__(view, "_spcore_real", config)
     return view

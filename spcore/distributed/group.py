@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from spcore.compat.torch import host_timeout
 from spcore.distributed.links import Links
 from spcore.distributed.startup import default_device
 from spcore.errors import SpcoreError
@@ -229,9 +230,7 @@ class Group:
     def _links(self) -> Links | None:
         if self.process_group is None or self._backends.get("cpu") != "gloo":
             return None
-        backend: Any = self.process_group._get_backend(torch.device("cpu"))
-        timeout = getattr(getattr(backend, "options", None), "_timeout", dist.constants.default_pg_timeout)
-        return Links.connect(self.rank, self.gather_objects, timeout.total_seconds())
+        return Links.connect(self.rank, self.gather_objects, host_timeout(self.process_group))
 
     def gather_objects(self, value: Any) -> list[Any]:
         if self.size == 1:

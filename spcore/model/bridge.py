@@ -14,8 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from spcore.attention.engine import Latent
 from spcore.attention.mask import Mask
+from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError, UnsupportedModelError
-from spcore.model import compat
 from spcore.model.predicates import mask_from_predicate
 from spcore.model.scope import scope
 

@@ -14,10 +14,11 @@ from transformers import Cache, PreTrainedModel
 
 from spcore.attention.kernel import autocast_dtype
 from spcore.attention.mask import Mask
+from spcore.compat import transformers as compat
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.collectives import with_mean_gradient
 from spcore.errors import SpcoreError
-from spcore.model import compat, documents, guard, head
+from spcore.model import documents, guard, head
 from spcore.model.cache import SplitCache
 from spcore.model.cached import CachedCut
 from spcore.model.cut import Cut
@@ -27,6 +28,7 @@ from spcore.model.overrides import by_name, by_position, parameter_names, shadow
 from spcore.model.placement import compute_device
 from spcore.model.randomness import Randomness, offer_seed
 from spcore.model.scope import scope
+from spcore.model.stacks import fsdp
 from spcore.model.stacks.survey import Survey
 from spcore.model.state import Parallel, SplitTower
 
@@ -99,7 +101,7 @@ class Entry:
         parallel, group, cache = self.parallel, self.parallel.group, _cache(arguments)
         # Under FSDP2's CPU offload, the weights wait on the host.
         device = (
-            found.states[0]._device
+            fsdp.compute_device(found.states[0])
             if found is not None and found.states
             else compute_device(module, arguments.values())
         )

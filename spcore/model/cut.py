@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.mask import Mask
+from spcore.compat import transformers as compat
+from spcore.compat.torch import own_modules
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
-from spcore.model import bridge, compat, guard, recompute
+from spcore.model import bridge, guard, recompute
 from spcore.model.lazy import Sharded, is_shard, map_tensors
 from spcore.model.memory import offloading
 from spcore.model.overrides import StandIn, by_name, by_position, locate, parameter_names, shadowed, unwrapped
@@ -57,7 +59,7 @@ class Cut:
         layers = [StandIn(layer, partial(self._run_layer, index)) for index, layer in enumerate(self.tower.layers)]
         changes = {**compat.routed_configs(self.tower.routed), locate(spec.module, spec.layers): layers}
         for owner, name in (locate(spec.module, path) for path in spec.tokenwise):
-            module = owner._modules[name]
+            module = own_modules(owner)[name]
             if isinstance(module, nn.ModuleList):
                 changes[owner, name] = [StandIn(item, self._run_tokenwise) for item in module]
             elif module is not None:
@@ -105,7 +107,7 @@ class Cut:
             recover.last_graph_is_split |= self._call.tracks_gradients
         guarded = nullcontext() if self.past else guard.layer(shard, layer, arguments, len(args))
 
-        captured = [(values, len(values)) for values in compat.captured_outputs()]
+        captured = [(values, len(values)) for values in compat.captured_outputs(layer)]
         args, kwargs = by_position(arguments, len(args))
         offloaded = offloading(shard, layer, arguments[first])
         scope.shard = shard

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, GenerationMixin, StoppingCriteriaList
 
+from spcore.compat import transformers as compat
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
-from spcore.model import compat
 from spcore.model.cache import SplitCache
 from spcore.model.overrides import Override, by_name, by_position, parameter_names
 from spcore.model.placement import compute_device
@@ -27,11 +27,12 @@ def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Over
     if isinstance(module, GenerationMixin):
         for method, handler in (
             ("generate", _generate),
-            ("_prepare_cache_for_generation", _prepare_cache),
-            ("_get_logits_processor", _logits_processor),
-            ("_get_stopping_criteria", _stopping_criteria),
+            (compat.PREPARE_CACHE, _prepare_cache),
+            (compat.LOGITS_PROCESSOR, _logits_processor),
+            (compat.STOPPING_CRITERIA, _stopping_criteria),
         ):
-            yield Override(module, method, _UnlessAlone(parallel, handler))
+            if hasattr(type(module), method):  # otherwise `generate` says so, and training still works
+                yield Override(module, method, _UnlessAlone(parallel, handler))
 
 
 def new_cache(parallel: Parallel, module: nn.Module) -> SplitCache | None:
@@ -58,6 +59,7 @@ class _UnlessAlone:
 
 
 def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    compat.check_can_generate(module)
     arguments = by_name(parameter_names(type(module), "generate"), args, kwargs)
     group, contents, streamer = parallel.group, parallel.options.check_inputs, arguments.get("streamer")
     facts = {
@@ -90,7 +92,7 @@ def _check_same_tokens(group: Group, output: Any) -> None:
 
 
 def _prepare_cache(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    arguments = by_name(parameter_names(type(module), "_prepare_cache_for_generation"), args, kwargs)
+    arguments = by_name(parameter_names(type(module), compat.PREPARE_CACHE), args, kwargs)
     settings, inputs = arguments["generation_config"], arguments["model_kwargs"]
     passed = any(inputs.get(name) is not None for name in compat.CACHE_ARGUMENTS)
     result = original(*args, **kwargs)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from spcore.compat.torch import own_modules
 from spcore.errors import UnsupportedModelError
 from spcore.family import Projector
 from spcore.log import get_logger
@@ -42,7 +43,7 @@ def check_model(parallel: Parallel, projectors: Iterable[Projector] = ()) -> Non
         with _or_later(tower.label):
             rehearse(parallel, tower, partial(_visit, parallel, tower))
         for owner, name in (locate(tower.spec.module, path) for path in tower.spec.tokenwise):
-            found: Any = owner._modules[name]
+            found: Any = own_modules(owner)[name]
             for module in found if isinstance(found, nn.ModuleList) else [found]:
                 with _or_later(name):
                     _rehearse_tokenwise(Probe(parallel, module), tower.spec.merge)

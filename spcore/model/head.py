@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
-from spcore.model import compat, guard
+from spcore.compat import transformers as compat
+from spcore.compat.torch import own_modules
+from spcore.model import guard
 from spcore.model.lazy import Sharded, map_tensors
 from spcore.model.logits import LazyLogits, Reduce
 from spcore.model.loss import causal_lm_loss
@@ -26,16 +28,18 @@ _FEW_ROWS = 8  # for each rank; fewer are cheaper to compute everywhere than to 
 def head_name(module: nn.Module) -> str | None:
     """The name of the child that gives this model's logits over the vocabulary."""
     head = module.get_output_embeddings() if isinstance(module, PreTrainedModel) else None
-    return next((name for name, child in module._modules.items() if child is head is not None), None)
+    return next((name for name, child in own_modules(module).items() if child is head is not None), None)
 
 
 def head_changes(call: Call, module: Any, name: str, arguments: Mapping[str, Any]) -> dict[tuple[object, str], Any]:
     """For `shadowed`: the stand-ins for the head and the loss."""
     lazy = _drops_logits(call, module, arguments) or call.parallel.reducer is not None
-    changes: dict[tuple[object, str], Any] = {(module, name): StandIn(module._modules[name], partial(_run, call, lazy))}
+    changes: dict[tuple[object, str], Any] = {
+        (module, name): StandIn(own_modules(module)[name], partial(_run, call, lazy))
+    }
     if lazy and arguments.get("labels") is not None:
         loss = partial(causal_lm_loss if compat.has_stock_loss(module) else _with_whole_logits, module.loss_function)
-        changes[module, "_loss_function"] = loss
+        changes.update(compat.loss_changes(module, loss))
     return changes
 
 

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from spcore.compat.torch import has_hooks, own_parameters
 from spcore.errors import SpcoreError
 from spcore.model.logits import LazyLogits, compute_dtype
 from spcore.model.stacks.gathering import as_one_call
@@ -78,10 +79,9 @@ def _is_plain_linear(logits: LazyLogits, hidden: Tensor) -> bool:
     float16 is left out, since its gradients need the loss scale that only the backward pass knows.
     """
     head = logits.head
-    hooks = head._forward_hooks or head._forward_pre_hooks or head._backward_hooks or head._backward_pre_hooks
-    bare = type(head).forward is nn.Linear.forward and "forward" not in vars(head) and not hooks
+    bare = type(head).forward is nn.Linear.forward and "forward" not in vars(head) and not has_hooks(head)
     # A parametrised weight is computed at each look-up, so it is taken from the parameters alone.
-    bare = bare and type(head._parameters.get("weight")) is nn.Parameter
+    bare = bare and type(own_parameters(head).get("weight")) is nn.Parameter
     return bare and logits.only_casts and compute_dtype(hidden) != torch.float16
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spcore.compat.accelerate import device_hook
+
 
 def compute_device(module: nn.Module, inputs: Iterable[Any] = ()) -> torch.device:
     """The first accelerator that holds a weight or an input, or that offloaded weights go to; else the host."""
@@ -27,7 +29,7 @@ def _devices(module: nn.Module, inputs: Iterable[Any]) -> Iterator[torch.device]
 
 
 def offload_target(module: nn.Module) -> torch.device | None:
-    hook = vars(module).get("_hf_hook")
+    hook = device_hook(module)
     for each in getattr(hook, "hooks", [hook]):  # several may be chained
         if (device := getattr(each, "execution_device", None)) is not None:
             return torch.device(device)

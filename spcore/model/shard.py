@@ -14,6 +14,7 @@ from spcore.attention.indexer import Indexer, Ranges, Selection, indexer_config
 from spcore.attention.kernel import Kernel, without_autocast
 from spcore.attention.mask import Mask
 from spcore.attention.sparse import attend_sparse, sparse_config
+from spcore.compat.torch import in_backward
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.model.lazy import Lazy, Sharded, is_shard
@@ -56,7 +57,7 @@ class Shard:
     @property
     def cache(self) -> LayerCache | None:
         """In a call that builds or extends a cache. `attention` stores its own keys there."""
-        recomputing = torch._C._current_graph_task_id() != -1  # the tokens are stored already
+        recomputing = in_backward()  # the tokens are stored already
         return None if recomputing else self.cut.layer_cache(self.index)
 
     def split(self, whole: Tensor, dim: int = 0) -> Tensor:

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from spcore.attention.engine import Engine
+from spcore.compat import transformers as compat
+from spcore.compat.torch import own_modules
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.family import Tower
-from spcore.model import compat
 from spcore.model.overrides import Override, handlers, locate
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class SplitTower:
     def layers(self) -> Any:
         """Looked up at each use, since checkpointing and compiling may put wrappers in the list."""
         owner, name = locate(self.spec.module, self.spec.layers)
-        return owner._modules[name]
+        return own_modules(owner)[name]
 
 
 @dataclass

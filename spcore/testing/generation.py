@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from spcore.compat import transformers as compat
 from spcore.distributed.launch import run_ranks
-from spcore.model import compat
 from spcore.model.api import parallelize
 from spcore.model.cache import SplitCache
 from spcore.testing.comparison import TOLERANCE, batch_on, relative_error

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from spcore.attention.backends import find_backend, select_indexer, select_kernel
 from spcore.attention.config import AttentionConfig
@@ -19,6 +18,7 @@ from spcore.attention.indexer import NoIndexer
 from spcore.attention.kernel import Kernel, Work, work_for
 from spcore.attention.merge import Softmax, Sum, wide
 from spcore.attention.tiles import Tile
+from spcore.compat.torch import disable_current_modes
 from spcore.distributed.runs import Rows
 from spcore.errors import SpcoreError
 from spcore.registry import get_registry
@@ -131,7 +131,7 @@ def _ask(backend: str, config: AttentionConfig, device: torch.device) -> Any:
 def _as_in_the_engine(device: torch.device) -> Iterator[None]:
     """No autograd and no autocast. A surrounding checkpoint, selective or not, sees nothing of what runs here."""
     with (
-        _disable_current_modes(),
+        disable_current_modes(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast(device.type, enabled=False),

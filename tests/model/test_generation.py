@@ -13,9 +13,9 @@ import transformers
 
 import spcore
 from spcore.attention.decoding import Turn
+from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
 from spcore.distributed.links import Links
-from spcore.model import compat
 from spcore.model.cache import SplitCache
 from spcore.model.overrides import parameter_names
 from spcore.testing import assert_same_step, check_generation, example_model, run_ranks, run_step

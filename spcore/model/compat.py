@@ -1,1 +1,0 @@
-from spcore.compat.transformers import *  # noqa: F403
