@@ -17,6 +17,7 @@ _functional = torch.library.Library("_c10d_functional", "IMPL")
 
 
 def install():
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"  # torch's flight recorder cannot follow a group written in Python
     dist.Backend.register_backend(BACKEND, ProcessGroup, devices=[DEVICE])
     dist.Backend.default_device_backend_map[DEVICE] = BACKEND
     dist.batch_isend_irecv = _as_one_call(dist.batch_isend_irecv)
