@@ -15,6 +15,8 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
+from spcore.attention.config import AttentionConfig
+from spcore.attention.indexer import NoIndexer
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
 from spcore.distributed.group import Group, Messages, Transfer, each_message
@@ -86,12 +88,17 @@ def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_hos
     try:
         with shadowed(changes), mock.patch.object(Hollow, "is_cpu", on_host):
             parallelize(model, group, check_inputs=False, **options)
-            changes = {(parallel_of(model).engine, "kernel"): lambda config, device: _HollowKernel()}
+            changes = {(parallel_of(model).engine, "kernel"): _kernel}
             with shadowed(changes), LiveBytes(existing) as live, weights:
                 train_step(model, batch)
         return Rehearsal(live.peak, sum(offloaded), explain(model))
     finally:
         restore(model).zero_grad(set_to_none=True)
+
+
+def _kernel(config: AttentionConfig, device: torch.device) -> Any:
+    """An indexer is left to the model's plugin."""
+    return NoIndexer() if config.indexer else _HollowKernel()
 
 
 def _unguarded(*args: Any, **kwargs: Any) -> Any:
