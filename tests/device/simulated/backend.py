@@ -72,6 +72,9 @@ class ProcessGroup(dist.ProcessGroup):
     def getBackendName(self):
         return BACKEND
 
+    def _get_backend(self, device):
+        return self
+
     @property
     def _device_types(self):
         return [torch.device(DEVICE)]
