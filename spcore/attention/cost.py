@@ -37,7 +37,8 @@ HOST = Machine(Rates(5e10), memory_bytes=math.inf, local_bytes=1e9, remote_bytes
 ACCELERATOR = Machine(Rates(4e14), memory_bytes=2.5e12, local_bytes=1.5e11, remote_bytes=2e10, latency=3e-5, hidden=0.8)
 # How often a query's values pass through memory, forward and backward, for each further piece that it is merged from.
 _MERGE_TRAFFIC = 14
-_MESSAGES_A_LATENCY = 8  # further messages in a batch of transfers cost a part of its latency
+_ASSEMBLY_TRAFFIC = 18  # and for putting the results of several steps together, in float32
+_RUNS_A_LATENCY = 8  # unpacking so many runs of keys takes as long as starting a batch of transfers
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class _Strips(NamedTuple):
     areas: np.ndarray
     banded: np.ndarray
     pieces: np.ndarray
+
+
+def _busier_way(amounts: np.ndarray) -> np.ndarray:
+    """From what each block fetches from each other one: what it receives or what it sends, whichever is more."""
+    return np.maximum(amounts.sum(1), amounts.sum(0))
 
 
 class Costs:
@@ -120,9 +126,14 @@ class Costs:
         key_bytes = 3 * item * (np.array([latent_size]) if latent_size else kv_heads * pair)
         remote = (hosts[:, None] != hosts[None]).any(-1)
         rates = np.where(remote, machine.remote_bytes, machine.local_bytes)
-        ring = (fetched / rates).sum(1).max() * key_bytes.max()
-        ring -= min(ring * machine.hidden, compute * (1 - 1 / blocks))
-        ring += 3 * machine.latency * np.count_nonzero(fetched, axis=1).max()
+        # Transfers hide behind the other steps, of which a block that fetches from few peers has few.
+        peers = np.count_nonzero(fetched, axis=1)
+        wire = _busier_way(fetched / rates) * key_bytes.max()
+        ring = (wire - np.minimum(wire * machine.hidden, compute * peers / blocks)).max()
+        ring += 3 * machine.latency * peers.max()
+        if peers.any():
+            query_bytes = size * self.tokens.max() * heads.max() * config.value_size * item
+            ring += _ASSEMBLY_TRAFFIC * query_bytes / machine.memory_bytes
         if latent_size:
             compute += 8 * latent_size * config.kv_heads * pair * fetched.sum(1).max() / machine.rates.flops
 
@@ -148,10 +159,10 @@ class Costs:
         # Keys travel once, and their gradients travel back. Nothing hides either.
         key_bytes = 2 * config.dtype.itemsize * config.kv_heads * (config.head_size + config.value_size)
         rates = np.where(self.hosts[:, None] != self.hosts[None], machine.remote_bytes, machine.local_bytes)
-        waiting = max((fetched / rates).sum(direction).max() for direction in (0, 1)) * key_bytes
-        messages = np.bincount(strips.blocks, strips.pieces - 1).max()
-        waiting += 2 * machine.latency * (1 + messages / _MESSAGES_A_LATENCY)
-        copying = 2 * key_bytes * self.tokens.max() / machine.memory_bytes
+        waiting = _busier_way(fetched / rates).max() * key_bytes
+        fetched_runs = np.bincount(strips.blocks, strips.pieces - 1).max()
+        waiting += 2 * machine.latency * (1 + fetched_runs / _RUNS_A_LATENCY)
+        copying = 2 * key_bytes * (self.tokens.max() + 2 * fetched.sum(1).max()) / machine.memory_bytes
         sent = float(fetched.sum() * key_bytes / self.ranks)
         return Estimate(1, False, float(compute + waiting + copying), sent, self._imbalance(self.work.max()), True)
 

@@ -7,7 +7,7 @@ the keys. They are kept for the backward pass, so the planner allows this only w
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import Any
 
@@ -23,9 +23,11 @@ from spcore.distributed.collectives import connect
 from spcore.distributed.group import Group
 from spcore.distributed.runs import RowCache, Runs
 
+_Rows = dict[int, list[slice]]  # by peer
+
 
 class Gather:
-    """Each run of keys travels by itself, from where it lies to its place, so nothing is packed or reordered."""
+    """One message to each peer holds all that it needs of `k` and `v`: some backends take no more in a batch."""
 
     def __init__(self, group: Group, mask: Mask, owned: Sequence[Runs]) -> None:
         spans = defaultdict(list)
@@ -52,8 +54,31 @@ def _rows(part: Runs, whole: Runs) -> list[slice]:
     return [slice(*runs.positions((run,), whole)[0]) for run in part]
 
 
-def _parts(tensors: Sequence[Tensor], rows: dict[int, list[slice]]) -> dict[int, list[Tensor]]:
-    return {peer: [tensor[span] for span in spans for tensor in tensors] for peer, spans in rows.items()}
+def _start(
+    group: Group, tensors: Sequence[Tensor], sent: _Rows, received: _Rows
+) -> Callable[[], Iterator[tuple[int, slice, Tensor]]]:
+    """Start sending the `sent` rows of the tensors. The result waits, and yields (tensor's index, rows, values)."""
+    widths = [tensor.shape[1:].numel() for tensor in tensors]
+    sends = {
+        peer: torch.cat([tensor[span].ravel() for span in spans for tensor in tensors])
+        for peer, spans in sent.items()
+        if spans
+    }
+    sizes = {
+        peer: [(span.stop - span.start) * width for span in spans for width in widths]
+        for peer, spans in received.items()
+    }
+    messages = {peer: tensors[0].new_empty(sum(sizes[peer])) for peer, spans in received.items() if spans}
+    transfer = group.transfer(sends, messages)
+
+    def finish() -> Iterator[tuple[int, slice, Tensor]]:
+        transfer.wait()
+        for peer, message in messages.items():
+            places = product(received[peer], range(len(tensors)))
+            for (span, index), values in zip(places, message.split(sizes[peer]), strict=True):
+                yield index, span, values.view(-1, *tensors[index].shape[1:])
+
+    return finish
 
 
 class _Gather(torch.autograd.Function):
@@ -61,10 +86,11 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, gather: Gather, *own: Tensor) -> tuple[Tensor, ...]:
         ctx.gather = gather
         gathered = tuple(tensor.new_empty(gather.rows, *tensor.shape[1:]) for tensor in own)
-        transfer = gather.group.transfer(_parts(own, gather.sent), _parts(gathered, gather.received))
+        arrivals = _start(gather.group, own, gather.sent, gather.received)
         for whole, tensor in zip(gathered, own, strict=True):
             runs.put_rows(whole, gather.own.on(tensor.device), tensor)
-        transfer.wait()
+        for index, span, values in arrivals():
+            gathered[index][span] = values
         return gathered
 
     @staticmethod
@@ -73,12 +99,10 @@ class _Gather(torch.autograd.Function):
         gather: Gather = ctx.gather
         # These are copies, so the sums may be made in place.
         own = [grad.index_select(0, gather.own.numbers(grad.device)) for grad in grads]
-        arrivals = {peer: list(map(torch.empty_like, parts)) for peer, parts in _parts(own, gather.sent).items()}
-        gather.group.transfer(_parts(grads, gather.received), arrivals).wait()
+        arrivals = _start(gather.group, grads, gather.received, gather.sent)
         totals = [Sum(grad) for grad in own]
         for total, grad in zip(totals, own, strict=True):
             total.add(slice(None), grad)
-        for peer, spans in gather.sent.items():
-            for (span, total), arrived in zip(product(spans, totals), arrivals[peer], strict=True):
-                total.add(span, arrived)
+        for index, span, values in arrivals():
+            totals[index].add(span, values)
         return None, *(total.result() for total in totals)

@@ -43,7 +43,7 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) 
     if sinks is not None:
         out, lse = fold_sinks(out, lse, sinks)
     # A query that saw nothing gets a finite value, so that the backward pass computes exp(-inf - 0) for it.
-    return out.to(dtype).contiguous(), lse.nan_to_num(math.nan, math.inf, 0.0).contiguous()
+    return out.to(dtype).contiguous(), lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0.0).contiguous()
 
 
 class _RingOnly(torch.autograd.Function):

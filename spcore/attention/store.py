@@ -33,6 +33,14 @@ class Store:
         self._keep(torch.empty(0, 0, 0, 0))
         self._base = 0  # the entry in the buffer's first slot
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Not every way of copying keeps a view and its base together."""
+        return {name: value for name, value in vars(self).items() if name != "flat"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._keep(self.buffer)
+
     def before(self, position: Any) -> Any:
         """How many of the positions before `position` are this rank's."""
         return (position - self.rank + self.ranks - 1) // self.ranks

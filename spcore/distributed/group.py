@@ -22,13 +22,6 @@ from spcore.errors import SpcoreError
 
 _HOST = torch.device("cpu")
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # before 2.13
-Messages = Mapping[int, Tensor | list[Tensor]]  # by peer; several are matched in order
-
-
-def each_message(messages: Messages) -> Iterator[tuple[int, Tensor]]:
-    for peer, given in messages.items():
-        for tensor in given if isinstance(given, list) else [given]:
-            yield peer, tensor
 
 
 @dataclass
@@ -122,19 +115,19 @@ class Group:
         names = self.gather_objects(socket.gethostname())
         return tuple(names.index(name) for name in names) if None not in names else (0,) * self.size
 
-    def transfer(self, sends: Messages, receives: Messages) -> Transfer:
+    def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         """Start sending to and receiving from peers, by group rank. Empty tensors are left out on both sides.
 
         Two ranks must start the transfers between them in the same order. Receive buffers must be contiguous.
         """
         transfer, operations = Transfer(), []
-        for peer, target in each_message(receives):
+        for peer, target in receives.items():
             if target.numel():
                 buffer = torch.empty_like(target, device="cpu") if self._needs_staging(target) else target
                 if buffer is not target:
                     transfer.staged.append((target, buffer))
                 operations.append(dist.P2POp(dist.irecv, buffer, group=self.process_group, group_peer=peer))
-        for peer, source in each_message(sends):
+        for peer, source in sends.items():
             if source.numel():
                 buffer = (source.cpu() if self._needs_staging(source) else source).detach().contiguous()
                 transfer.sent.append(buffer)

@@ -26,7 +26,10 @@ def init(device_type: str | None = None, *, timeout: timedelta | None = None) ->
     if kind != "cpu":
         if starts:
             _check_enough_devices(kind)
-        device = torch.device(kind, _local_index(kind)) if starts else default_device(kind)
+        # Device 0 is current by default, so only another one shows a choice that the program has made.
+        device = default_device(kind)
+        if launched and device.index == 0:
+            device = torch.device(kind, _local_index(kind))
         if launched:
             torch.get_device_module(kind).set_device(device)
     if starts:

@@ -139,8 +139,9 @@ class CachedCut(Cut):
             else:
                 k, v = stores[0].flat, stores[1].flat
             out = self.turn.attend(q, k, v, stores[0], mask, config, shard.kernel(config, q.device), sinks)
-        for store in stores if keep_from else ():
-            store.forget(keep_from)
+        if keep_from:
+            for store in stores:
+                store.forget(keep_from)
         return out
 
     def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

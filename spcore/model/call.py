@@ -81,7 +81,7 @@ class Entry:
         else:
             found, checks = None if parallel.alone else parallel.gradients.survey(), parallel.options.check_inputs
             call = self._begin(module, arguments, found)
-            if generation is not None:
+            if generation is not None and generation.ends_together:
                 generation.found = found
         if call.split and call.tracks_gradients and parallel.group.size > 1:
             arguments = map_tensors(arguments, self._with_true_gradient)

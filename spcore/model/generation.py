@@ -74,7 +74,10 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
     agree(group, facts, what="arguments to generate", remedy=remedy)
     if group.size > 1 and group.anywhere(streamer is not None):
         args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, group)}, len(args))
-    outer, parallel.generation = parallel.generation, Generation(device)
+    outer, parallel.generation = (
+        parallel.generation,
+        Generation(device, has_own_loop=arguments.get("custom_generate") is not None),
+    )
     try:
         with first_ranks_draws(group, device), group.generating():
             output = original(*args, **kwargs)
@@ -96,6 +99,8 @@ def _prepare_cache(parallel: Parallel, module: Any, original: Callable[..., Any]
     settings, inputs = arguments["generation_config"], arguments["model_kwargs"]
     passed = any(inputs.get(name) is not None for name in compat.CACHE_ARGUMENTS)
     result = original(*args, **kwargs)
+    if parallel.generation is not None and not parallel.generation.has_own_loop:
+        parallel.generation.ends_together = arguments["generation_mode"] in ("greedy_search", "sample")
     if not passed and arguments["generation_mode"] in _SPLIT_MODES and not settings.is_assistant:
         for name in compat.CACHE_ARGUMENTS:
             if type(inputs.get(name)) is DynamicCache and not inputs[name].offloading:

@@ -61,10 +61,16 @@ class SplitTower:
 
 @dataclass
 class Generation:
-    """One call of `generate`. `found` is the survey of its first call of the model, which later steps reuse."""
+    """One call of `generate`. `found` is the survey of its first call of the model, which later steps reuse.
+
+    ends_together: the loop ends only by the stopping criteria, which the ranks share. So ranks whose tokens had parted
+        would still make the same calls, and one comparison at the end is enough.
+    """
 
     device: torch.device
+    has_own_loop: bool
     found: Survey | None = None
+    ends_together: bool = False
 
 
 @dataclass(eq=False)

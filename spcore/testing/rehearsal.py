@@ -19,7 +19,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.indexer import NoIndexer
 from spcore.attention.kernel import Work
 from spcore.attention.merge import wide
-from spcore.distributed.group import Group, Messages, Transfer, each_message
+from spcore.distributed.group import Group, Transfer
 from spcore.model import guard, memory
 from spcore.model.api import parallelize, restore
 from spcore.model.explain import Explanation, explain
@@ -48,8 +48,8 @@ class ImaginaryGroup(Group):
         self.rank, self.size = rank, size
         self.hosts = tuple(peer - peer % (ranks_per_host or size) for peer in range(size))
 
-    def transfer(self, sends: Messages, receives: Messages) -> Transfer:
-        sent = [tensor.contiguous() for _, tensor in each_message(sends)]
+    def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
+        sent = [tensor.contiguous() for tensor in sends.values()]
         self.sent_bytes += sum(tensor.numel() * tensor.element_size() for tensor in sent)
         return Transfer(sent=sent)
 

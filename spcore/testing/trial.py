@@ -22,11 +22,12 @@ def passes_trial(
     """For `spcore_kernel`: whether `kind()` passes `check_kernel` on each of `trials`. A failure logs a warning.
 
     It runs once a process for configs that differ only in what picks no op's code, such as the number of heads.
-    With `top_k` and one KV head, the heads are the rows of the op's matrix products, so their number does count.
+    With `top_k`, the heads of one KV head are the rows of the op's matrix products, so their number does count.
     """
     heads, kv_heads = (2, 2) if config.heads == config.kv_heads else (4, 2)
-    if config.top_k is not None and config.kv_heads == 1:
-        heads, kv_heads = config.heads, 1
+    if config.top_k is not None:
+        kv_heads = min(config.kv_heads, 2)
+        heads = config.heads // config.kv_heads * kv_heads
     small = AttentionConfig(
         heads,
         config.head_size,

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from spcore import AttentionConfig, Mask
 from spcore.attention.engine import Engine
 from spcore.distributed import runs
-from spcore.distributed.group import Transfer, each_message
+from spcore.distributed.group import Transfer
 from spcore.testing.rehearsal import ImaginaryGroup
 
 CUDNN_FLOPS, FLASH_FLOPS, MEMORY_BYTES = 552e12, 325e12, 2.5e12
@@ -114,7 +114,7 @@ class Wire(ImaginaryGroup):
         self.cost, self.free_at = cost, 0.0
 
     def transfer(self, sends, receives):
-        return self.start(max(sum(tensor.nbytes for _, tensor in each_message(way)) for way in (sends, receives)))
+        return self.start(max(sum(tensor.nbytes for tensor in way.values()) for way in (sends, receives)))
 
     def has_all_to_all(self, device):
         return True
@@ -212,7 +212,7 @@ def main(arguments=None):
     cases |= {"131,000 tokens": [dense(131000)]}
     for config in (LLAMA_8B, QWEN_7B):
         for name, masks in cases.items():
-            auto, *fixed = (with_wire(masks[:4], 8, config, strategy) for strategy in strategies)
+            auto, *fixed = (with_wire(masks, 8, config, strategy) for strategy in strategies)
             results[name, config.heads] = auto / min(fixed)
             times = (f"{1e3 * seconds:.2f}" for seconds in (auto, *fixed))
             row(f"{name}, {config.heads}/{config.kv_heads} heads", *times, f"{auto / min(fixed):.2f}")

@@ -51,6 +51,14 @@ def test_init_alone_and_what_it_refuses():
     simulated.run_ranks(rank, 1, join=False)
 
 
+def test_init_sets_the_device_of_a_group_that_is_running():
+    def rank():
+        dist.init_process_group(simulated.BACKEND)
+        return spcore.init().index, torch.accelerator.current_device_index()
+
+    assert simulated.run_ranks(rank, 2, join=False) == [(0, 0), (1, 1)]
+
+
 def test_init_keeps_a_running_group_of_cpus():
     assert run_ranks(lambda: (spcore.init("cpu").type, dist.get_world_size()), 2) == [("cpu", 2)] * 2
 

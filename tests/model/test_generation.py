@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import pickle
 import threading
 import time
 from unittest.mock import Mock
@@ -317,8 +318,18 @@ def test_ranks_that_draw_differently_while_generating_are_told(tokens):
             torch.rand(dist.get_rank())
             return scores
 
-        with pytest.raises(spcore.RankMismatchError, match="different results"):
-            model.generate(prompt, **LENGTH, do_sample=True, top_k=0, logits_processor=[draws_on_one_rank])
+        for beams, found_in in ((1, "different results"), (3, "different batches")):
+            with pytest.raises(spcore.RankMismatchError, match=found_in):
+                settings = {"do_sample": True, "top_k": 0, "num_beams": beams}
+                model.generate(prompt, **LENGTH, **settings, logits_processor=[draws_on_one_rank])
         assert torch.equal(model.generate(prompt, **LENGTH), stock.generate(prompt, **LENGTH))
 
     run_ranks(main, 2)
+
+
+def test_a_pickled_cache_goes_on(tokens):
+    stock, model = pair()
+    text = tokens(1, 101)
+    with torch.no_grad():
+        cache = pickle.loads(pickle.dumps(model(text[:, :100], use_cache=True)[CACHE]))
+        assert relative_error(model(text[:, 100:], **{CACHE: cache}).logits, stock(text).logits[:, 100:]) < 1e-5

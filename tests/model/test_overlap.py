@@ -1,6 +1,7 @@
 """Without a wrapper, each layer's gradients are averaged while the backward pass goes on."""
 
 import copy
+import itertools
 from contextlib import nullcontext
 
 import pytest
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import spcore
 from spcore.distributed.group import Group
+from spcore.model.stacks import averaging, overlap
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
 
 LAYERS = 3
@@ -210,6 +212,25 @@ def test_an_error_leaves_nothing_in_flight(tokens):
 
     def rank():
         Traffic().check(program, llama(), starts=1 + LAYERS, once=False)
+
+    run_ranks(rank, 2, timeout=60)
+
+
+def test_a_retry_inside_the_handler_of_an_error_between_two_buckets(tokens, monkeypatch):
+    monkeypatch.setattr(averaging, "_BUCKET_ELEMENTS", 1000)
+
+    def rank():
+        stock, ids, flatten = llama(), tokens(2, 9), overlap.flatten
+        model, attempts = spcore.parallelize(copy.deepcopy(stock)), itertools.count()
+        overlap.flatten = lambda *args, **kwargs: 1 / 0 if next(attempts) == 1 else flatten(*args, **kwargs)
+        try:
+            loss(model, ids).backward()
+        except ZeroDivisionError:
+            model.zero_grad(set_to_none=False)
+            loss(model, ids).backward()
+        loss(stock, ids).backward()
+        assert next(attempts) > 2
+        assert_same_step(gradients(model), gradients(stock))
 
     run_ranks(rank, 2, timeout=60)
 

@@ -33,7 +33,8 @@ def average_parameters(statuses: Mapping[nn.Parameter, Status], group: Group) ->
     """Average `.grad`. One that is None on some ranks counts as zero there; one that is None on all stays None."""
     if not statuses:
         return
-    mine = torch.tensor(list(statuses.values()), dtype=torch.int32).to(group.control_device, non_blocking=True)
+    mine = torch.tensor(list(statuses.values()), dtype=torch.int32, device="cpu")
+    mine = mine.to(group.control_device, non_blocking=True)
     anywhere = {parameter: Status(*row) for parameter, row in zip(statuses, group.sum_(mine).tolist(), strict=True)}
     waiting = [parameter for parameter, status in anywhere.items() if status.present and status.unaveraged]
     grads = [dense_gradient(parameter) for parameter in waiting]

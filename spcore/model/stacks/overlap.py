@@ -55,6 +55,7 @@ class Boundaries:
         """Call after the forward pass.
 
         Behind frozen layers, an input may need a gradient on just the ranks that used some expert. Then none overlaps.
+        Whether every input needs one is the same on all ranks: that follows from the first, which all compute whole.
         """
         self._agreed = True
         if self.claimed and not all(self._marked):
@@ -97,11 +98,16 @@ class Overlap:
     @torch.no_grad()
     def start(self, parameters: Sequence[nn.Parameter]) -> None:
         self.wait()
-        for bucket in buckets(parameters):
-            flat = flatten([dense_gradient(parameter) for parameter in bucket], copy=True)
-            transfer = self._group.start_sum_(flat)
-            sent = [self._clear(parameter) for parameter in bucket]
-            self._in_flight.append((transfer, flat, sent))
+        try:
+            for bucket in buckets(parameters):
+                flat = flatten([dense_gradient(parameter) for parameter in bucket], copy=True)
+                sent: list[_Sent] = []
+                self._in_flight.append((self._group.start_sum_(flat), flat, sent))
+                sent.extend(map(self._clear, bucket))
+        except BaseException:
+            # The traceback keeps this pass alive, so the means would arrive after the caller has cleared `.grad`.
+            self.wait()
+            raise
 
     def _clear(self, parameter: nn.Parameter) -> _Sent:
         grad, status = parameter.grad, status_of(parameter)._replace(unaveraged=False)
@@ -118,7 +124,8 @@ class Overlap:
         while self._in_flight:
             transfer, flat, bucket = self._in_flight.pop(0)
             transfer.wait()
-            means = flat.div_(self._group.size).split([sent.grad.numel() for sent in bucket])
+            sizes = [sent.grad.numel() for sent in bucket]  # after an error, of only those that were moved out
+            means = flat[: sum(sizes)].div_(self._group.size).split(sizes)
             for sent, mean in zip(bucket, means, strict=True):
                 sent.note_arrivals()
                 if (grad := sent.parameter.grad) is not None:  # otherwise it has been cleared, as after an error

@@ -30,6 +30,8 @@ def _as_one_call(batch_isend_irecv):
         start = len(calls)
         works = batch_isend_irecv(operations)
         messages = tuple(message for call in calls[start:] for message in call.messages)
+        pairs = [message[:2] for message in messages]
+        assert len(set(pairs)) == len(pairs), "HCCL takes one send to a peer in a batch, and one receive from it"
         if messages:  # another backend logs none
             calls[start:] = [Batch(calls[start].group, messages)]
         return works
