@@ -16,7 +16,8 @@ OLDEST_TESTS := $(filter-out $(addprefix plugins/spcore-,train/ cuda/ npu/),$(PL
 	plugins/spcore-npu/tests/test_models.py::test_the_vision_tower_uses_the_fused_ops
 # The newest torch, which is a CUDA build of about 3 GB. It runs without a GPU.
 NEWEST := $(abspath $(VENV))/newest-torch
-NEWEST_TESTS := tests/compat tests/stacks plugins/spcore-llama
+NEWEST_TESTS := tests/compat tests/stacks tests/model/test_overlap.py tests/examples/test_training.py \
+	plugins/spcore-train plugins/spcore-llama plugins/spcore-qwen3next
 
 export PATH := $(BIN):$(PATH)
 
@@ -63,7 +64,7 @@ test-oldest: $(OLDEST)/.ready ## Run the families' tests on the oldest supported
 
 test-newest: $(NEWEST)/.ready ## Run the training stacks and a sample of the families on the newest torch
 	PYTHONPATH=$(NEWEST) $(BIN)/python -c 'import torch as t; assert t.__file__.startswith("$(NEWEST)"); print(t.__version__)'
-	PYTHONPATH=$(NEWEST) $(PYTEST) $(or $(ARGS),$(NEWEST_TESTS))
+	PYTHONPATH=$(NEWEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(NEWEST_TESTS))
 
 # It installs nothing, since such a machine may have no network: it takes PYTHON if that is given, or else $(VENV).
 test-device: ## Check and time spcore on this machine's GPU or NPU, and write device-report.md

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from spcore.cli.output import explained
-from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 
 if TYPE_CHECKING:
@@ -45,6 +44,7 @@ class Workload:
         import torch
         import transformers
 
+        from spcore.compat import transformers as compat
         from spcore.testing.families import enable_checkpointing
 
         torch.manual_seed(0)

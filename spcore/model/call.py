@@ -74,6 +74,7 @@ class Entry:
     ) -> Any:
         parallel = self.parallel
         generation = None if parallel.alone else parallel.generation
+        found: Survey | None
         if generation is not None and generation.found is not None and _only_decodes(module, arguments):
             # The ranks have compared this generation's arguments and first call, and they share every token since.
             found, checks = generation.found, False

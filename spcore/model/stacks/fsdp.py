@@ -55,7 +55,7 @@ def compute_device(state: Any) -> torch.device:
 
 def _device(unit: Any) -> torch.device:
     kind = _mesh(unit).device_type
-    return torch.device(kind, None if kind == "cpu" else torch.get_device_module(kind).current_device())
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
 
 
 def process_groups(unit: Any, *, replicas: bool = True) -> list[Any]:
