@@ -86,10 +86,10 @@ def test_many_images_stay_whole_and_a_large_one_is_cut_between_its_windows():
     assert all(edge % 64 == 0 for mine in owned for run in mine for edge in run)
 
 
-def plan(lengths, ranks, config=LLAMA_8B, *, rank=0, per_host=8, strategy="auto", window=None, **offers):
+def plan(lengths, ranks, config=LLAMA_8B, *, rank=0, per_host=8, strategy="auto", window=None, on_host=False, **offers):
     planner = Planner(ImaginaryGroup(rank, ranks, per_host), strategy)
     mask = Mask.sequences(lengths, causal=True, window=window)
-    return planner.plan(planner.layout([mask]), mask, config, on_host=False, **offers)
+    return planner.plan(planner.layout([mask]), mask, config, on_host=on_host, **offers)
 
 
 def test_the_choice_follows_the_heads_the_mask_and_the_hosts():
@@ -124,11 +124,22 @@ def test_a_latent_travels_where_that_is_cheaper():
 
 def test_all_ranks_reach_the_same_plan_and_their_transfers_match():
     lengths = shares(np.random.default_rng(0), 20000, 12)
-    plans = [plan(lengths, 6, rank=rank, strategy="ring") for rank in range(6)]
+    plans = [plan(lengths, 6, rank=rank, strategy="ring", on_host=True) for rank in range(6)]
     assert len({each.estimate for each in plans}) == 1
     steps = [(rank, step) for rank, each in enumerate(plans) for step in each.schedule.steps[1:]]
     sent = {(rank, step.target): step.sent.count for rank, step in steps if step.sent.count}
     assert sent and sent == {(step.source, rank): step.keys.count for rank, step in steps if step.keys.count}
+
+
+def test_the_ranks_of_a_gathered_ring_cut_their_messages_alike():
+    def lengths_of(spans):
+        return [span.stop - span.start for span in spans]
+
+    lengths = shares(np.random.default_rng(0), 20000, 12)
+    gathers = list(enumerate(plan(lengths, 6, rank=rank, strategy="ring").gather for rank in range(6)))
+    sent = {(rank, peer): lengths_of(spans) for rank, each in gathers for peer, spans in each.sent.items()}
+    received = {(peer, rank): lengths_of(spans) for rank, each in gathers for peer, spans in each.received.items()}
+    assert any(sent.values()) and sent == received
 
 
 def test_equal_batches_share_a_plan_and_old_plans_are_dropped():
