@@ -27,7 +27,7 @@ from spcore.testing import Step, assert_same_step
 
 PASSING = ("exact", "ill-conditioned")
 KINDS = (*PASSING, "wrong", "out of order", "hung", "refused", "crashed")
-_CASES_IN_A_LAUNCH = 40
+_CASES_IN_A_LAUNCH = 100  # a new rank first copies many pages of its parent
 _warm: set[str] = set()  # families
 
 Fault = Callable[[Setup], None]

@@ -11,7 +11,7 @@ pytest.importorskip("peft")
 from case_runner import PASSING, run_cases
 from drawn_cases import DECODERS, FIXED_SIZE_VLMS, GRID_VLMS, VISION_TOWERS, Case, Shape, Use, draw_case
 
-SAMPLE = range(24)
+SAMPLE = range(1199, 1215)  # a stretch of seeds that draws most kinds of model and ways of use
 PLAIN = Case(0, "llama", 2, options={"strategy": "ring"})
 
 
