@@ -14,7 +14,7 @@ from spcore.cli.bench import bench
 from spcore.cli.check import check
 from spcore.cli.inspection import inspect
 from spcore.cli.listing import plugins
-from spcore.cli.output import say
+from spcore.cli.output import is_out_of_memory, say
 from spcore.cli.plan import plan
 from spcore.cli.scaffold import new_plugin
 from spcore.errors import SpcoreError
@@ -49,6 +49,11 @@ def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
         except KeyboardInterrupt:
             say("Interrupted.", stderr=True)
             raise typer.Exit(INTERRUPTED) from None
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            say("Error: Out of memory. Try a shorter --length, or a smaller model.", style="red", stderr=True)
+            raise typer.Exit(REFUSED) from error
 
     return run
 

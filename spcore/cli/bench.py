@@ -59,7 +59,8 @@ def bench(
         _check_plot(plot)
     with progress() if leader else nullcontext(lambda stage: None) as show:
         show("Importing torch and transformers")
-        from spcore.cli import timing
+        from spcore.cli import limits, timing
+        from spcore.cli.inputs import example_length
         from spcore.cli.models import find_source
         from spcore.cli.trial import check_options
         from spcore.model.detect import detect
@@ -69,12 +70,24 @@ def bench(
         for name in names:
             checked = "auto" if name == "stock" else name
             check_options(world, device, {"strategy": checked, "ulysses_size": None, "backend": backend})
+        if not launched and names != ["stock"]:
+            limits.require_ranks(world)
         show(f"Reading the config of {model}")
         source = find_source(model, tiny=tiny)
         dtype = dtype or ("float32" if device == "cpu" else workload.config_dtype(source))
         work = Workload(source, dtype, documents, checkpointing or offload_activations)
         skeleton = work.model("meta")
         detect(skeleton)
+        limits.require_bench(
+            skeleton,
+            length if workload.takes_any_length(skeleton) else example_length(skeleton, length),
+            documents=documents,
+            steps=steps,
+            checkpointing=work.checkpointing,
+            device=device,
+            ranks=world,
+            hosts=int(os.environ.get("GROUP_WORLD_SIZE", world)) if launched else 1,
+        )
         options = {"backend": backend, "tile_mlp": tile_mlp, "offload_activations": offload_activations}
         job = timing.Job(work, work.batch(skeleton, length), device, steps, options)
         runs = timing.run_launched(job, names, show) if launched else timing.run_local(job, names, world, show)

@@ -39,17 +39,20 @@ def check(
     pictures = [read_image(path) for path in image or ()]
     with progress() as show:
         show("Importing torch and transformers")
-        from spcore.cli.inputs import Inputs, make_batch
+        from spcore.cli.inputs import Inputs, make_batch, text_length
+        from spcore.cli.limits import require_check, require_ranks
         from spcore.cli.models import find_source
         from spcore.cli.trial import Trial, check_options, run_trial
         from spcore.model.detect import detect
 
         options = {"strategy": strategy, "ulysses_size": ulysses_size, "backend": backend}
         check_options(ranks, device, options)
+        require_ranks(ranks)
         show(f"Reading the config of {model}")
         source = find_source(model, tiny=tiny)
         skeleton = source.skeleton()
         detect(skeleton)  # refuse an unknown model before its weights are downloaded
+        require_check(skeleton, text_length(source, skeleton, length or 0), generate, device)
         batch = make_batch(source, skeleton, Inputs(words, pictures, length, full_images, generate))
         result = run_trial(Trial(source, batch, options, device, generate), ranks, show)
     result = {"model": model, "class": type(skeleton).__name__, "strategy": strategy, **result}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -25,6 +25,7 @@ from spcore.testing.examples import example_batch
 
 # Odd, so that no group of two or four divides them.
 _TINY_LENGTH, _TEXT_LENGTH, _CAPTION_LENGTH = 65, 511, 63
+_PROBE_LENGTH = 1 << 16  # far more than the positions of any model that takes captions
 _LONGEST_EDGE = 512
 _TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 _TEXT = (
@@ -66,6 +67,26 @@ def make_batch(source: Source, model: Any, inputs: Inputs) -> dict[str, Any]:
         with explained(f"Cannot prepare the inputs of {source.name}", remedy):
             batch = _processed_batch(source.checkpoint, model, inputs)
     return {name: value for name, value in batch.items() if name != "labels" or "labels" in names}
+
+
+def text_length(source: Source, model: Any, length: int) -> int:
+    """How many tokens `--length` gives a row: 0 where there is no text, or it is cut to the model's positions."""
+    if source.checkpoint is None:
+        return example_length(model, length)
+    names = parameter_names(model.__class__)
+    return length if "input_ids" in names and "return_loss" not in names else 0
+
+
+def example_length(model: Any, length: int) -> int:
+    """The same for the model's example, without making a batch of that size."""
+    if "input_ids" not in parameter_names(model.__class__):
+        return 0
+    probe = min(length, _PROBE_LENGTH)
+    if probe < MIN_LENGTH:
+        return 0
+    with explained(f"Cannot make up a batch for {type(model).__name__}", "Name a checkpoint of a language model."):
+        tokens = example_batch(model, probe).get("input_ids")
+    return length if tokens is not None and tokens.shape[-1] > probe // 2 else 0
 
 
 def _random_batch(model: Any, inputs: Inputs) -> dict[str, Any]:
@@ -152,6 +173,8 @@ def _set_tiling(image_processor: Any, inputs: Inputs) -> None:
 
 def _captions(tokenizer: Any, model: Any, inputs: Inputs, count: int) -> Any:
     """One for each picture, each starting at another place in the text."""
+    if inputs.length is not None:
+        inputs = replace(inputs, length=min(inputs.length, _PROBE_LENGTH))  # the rest would be cut off
     tokens = _tokens(tokenizer, model, inputs, _CAPTION_LENGTH, special=False)
     starts = (index * len(tokens) // count for index in range(count))
     captions = [tokenizer.decode(tokens[start:] + tokens[:start]) for start in starts]

@@ -74,6 +74,12 @@ def progress() -> Iterator[Callable[[str], None]]:
             yield lambda stage: bar.update(task, description=stage)
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's class goes by its name, to keep torch unimported. The host's allocator has no class of its own.
+    named = type(error).__name__ == "OutOfMemoryError"
+    return named or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 @contextmanager
 def explained(problem: str, remedy: str) -> Iterator[None]:
     """Turn another library's complaint about the user's input, whatever its type, into a refusal."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -11,12 +13,13 @@ from typing import Annotated, Any
 import typer
 
 from spcore.cli import workload
-from spcore.cli.output import Json, Model, explained, print_json, print_table, progress, say
+from spcore.cli.output import Json, Model, explained, is_out_of_memory, print_json, print_table, progress, say
 from spcore.cli.workload import MAX_LENGTH, Workload, size_text
 from spcore.errors import SpcoreError
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(i?B)?)?", re.IGNORECASE)
 _PRECISION = 0.02  # of the longest length
+_MANY_DOCUMENTS = 4_000_000
 
 
 def plan(
@@ -49,6 +52,7 @@ def plan(
     with progress() as show:
         show("Importing torch and transformers")
         from spcore.attention.planner import ulysses_sizes
+        from spcore.cli.limits import require_plan
         from spcore.cli.models import find_source
         from spcore.testing.hollow import ValuesNeeded, hollow
         from spcore.testing.rehearsal import ImaginaryGroup, Rehearsal, rehearse
@@ -62,13 +66,18 @@ def plan(
             raise SpcoreError(f"{type(network).__name__} is not a language model, so leave out --memory.")
         weights = sum(weight.numel() * weight.element_size() for weight in network.parameters())
         fixed = weights * (1 + optimizer_states)
+        if fixed > sys.float_info.max:
+            raise SpcoreError("--optimizer-states gives more bytes than a float can count. AdamW keeps 2.")
         options: dict[str, Any] = {"strategy": strategy, "ulysses_size": ulysses_size, "on_host": cpu}
         options.update(tile_mlp=tile_mlp, offload_activations=offload_activations)
 
         @functools.cache
         def step(tokens: int, rank: int) -> Rehearsal:
-            show(f"Rehearsing {tokens:,} tokens on rank {rank}")
+            if workload.takes_any_length(network):
+                require_plan(tokens, min(documents, tokens // 2))  # `batch` refuses more documents than that
             batch = work.batch(network, tokens)
+            wait = f", which takes minutes for {documents:,} documents" if documents > _MANY_DOCUMENTS else ""
+            show(f"Rehearsing {tokens:,} tokens on rank {rank}{wait}")
             remedy = "Measure a real step with `spcore bench`."
             with explained(f"Cannot rehearse a step of {model}", remedy):
                 try:
@@ -77,6 +86,13 @@ def plan(
                     raise SpcoreError(
                         f"Cannot plan {model}: it reads the values of its activations, and a plan knows only their "
                         f"shapes. {remedy}"
+                    ) from error
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    raise SpcoreError(
+                        "The plan itself ran out of memory: its masks and tiles are real. "
+                        "Use fewer --documents, or a shorter --length."
                     ) from error
 
         # These two hold the extremes of a causal layout, and of heads that are dealt unevenly.
@@ -111,7 +127,10 @@ def parse_size(text: str) -> int:
     if match is None or not float(match[1]):
         raise SpcoreError(f"--memory {text!r} is not a size. Write it as in 80GiB, 24GB or 512MiB.")
     base = 1000 if (match[3] or "").upper() == "B" else 1024
-    return int(float(match[1]) * base ** ("KMGT".index((match[2] or "G").upper()) + 1))
+    size = float(match[1]) * base ** ("KMGT".index((match[2] or "G").upper()) + 1)
+    if math.isinf(size):
+        raise SpcoreError("--memory is more bytes than a float can count. Write it as in 80GiB, 24GB or 512MiB.")
+    return int(size)
 
 
 def longest(memory: Callable[[int], int], budget: int, start: int, shortest: int) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import statistics
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -15,7 +14,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spcore.cli.output import explained
+from spcore.cli.limits import cores
+from spcore.cli.output import explained, is_out_of_memory
 from spcore.cli.workload import Workload
 from spcore.distributed.group import Group
 from spcore.distributed.launch import RankFailure, report, run_ranks
@@ -64,8 +64,7 @@ def distinct_strategies(ranks: int) -> list[str]:
 
 def run_local(job: Job, strategies: Sequence[str], ranks: int, show: Show) -> list[dict[str, Any]]:
     """Each strategy gets fresh processes, so one that runs out of memory spoils no other."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    launch: dict[str, Any] = {"timeout": None, "device": job.device, "threads": max(cores // ranks, 1)}
+    launch: dict[str, Any] = {"timeout": None, "device": job.device, "threads": max(cores() // ranks, 1)}
     launch["on_report"] = lambda rank, stage: show(stage) if rank == 0 else None
     runs = []
     for name in strategies:
@@ -102,8 +101,7 @@ def _run(job: Job, strategy: str, show: Show) -> _RankRun:
         try:
             return _measure(job, strategy, lambda stage: show(f"{strategy}: {stage}"))
         except (RuntimeError, MemoryError) as error:
-            # The host's allocator has no error class of its own.
-            if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
+            if not is_out_of_memory(error):
                 raise
             raise _OutOfMemory("Out of memory. Try --checkpointing, --tile-mlp or a shorter --length.") from None
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +15,7 @@ from torch import Tensor
 
 from spcore.attention.backends import find_backend
 from spcore.attention.planner import ulysses_sizes
+from spcore.cli.limits import cores
 from spcore.cli.models import Source
 from spcore.cli.output import explained
 from spcore.distributed.launch import report, run_ranks
@@ -61,8 +60,7 @@ def check_options(ranks: int, device: str, options: dict[str, Any]) -> None:
 def run_trial(trial: Trial, ranks: int, show: Callable[[str], None]) -> dict[str, Any]:
     show("Loading the model")
     _ = trial.model
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    launch: dict[str, Any] = {"timeout": None, "device": trial.device, "threads": max(cores // ranks, 1)}
+    launch: dict[str, Any] = {"timeout": None, "device": trial.device, "threads": max(cores() // ranks, 1)}
     # The stock results pass through a file that the ranks map, so there is one copy however many ranks compare.
     with tempfile.TemporaryDirectory(prefix="spcore-") as folder:
         path = Path(folder, "stock.pt")
@@ -91,8 +89,10 @@ def run_trial(trial: Trial, ranks: int, show: Callable[[str], None]) -> dict[str
 
 def _run_stock(trial: Trial, path: Path) -> dict[str, Any]:
     model, batch = _placed(trial)
-    with explained("The stock model fails on this input, without spcore", "Try a shorter --length, or other input."):
+    problem = "The stock model fails on this input, without spcore"
+    with explained(problem, "Try a shorter --length, or other input."):
         step, run = _measured_step(model, batch, trial.device)
+    with explained(problem, "Try a smaller --generate, a shorter --length, or other input."):
         generated = _generate(model, batch, trial.new_tokens)
     with explained("Cannot store the stock model's results", "Point TMPDIR at a disk with room for the gradients."):
         torch.save((step.outputs, step.gradients, generated), path)

@@ -61,7 +61,6 @@ class Workload:
         """One row of random tokens for a language model; its plugin's example for any other. On the host."""
         import torch
 
-        from spcore.distributed.runs import even_bounds
         from spcore.model.lazy import map_tensors
         from spcore.testing.examples import example_batch
 
@@ -78,8 +77,9 @@ class Workload:
         tokens = torch.randint(words, (1, length), generator=torch.Generator().manual_seed(0))
         batch = {"input_ids": tokens, "labels": tokens}
         if self.documents > 1:
-            bounds = even_bounds(length, self.documents)
-            batch["position_ids"] = torch.cat([torch.arange(stop - start) for start, stop in bounds])[None]
+            size, longer = divmod(length, self.documents)  # the first documents take a spare token each
+            parts = [torch.arange(size + 1).repeat(longer), torch.arange(size).repeat(self.documents - longer)]
+            batch["position_ids"] = torch.cat(parts)[None]
         return batch
 
 
