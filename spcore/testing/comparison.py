@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spcore.errors import SpcoreError
 from spcore.model.detect import detect
 from spcore.model.overrides import parameter_names
 
@@ -77,6 +78,11 @@ def assert_same_step(actual: Step, expected: Step, *, tolerance: float = TOLERAN
     errors = step_errors(actual, expected)
     if "loss" in actual.outputs and "logits" not in actual.outputs:
         errors.pop("logits", None)
+    if not errors:
+        raise SpcoreError(
+            "The expected step has no output or gradient to compare, so nothing would be checked. "
+            "Make both steps with `run_step`, from the same batch."
+        )
     wrong = sorted(((error, name) for name, error in errors.items() if not error < tolerance), reverse=True)
     if wrong:
         worst = ", ".join(f"{name} ({error:.2g})" for error, name in wrong[:6])

@@ -12,12 +12,19 @@ import torch.distributed as dist
 from torch import nn
 
 from spcore.distributed.launch import run_ranks
+from spcore.errors import SpcoreError
 from spcore.model.api import keep_logits, parallelize, restore
 from spcore.model.head import head_name
 from spcore.testing.comparison import Step, assert_same_step, batch_on, run_step
 from spcore.testing.examples import example_batch, example_model
 
 CASES = ("plain", "padded", "packed", "checkpointed", "reentrant")
+_NEEDS = {
+    "padded": "a causal LM",
+    "packed": "a causal LM without a balancing loss",
+    "checkpointed": "a model that supports checkpointing",
+    "reentrant": "a model that supports checkpointing",
+}
 _SHARE_MARGIN = 1.35  # tiny batches divide unevenly, and whole images are kept together
 
 
@@ -40,19 +47,37 @@ def check_family(
     device: the type of device that the ranks compute on. The model and the batch come on the host, where the stock
         results are computed, so the device's float32 must not be a reduced one, such as TF32.
     options: for `parallelize`.
+
+    A call that would check nothing, as when none of `cases` applies, raises `SpcoreError`.
     """
+    sizes, strategies, cases = group_sizes(ranks), tuple(strategies), tuple(cases)
+    for name, given in (("strategies", strategies), ("cases", cases)):
+        if not given:
+            raise SpcoreError(f"`{name}` is empty, so nothing would be checked. Pass some, or leave `{name}` out.")
     stock: Any = example_model(model) if isinstance(model, str) else copy.deepcopy(model)
     if batch is None:
         batch = example_batch(stock)
         if set(batch) == {"input_ids", "labels"}:  # with a row for each rank, a ring would have nothing to send
             batch = {name: tensor[:1] for name, tensor in batch.items()}
-    cases = tuple(cases)
     if unknown := set(cases) - set(CASES):
         raise ValueError(f"Unknown cases {sorted(unknown)}. Choose from {CASES}.")
     plain = (batch, run_step(stock, batch))
     expected = {case: made for case in cases if (made := _expectation(stock, case, plain)) is not None}
-    for size in [ranks] if isinstance(ranks, int) else ranks:
-        run_ranks(_check_on_rank, size, stock, plain, expected, tuple(strategies), options, device, device=device)
+    if not expected:
+        reasons = "; ".join(f"{case!r} needs {_NEEDS[case]}" for case in dict.fromkeys(cases))
+        raise SpcoreError(
+            f"No case applies to {type(stock).__name__}, so nothing would be checked: {reasons}. "
+            "Add 'plain' to `cases`, or leave `cases` out."
+        )
+    for size in sizes:
+        run_ranks(_check_on_rank, size, stock, plain, expected, strategies, options, device, device=device)
+
+
+def group_sizes(ranks: int | Iterable[int]) -> tuple[int, ...]:
+    sizes = (ranks,) if isinstance(ranks, int) else tuple(ranks)
+    if not sizes:
+        raise SpcoreError("`ranks` is empty, so nothing would be checked. Pass a group size, or leave `ranks` out.")
+    return sizes
 
 
 Case = tuple[Mapping[str, Any], Step]

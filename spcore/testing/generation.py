@@ -12,10 +12,12 @@ from torch import Tensor, nn
 
 from spcore.compat import transformers as compat
 from spcore.distributed.launch import run_ranks
+from spcore.errors import SpcoreError
 from spcore.model.api import parallelize
 from spcore.model.cache import SplitCache
 from spcore.testing.comparison import TOLERANCE, batch_on, relative_error
 from spcore.testing.examples import example_batch, example_model
+from spcore.testing.families import group_sizes
 
 _SECOND_TURN = 19
 
@@ -40,14 +42,17 @@ def check_generation(
     It tries the batch (by default the example's), left-padded text, a second turn on that text's cache, and beams.
     `device` and `options` are as for `check_family`.
     """
+    sizes = group_sizes(ranks)
     stock: Any = (example_model(model) if isinstance(model, str) else copy.deepcopy(model)).eval()
     batch = example_batch(stock) if batch is None else batch
     expected = _conversations(stock, batch, new_tokens, "cpu")
-    for size in [ranks] if isinstance(ranks, int) else ranks:
+    for size in sizes:
         run_ranks(_check_on_rank, size, stock, batch, new_tokens, expected, options, device, device=device)
 
 
 def _generate(model: Any, batch: Mapping[str, Any], new_tokens: int, **settings: Any) -> Any:
+    if new_tokens < 1:
+        raise SpcoreError(f"With new_tokens={new_tokens}, nothing would be checked. Generate at least one token.")
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "use_cache": True}
     return model.generate(

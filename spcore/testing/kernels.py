@@ -87,8 +87,9 @@ def check_kernel(
     Returns the configs that were checked. The random state is untouched, and a call inside a forward pass is safe.
     """
     device = torch.device(device)
-    if tiles is not None and not tiles:
-        raise SpcoreError("check_kernel needs at least one tile. Pass some, or leave `tiles` out.")
+    if tiles is not None:
+        tiles = tuple(tiles)  # an iterator would be spent on the first config
+        require_tiles(tiles)
     checked = []
     kernel: Any
     for config in configs or _CONFIGS:
@@ -114,6 +115,14 @@ def check_kernel(
         checked.append(config)
     _expect(bool(checked), f"The backend {backend} declines every config on {device}. Pass some that it accepts.")
     return checked
+
+
+def require_tiles(tiles: Sequence[Tile]) -> None:
+    if not any(min(tile.shape) > 0 for tile in tiles):
+        raise SpcoreError(
+            "A kernel's check needs at least one tile with a query and a key, or nothing would be checked. "
+            "Pass some, or leave the tiles out."
+        )
 
 
 def _ask(backend: str, config: AttentionConfig, device: torch.device) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spcore.errors import SpcoreError
 from spcore.model.overrides import parameter_names
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for `mallopt`
@@ -31,6 +32,8 @@ class Measurement:
 
 def measure(step: Callable[[], Any], device: torch.device, steps: int = 1, *, together: bool = True) -> Measurement:
     """Run `step` several times. With `together`, all ranks of the world start each step at once."""
+    if steps < 1:
+        raise SpcoreError(f"With steps={steps}, nothing would be measured. Run at least one step.")
     seconds, cpu_seconds = [], []
     before = reset_peak_memory(device)
     for _ in range(steps):

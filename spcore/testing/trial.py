@@ -11,7 +11,7 @@ import torch
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.tiles import Tile
-from spcore.testing.kernels import check_kernel
+from spcore.testing.kernels import check_kernel, require_tiles
 
 log = logging.getLogger("spcore.trial")
 
@@ -24,6 +24,8 @@ def passes_trial(
     It runs once a process for configs that differ only in what picks no op's code, such as the number of heads.
     With `top_k`, the heads of one KV head are the rows of the op's matrix products, so their number does count.
     """
+    for tiles in trials:
+        require_tiles(tiles)  # the caller's mistake, which must not pass for the kernel's
     heads, kv_heads = (2, 2) if config.heads == config.kv_heads else (4, 2)
     if config.top_k is not None:
         kv_heads = min(config.kv_heads, 2)
