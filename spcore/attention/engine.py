@@ -18,9 +18,9 @@ from spcore.attention.mask import Mask
 from spcore.attention.planner import Plan, Planner
 from spcore.attention.rates import Rates
 from spcore.attention.ring import Expand, Ring
-from spcore.compat import torch as torch_compat
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
+from spcore.distributed.selective import hidden_from_checkpoint
 
 # By group, not by engine: a rank may have dropped an engine that its peers have kept.
 _rates: WeakKeyDictionary[Group, dict[Any, Any]] = WeakKeyDictionary()
@@ -52,7 +52,8 @@ class Engine:
 
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
         if (config, device) not in self._kernels:
-            self._kernels[config, device] = select_kernel(config, device, self.backend)
+            with hidden_from_checkpoint():  # a backend may try its ops out
+                self._kernels[config, device] = select_kernel(config, device, self.backend)
         return self._kernels[config, device]
 
     def attend(
@@ -83,9 +84,10 @@ class Engine:
         dummy = len(q) - layout.counts[layout.rank]
         if dummy:
             q, payload = q[:0], tuple(tensor[:0] for tensor in payload)
-        if plan.gather is not None:
-            payload = plan.gather(*payload)
-        out = hybrid.attend(ring, plan.exchange, q, payload, weights, sinks)
+        with hidden_from_checkpoint(but_attention=True):
+            if plan.gather is not None:
+                payload = plan.gather(*payload)
+            out = hybrid.attend(ring, plan.exchange, q, payload, weights, sinks)
         return F.pad(out, (0, 0, 0, 0, 0, dummy)) if dummy else out, plan
 
     def _shared_rates(self, kernel: Kernel, config: AttentionConfig, device: torch.device) -> Rates | None:
@@ -96,6 +98,6 @@ class Engine:
         known = _rates.setdefault(self.group, {})
         kind = (self.backend, device.type, config.dtype, config.head_size, config.value_size, config.needs)
         if kind not in known:
-            with torch_compat.disable_current_modes():  # a selective checkpoint would expect these ops again
+            with hidden_from_checkpoint():
                 known[kind] = self.group.gather_objects(getattr(kernel, "rates", None))[0]
         return known[kind] if isinstance(known[kind], Rates) else None

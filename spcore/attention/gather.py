@@ -19,7 +19,7 @@ from spcore.attention.mask import Mask
 from spcore.attention.merge import Sum
 from spcore.attention.schedule import Schedule, Step, key_spans, tiles_between
 from spcore.distributed import runs
-from spcore.distributed.collectives import connect
+from spcore.distributed.collectives import Collective, connect
 from spcore.distributed.group import Group
 from spcore.distributed.runs import RowCache, Runs
 
@@ -81,7 +81,7 @@ def _start(
     return finish
 
 
-class _Gather(torch.autograd.Function):
+class _Gather(Collective):
     @staticmethod
     def forward(ctx: Any, gather: Gather, *own: Tensor) -> tuple[Tensor, ...]:
         ctx.gather = gather

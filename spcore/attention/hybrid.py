@@ -14,7 +14,7 @@ from spcore.attention.kernel import without_autocast
 from spcore.attention.merge import Sum, fold_sinks, sinks_gradient, wide
 from spcore.attention.ring import Ring
 from spcore.attention.ulysses import Exchange
-from spcore.distributed.collectives import connect
+from spcore.distributed.collectives import Collective, connect
 
 
 def attend(
@@ -46,11 +46,12 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) 
     return out.to(dtype).contiguous(), lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0.0).contiguous()
 
 
-class _RingOnly(torch.autograd.Function):
+class _RingOnly(Collective):
     @staticmethod
     def forward(ctx: Any, ring: Ring, carried: int, sinks: Tensor | None, q: Tensor, *rest: Tensor) -> Tensor:
         with without_autocast(q):
             out, lse = _finish(*ring.forward(q, rest[:carried], rest[carried:], 0), sinks, q.dtype)
+        ring.failure.raise_now()
         ctx.ring, ctx.carried = ring, carried
         ctx.save_for_backward(sinks, out, lse, q, *rest)
         return out
@@ -63,10 +64,11 @@ class _RingOnly(torch.autograd.Function):
         with without_autocast(q):
             grads = ctx.ring.backward(grad, q, rest[: ctx.carried], rest[ctx.carried :], out, lse, 0)
             d_sinks = None if sinks is None else sinks_gradient(grad, out, lse, sinks).to(sinks.dtype)
+        ctx.ring.failure.raise_now()
         return None, None, d_sinks, *grads
 
 
-class _Hybrid(torch.autograd.Function):
+class _Hybrid(Collective):
     """All chunks of heads set out at once, and each result goes home while the next chunk computes."""
 
     @staticmethod
@@ -92,6 +94,7 @@ class _Hybrid(torch.autograd.Function):
             returns.append(exchange.to_tokens(chunk, outs, [(result, "query")]))
         for finish in returns:
             finish()
+        ring.failure.raise_now()
         ctx.ring, ctx.exchange, ctx.shapes = ring, exchange, (q.shape, k.shape, v.shape)
         # A rank without heads saves an empty tensor: unpacking it makes the rank join a checkpoint's recomputation.
         ctx.save_for_backward(sinks, result[:0].clone(), *saved)
@@ -125,4 +128,5 @@ class _Hybrid(torch.autograd.Function):
             returns.append(exchange.to_tokens(chunk, grads, [(dq, "query"), (dk, "returned"), (dv, "returned")]))
         for finish in returns:
             finish()
+        ctx.ring.failure.raise_now()
         return None, None, None if d_sinks is None else d_sinks.to(sinks.dtype), dq, dk, dv

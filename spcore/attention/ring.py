@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
+from spcore.attention.failure import Failure
 from spcore.attention.kernel import Kernel, Work, work_for
 from spcore.attention.mask import Mask, Pointwise
 from spcore.attention.merge import Softmax, Sum
@@ -37,7 +39,8 @@ def unpack(packed: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
 class Ring:
     """`peers[block]` is the rank that holds this rank's heads for that block of tokens.
 
-    What travels is the payload: `(k, v)`, or a latent that `expand` turns into them on arrival.
+    What travels is the payload: `(k, v)`, or a latent that `expand` turns into them on arrival. An error of the
+    computation waits in `failure`, for the caller to raise once its own transfers have ended too.
     """
 
     group: Group
@@ -48,13 +51,16 @@ class Ring:
     kernel: Kernel
     expand: Expand | None = None
     needs_lse: bool = True
+    failure: Failure = field(default_factory=Failure)
 
     def forward(
         self, q: Tensor, payload: Sequence[Tensor], weights: Sequence[Tensor], first_head: int
     ) -> tuple[Tensor, Tensor]:
         softmax = Softmax(q, self.config.value_size)
         for step, arrived in self._circulate(payload):
-            if step.tiles:
+            if not step.tiles or self.failure.happened:
+                continue
+            with self.failure.deferred():
                 k, v = arrived if self.expand is None else self.expand(*arrived, *weights)
                 for piece in self.kernel.forward(q, k, v, self._work(step, q.device, first_head)):
                     softmax.add(*piece)
@@ -84,7 +90,7 @@ class Ring:
 
         own, *others = self.schedule.steps
         if own.tiles and not others and self.expand is None:  # nothing travels
-            d_keys = from_keys(own, *(tensor.detach() for tensor in payload))
+            d_keys = self._or_zeros(payload, partial(from_keys, own, *(tensor.detach() for tensor in payload)))
             return [dq.result(), *d_keys]
 
         d_payload, d_weights = [Sum(t) for t in payload], [Sum(t) for t in weights]
@@ -99,6 +105,9 @@ class Ring:
                     total.add(step.sent.on(q.device), part)
 
         def differentiate(step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
+            return self._or_zeros(arrived, partial(from_payload, step, arrived))
+
+        def from_payload(step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
             if self.expand is None:
                 return from_keys(step, *(tensor.detach() for tensor in arrived))
             inputs = [t.detach().requires_grad_() for t in (*arrived, *weights)]
@@ -123,6 +132,13 @@ class Ring:
             _add_all(d_payload, differentiate(later, payload))
         collect(keep=0)
         return [total.result() for total in (dq, *d_payload, *d_weights)]
+
+    def _or_zeros(self, tensors: Sequence[Tensor], gradients: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """The tensors' gradients; after a failure, something of their shape for the peers that are waiting."""
+        if not self.failure.happened:
+            with self.failure.deferred():
+                return gradients()
+        return [torch.zeros_like(tensor) for tensor in tensors]
 
     def _circulate(self, payload: Sequence[Tensor], returning: bool = False) -> Iterator[tuple[Step, Sequence[Tensor]]]:
         """Yield each step with its keys. With `returning`, the caller starts a transfer of its own in each."""

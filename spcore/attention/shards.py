@@ -144,6 +144,7 @@ def meet(group: Group, examine: Callable[[], tuple[Batch, int, dict[str, str]]])
         problem, count, facts = error, 0, {}
     counts: tuple[int, ...] = (count,)
     if group.size > 1:
+        group.finish_transfers()
         facts = {"the problem": str(problem)} if problem else facts
         mine = torch.tensor([digest(repr(facts)), count, problem is not None], device="cpu")
         fingerprints, counts, problems = zip(*group.stack(mine).tolist(), strict=True)

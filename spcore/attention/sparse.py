@@ -18,6 +18,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.kernel import Kernel, Work, without_autocast, work_for
 from spcore.attention.merge import Softmax, Sum, wide
 from spcore.distributed.runs import Rows
+from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
 
 # Gathered elements in a strip: on the host they should stay in the cache, elsewhere few launches matter more.
@@ -126,7 +127,8 @@ def attend_sparse(
     `tied` says that `v` was sliced from the front of `k`.
     """
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
-    return _Attend.apply(q, k, v, indices, kernel, work_for(config, (), tied=tied))
+    with hidden_from_checkpoint(but_attention=True):
+        return _Attend.apply(q, k, v, indices, kernel, work_for(config, (), tied=tied))
 
 
 class _Attend(torch.autograd.Function):

@@ -18,6 +18,7 @@ from spcore.attention.planner import ulysses_sizes
 from spcore.attention.shards import Batch, Lengths, Order, Shards, find_shards, group_of, meet, row_runs
 from spcore.distributed import runs
 from spcore.distributed.agreement import describe
+from spcore.distributed.first_order import depending_on, first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.registry import get_registry
@@ -82,6 +83,7 @@ def distributed_attention(
     if config.positions == "alibi":
         visible = visible.with_bias(rotary.alibi(slopes, config, q.device))
     leading = q.shape[:-2]
+    q, k, v, sinks = _first_order_inputs(q, k, v, sinks)
     q, k, v = (tensor.flatten(0, batch.dim) for tensor in (q, k, v))
     if config.positions in ("rotate_half", "rotate_every_other"):
         q, k = rotary.rotate(q, k, shards.positions(q.device), frequencies, config)
@@ -122,6 +124,19 @@ def gather_tokens(local: Tensor, group: Any = None, *, lengths: Lengths = None, 
         flat = torch.cat([flat, flat.new_zeros(1, *flat.shape[1:])])  # the layout's dummy row
     whole = shards.layout.gather(flat)
     return whole.unflatten(0, (batch.rows, shards.length)) if batch.dim else whole
+
+
+def _first_order_inputs(*tensors: Tensor | None) -> list[Any]:
+    """Views whose gradients refuse to be differentiated again."""
+    trained = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+    if not trained or not torch.is_grad_enabled():
+        return list(tensors)
+    sources = depending_on(trained)
+    views = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
+    for view in views:
+        if view is not None and view.requires_grad:
+            view.register_hook(lambda grad: first_order(grad, sources))
+    return views
 
 
 def _follow(group: Group, given: Any) -> None:

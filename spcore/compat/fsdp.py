@@ -9,7 +9,7 @@ run after FSDP2 has chosen which gradients to reduce, each has one slot that bel
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -88,6 +88,11 @@ def never_gathered(unit: Any) -> bool:
     if not hasattr(type(shard), "unsharded_param"):
         raise TORCH.missing(f"{_SHARD}.unsharded_param", _FSDP2)
     return not hasattr(shard, "unsharded_param")
+
+
+def whole_parameters(shards: Iterable[Any]) -> list[Tensor]:
+    """What the modules compute with, of those shards that have ever been gathered."""
+    return [shard.unsharded_param for shard in shards if hasattr(shard, "unsharded_param")]
 
 
 def fills_unused(unit: Any) -> bool:

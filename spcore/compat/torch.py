@@ -44,6 +44,8 @@ _OPTIMIZERS = TORCH.key("stepped parameter", "_in_backward_optimizers")
 _graph_task = TORCH.module_name("torch", "_C._current_graph_task_id", _TRAINING)
 _current_node = TORCH.module_name("torch", "_C._current_autograd_node", "gradients that are read as they arrive")
 _engine = TORCH.module_name("torch.autograd", "Variable._execution_engine", _TRAINING)
+function_of = TORCH.member("BackwardCFunction", "_forward_cls", _TRAINING)
+RECOMPUTED_FUNCTION = TORCH.key("re-entrant checkpoint", "run_function")
 _checkpoint_valid = TORCH.module_name("torch.autograd", "_is_checkpoint_valid", _TRAINING)
 
 _active_ddp = TORCH.module_name("torch.nn.parallel", "DistributedDataParallel._active_ddp_module", _TRAINING)
@@ -53,6 +55,11 @@ ddp_communication_hooks = TORCH.member(_DDP, "_comm_hooks", _DDP)
 
 _backend = TORCH.member("ProcessGroup", "_get_backend", "decoding on CPU ranks")
 _schema = TORCH.member("OpOverload", "_schema", _ANY)
+_mode_stack = TORCH.module_name("torch.utils._python_dispatch", "_get_current_dispatch_mode_stack", _ANY)
+_SELECTIVE_MODES = [
+    TORCH.module_name("torch.utils.checkpoint", name, "selective checkpointing")
+    for name in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode")
+]
 
 # Classes and functions that are used as they are. Importing one from here looks it up.
 _IMPORTS = {
@@ -144,6 +151,15 @@ def host_timeout(process_group: Any) -> float:
     """How many seconds the group's collectives on the host wait."""
     options = getattr(_backend(process_group)(torch.device("cpu")), "options", None)
     return getattr(options, "_timeout", torch.distributed.constants.default_pg_timeout).total_seconds()
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's, the outermost first."""
+    return _mode_stack()()
+
+
+def is_selective_checkpoint(mode: Any) -> bool:
+    return type(mode).__module__ == "torch.utils.checkpoint" and any(type(mode) is cls() for cls in _SELECTIVE_MODES)
 
 
 def mutates(operator: Any) -> bool:

@@ -7,14 +7,16 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from spcore.compat.library import Library
 from spcore.compat.torch import forward_hooks
@@ -76,6 +78,45 @@ def calls_attention_interface(cls: type) -> bool:
 def _names_the_interface(cls: type) -> bool:
     functions = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
     return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions)
+
+
+def attention_functions(implementation: str, module_class: type | None) -> tuple[Any, Any]:
+    """The attention function and the mask function that the stock model would call. Either may be None."""
+    build_mask = ALL_MASK_ATTENTION_FUNCTIONS.get(implementation)
+    if implementation in ALL_ATTENTION_FUNCTIONS or module_class is None:
+        return ALL_ATTENTION_FUNCTIONS.get(implementation), build_mask
+    return _forward_globals(module_class).get("eager_attention_forward"), build_mask
+
+
+@lru_cache(maxsize=1024)
+def _forward_globals(cls: Any) -> dict[str, Any]:
+    return getattr(inspect.unwrap(cls.forward), "__globals__", {})
+
+
+def is_own_function(function: Any) -> bool:
+    """Whether it is transformers' code, or None. `functools.wraps` does not make it so."""
+    while isinstance(function, partial):
+        function = function.func
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    if home.startswith(("transformers.", "torch.")) and hasattr(function, "__wrapped__"):  # one of their decorators
+        return is_own_function(function.__wrapped__)
+    return function is None or home.startswith("transformers.")
+
+
+def attention_reads(argument: str, implementation: str, module_class: type) -> bool:
+    """Whether the stock attention function, or the model's eager one, may read a keyword argument."""
+    for name in (implementation, "eager"):
+        function = attention_functions(name, module_class)[0]
+        code = getattr(function and inspect.unwrap(function), "__code__", None)
+        if code is not None and argument in (*code.co_varnames, *code.co_consts):
+            return True
+    return False
+
+
+def dropout_settings(config: Any, probability: float) -> list[str]:
+    """The keys of the config that may have set this attention dropout."""
+    keys = [key for key, value in vars(config).items() if "drop" in key and value == probability]
+    return [key for key in keys if "att" in key] or keys
 
 
 @contextmanager

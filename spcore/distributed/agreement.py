@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError
 
 _COLUMNS = 4093  # a prime, so that rows of the usual sizes do not line up
-_CHUNK = _COLUMNS * 1024
+_HASHED_BYTES = 1 << 16  # up to which the bytes themselves are hashed
+_ROWS_ON_HOST = 32  # summed at a time, so that the second sum finds them in the CPU's cache
+_JOINED_BYTES = 1 << 26
 
 
 def digest(data: bytes | str) -> int:
@@ -24,17 +27,44 @@ def digest(data: bytes | str) -> int:
 
 def checksum(tensor: Tensor) -> int:
     """A hash of a tensor's bits. A large tensor is first reduced, on its device, to row and column sums."""
+    return digest(_summary(_bytes(tensor)).cpu().numpy().tobytes())
+
+
+def joint_checksum(vectors: Iterable[Tensor]) -> int:
+    """One hash of many 1-D tensors, with few kernels, and one wait for each device."""
+    batches: dict[tuple[torch.device, torch.dtype], list[list[Tensor]]] = {}
+    sizes: Counter[tuple[torch.device, torch.dtype]] = Counter()
+    for vector in vectors:
+        kind = vector.device, vector.dtype
+        if kind not in batches or sizes[kind] > _JOINED_BYTES:
+            batches.setdefault(kind, []).append([])
+            sizes[kind] = 0
+        batches[kind][-1].append(vector)
+        sizes[kind] += vector.nbytes
+    summaries = defaultdict(list)
+    for (device, _), lists in batches.items():
+        summaries[device] += [_summary(_bytes(torch.cat(batch))) for batch in lists]
+    return digest(b"".join(torch.cat(parts).cpu().numpy().tobytes() for parts in summaries.values()))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
     flat = tensor.detach().contiguous().reshape(-1)
-    raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-    if len(raw) <= 1 << 20:
-        return digest(raw.cpu().numpy().tobytes())
-    words = raw.view(torch.int16) if tensor.element_size() > 1 else raw
-    body = len(words) // _COLUMNS * _COLUMNS
-    sums = [words[body:].int()]
-    for chunk in words[:body].split(_CHUNK):
-        grid = chunk.view(-1, _COLUMNS).int()
-        sums += [grid.sum(0, dtype=torch.int32), grid.sum(1, dtype=torch.int32)]
-    return digest(torch.cat(sums).cpu().numpy().tobytes())
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
+def _summary(raw: Tensor) -> Tensor:
+    """Bytes that change when these do: they themselves if few, or else the wrapping sums of a grid of them."""
+    if len(raw) <= _HASHED_BYTES:
+        return raw
+    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    body = len(raw) // (8 * _COLUMNS) * (8 * _COLUMNS)
+    grid = raw[:body].view(torch.int64).view(-1, _COLUMNS)
+    strips = grid.split(_ROWS_ON_HOST if raw.is_cpu else len(grid))
+    columns, rows = grid.new_zeros(_COLUMNS), []
+    for strip in strips:
+        columns += strip.sum(0)
+        rows.append(strip.sum(1))
+    return torch.cat([torch.cat([columns, *rows]).view(torch.uint8), raw[body:]])
 
 
 def describe(value: Any, *, contents: bool = True) -> str:
@@ -56,16 +86,23 @@ def describe(value: Any, *, contents: bool = True) -> str:
     return type(value).__name__
 
 
-def agree(group: Group, facts: Mapping[str, str], *, what: str, remedy: str, offer: int = 0) -> int:
-    """Raise `RankMismatchError` on every rank unless all hold the same `facts`. Returns the first rank's `offer`.
+def agree(
+    group: Group,
+    facts: Mapping[str, str],
+    *,
+    what: str,
+    remedy: str | Callable[[list[str]], str],
+    numbers: Sequence[int] = (),
+) -> list[list[int]]:
+    """Raise `RankMismatchError` on every rank unless all hold the same `facts`. Returns every rank's `numbers`.
 
-    One collective of a fixed size, and a second only to word the error.
+    One collective of a fixed size, and a second only to word the error. `remedy` may depend on the facts that differ.
     """
     if group.size == 1:
-        return offer
-    fingerprints, offers = zip(*group.meet(digest(repr(sorted(facts.items()))), offer), strict=True)
-    if len(set(fingerprints)) == 1:
-        return offers[0]
+        return [list(numbers)]
+    rows = group.meet(digest(repr(sorted(facts.items()))), *numbers)
+    if len({row[0] for row in rows}) == 1:
+        return [row[1:] for row in rows]
     everyone = group.gather_objects(dict(facts))
     rank = next(rank for rank, theirs in enumerate(everyone) if theirs != everyone[0])
     first, other = everyone[0], everyone[rank]
@@ -75,4 +112,5 @@ def agree(group: Group, facts: Mapping[str, str], *, what: str, remedy: str, off
         for name in names[:3]
     ]
     more = f" (and {len(names) - 3} more)" if len(names) > 3 else ""
-    raise RankMismatchError(f"The ranks have different {what}: {'; '.join(details)}{more}. {remedy}")
+    advice = remedy if isinstance(remedy, str) else remedy(names)
+    raise RankMismatchError(f"The ranks have different {what}: {'; '.join(details)}{more}. {advice}")

@@ -12,6 +12,7 @@ from torch import Tensor
 from spcore.distributed import runs
 from spcore.distributed.group import Group
 from spcore.distributed.runs import RowCache, Runs
+from spcore.distributed.selective import hidden_from_checkpoint
 
 Columns = Sequence[slice | Tensor]
 _connected: WeakKeyDictionary[Group, set[torch.device]] = WeakKeyDictionary()
@@ -97,11 +98,16 @@ def _size(columns: slice | Tensor, width: int) -> int:
     return len(range(width)[columns]) if isinstance(columns, slice) else len(columns)
 
 
-class _Move(torch.autograd.Function):
+class Collective(torch.autograd.Function):
+    """An operation whose backward pass communicates, and so must be in every rank's graph or in none."""
+
+
+class _Move(Collective):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, route: Route, columns: Columns | None, width: int, pulling: bool) -> Tensor:
         ctx.adjoint = (route, columns, width, not pulling)
-        return route.pull(tensor, columns) if pulling else route.push(tensor, columns, width)
+        with hidden_from_checkpoint():
+            return route.pull(tensor, columns) if pulling else route.push(tensor, columns, width)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -116,11 +122,12 @@ def push(wanted: Tensor, route: Route, columns: Columns | None = None, width: in
     return _Move.apply(wanted, route, columns, width, False)
 
 
-class _Sum(torch.autograd.Function):
+class _Sum(Collective):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
+        with hidden_from_checkpoint():
+            return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
@@ -137,8 +144,17 @@ def mean_over_ranks(tensor: Tensor, group: Group) -> Tensor:
     return (sum_over_ranks(exact, group) / group.size).to(tensor.dtype)
 
 
-def with_mean_gradient(tensor: Tensor, group: Group) -> Tensor:
-    """A view of a tensor that all ranks hold, through which it gets the mean of their gradients."""
-    view = tensor.view_as(tensor)
-    view.register_hook(lambda grad: None if grad is None else mean_over_ranks(grad, group))
-    return view
+class _Scatter(Collective):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, tokens: Tensor, route: Route) -> Tensor:
+        ctx.route = route
+        return whole.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return pull(grad / ctx.route.group.size, ctx.route), None, None
+
+
+def scatter(whole: Tensor, tokens: Tensor, gathering: Route) -> Tensor:
+    """This rank's `tokens` of a tensor that all hold. On every rank, that tensor gets the mean of their gradients."""
+    return _Scatter.apply(whole, tokens, gathering)

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -24,20 +25,28 @@ _HOST = torch.device("cpu")
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # before 2.13
 
 
-@dataclass
+@dataclass(eq=False)
 class Transfer:
-    """Sends and receives in flight. It keeps their buffers alive."""
+    """Sends and receives in flight. It keeps their buffers alive, and stays among the `pending` until it has ended."""
 
     works: list[Any] = field(default_factory=list)
     sent: list[Tensor] = field(default_factory=list)
     staged: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    pending: list[Transfer] | None = field(default=None, repr=False)
 
     def wait(self) -> None:
+        if self.pending is not None:
+            self.pending.remove(self)
+            self.pending = None
         for work in self.works:
             work.wait()
         for target, buffer in self.staged:
             target.copy_(buffer)
         self.works, self.sent, self.staged = [], [], []
+
+
+# By process group: its links are shared by all the models that use it.
+_pending: WeakKeyDictionary[dist.ProcessGroup, list[Transfer]] = WeakKeyDictionary()
 
 
 class Group:
@@ -53,6 +62,7 @@ class Group:
         self.size = 1 if process_group is None else dist.get_world_size(process_group)
         self.sent_bytes = 0
         self.turn = threading.RLock()
+        self._pending = [] if process_group is None else _pending.setdefault(process_group, [])
         self._generating = False
         self._device: torch.device | None = None
 
@@ -133,15 +143,26 @@ class Group:
                 transfer.sent.append(buffer)
                 self.sent_bytes += buffer.nbytes
                 operations.append(dist.P2POp(dist.isend, buffer, group=self.process_group, group_peer=peer))
-        if operations:
-            transfer.works = dist.batch_isend_irecv(operations)
+        if not operations:
+            return transfer
+        transfer.works = dist.batch_isend_irecv(operations)
+        return self._started(transfer)
+
+    def _started(self, transfer: Transfer) -> Transfer:
+        transfer.pending = self._pending
+        self._pending.append(transfer)
         return transfer
+
+    def finish_transfers(self) -> None:
+        """Wait for those that an error has left in flight. One that was dropped would stall the next on its link."""
+        while self._pending:
+            self._pending[0].wait()
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]) -> Transfer:
         """Start an exchange in which every rank takes part. The flat buffers hold a part for each rank, in order."""
         self.sent_bytes += (len(sent) - sent_sizes[self.rank]) * sent.element_size()
         work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.process_group, async_op=True)
-        return Transfer([work], [sent])
+        return self._started(Transfer([work], [sent]))
 
     def has_all_to_all(self, device: torch.device) -> bool:
         """gloo would run several at once on its threads, and so delay the first, which the computation waits for."""
@@ -196,6 +217,7 @@ class Group:
 
     def meet(self, *numbers: int) -> list[list[int]]:
         """Every rank's numbers, at the start of a call. Links that any rank has cut connect again on next use."""
+        self.finish_transfers()
         cut = getattr(vars(self).get("_links"), "broken", False)
         mine = torch.tensor([*numbers, cut], device="cpu")
         rows = (self.stack_now(mine) if self._generating else self.stack(mine)).tolist()

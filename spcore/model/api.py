@@ -29,8 +29,10 @@ from spcore.model.patches import Patches
 from spcore.model.placement import compute_device
 from spcore.model.recompute import Recover
 from spcore.model.record import Record
-from spcore.model.stacks.survey import inner_model
+from spcore.model.stacks.survey import inner_model, survey
 from spcore.model.state import Options, Parallel, SplitTower, find_parallel, parallel_of
+from spcore.model.weights import WeightCheck
+from spcore.model.whole import WholeParts, watch_unsplit_modules
 from spcore.model.wrap import Wrap
 from spcore.registry import get_registry
 
@@ -51,6 +53,8 @@ def parallelize(
     check_inputs: bool = True,
     tile_mlp: bool = False,
     offload_activations: bool = False,
+    check_weights: bool | Literal["deferred"] | None = None,
+    packing: bool = True,
 ) -> Model:
     """Make `model` split its tokens over `group`, in place. Every rank then gives it the same, whole batch.
 
@@ -60,35 +64,53 @@ def parallelize(
     backend: the kernel plugin to force, or "portable".
     keep_logits: return the logits also when `labels` are given.
     sync_gradients: average the gradients over the group: always, never, or unless a wrapper does it already.
-    check_inputs: compare the ranks' weights now, and the contents of each batch. Shapes are compared in any case.
+    check_inputs: compare the contents of the ranks' batches. Shapes are compared in any case.
     tile_mlp: run each MLP in tiles of tokens, and compute it again in the backward pass, to save memory.
     offload_activations: keep the inputs of checkpointed layers in host memory until the backward pass.
+    check_weights: compare the ranks' weights and buffers, now and while running; "deferred" starts at the first call.
+        By default, as `check_inputs`.
+    packing: take a reset in `position_ids` for the start of a new document.
     """
     ranks = Group.of(group)
     if isinstance(model, nn.Module):
         ranks.follow(compute_device(model))
     options = Options(
-        strategy, ulysses_size, backend, keep_logits, sync_gradients, check_inputs, tile_mlp, offload_activations
+        strategy=strategy,
+        ulysses_size=ulysses_size,
+        backend=backend,
+        keep_logits=keep_logits,
+        sync_gradients=sync_gradients,
+        check_inputs=check_inputs,
+        tile_mlp=tile_mlp,
+        offload_activations=offload_activations,
+        check_weights=check_inputs if check_weights is None else check_weights,
+        packing=packing,
     )
     parallel = None
     try:
         with _failing_together(ranks):
             if sync_gradients not in (True, False, "auto"):
                 raise SpcoreError(f'sync_gradients must be True, False or "auto", not {sync_gradients!r}.')
+            if check_weights not in (True, False, "deferred", None):
+                raise SpcoreError(f'check_weights must be True, False, "deferred" or None, not {check_weights!r}.')
             root = inner_model(model)  # DDP and a DeepSpeed engine are found at each call
             engine, found = Engine(ranks, strategy, ulysses_size, backend), detect(root)
             if find_parallel(model) is not None:
                 raise SpcoreError(
                     "The model is already parallel. Call spcore.restore(model) before changing the options."
                 )
-            parallel = Parallel(
-                root, engine, options, Patches(found.patches), GradientSync(root, ranks, sync_gradients)
-            )
+            present = survey(root, ranks)
+            compared = None if options.check_weights == "deferred" else present
+            weights = WeightCheck(ranks, compared, enabled=bool(options.check_weights))
+            gradients = GradientSync(root, ranks, sync_gradients)
+            parallel = Parallel(root, engine, options, Patches(found.patches), gradients, weights, WholeParts(ranks))
             parallel.towers = [_split_tower(tower, found, ranks) for tower in found.towers if not tower.replicated]
         _check_ranks_agree(parallel, found)
         with _failing_together(ranks):
             bridge.register()
             parallel.overrides.extend(_overrides(parallel, found))
+            for module in _entries(parallel):
+                parallel.hooks.append(module.register_load_state_dict_post_hook(parallel.weights.note_load))
             guard.check_model(parallel, found.projectors)
     except BaseException:
         if parallel is not None:
@@ -133,6 +155,8 @@ def _undo(parallel: Parallel) -> None:
     parallel.gradients.undo()
     while parallel.overrides:
         parallel.overrides.pop().undo()
+    while parallel.hooks:
+        parallel.hooks.pop().remove()
 
 
 @contextmanager
@@ -165,7 +189,7 @@ def _check_ranks_agree(parallel: Parallel, found: Detection) -> None:
         # Shards of a weight (FSDP2's, ZeRO-3's) rightly differ between ranks.
         whole = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
         with torch.enable_grad():
-            facts[name] = describe(tensor, contents=options.check_inputs and whole)
+            facts[name] = describe(tensor, contents=options.check_weights not in (False, "deferred") and whole)
     remedy = "Load one checkpoint on every rank, or set the same seed before creating weights such as a new head."
     agree(group, facts, what="weights or configs", remedy=remedy)
 
@@ -195,16 +219,23 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
         if projector.tokenwise:
             owner, name = locate(projector.module, projector.path)
             yield Override(unwrapped(getattr(owner, name)), "forward", run_projector)
-    entries = [unwrapped(parallel.root)]
+    yield from watch_unsplit_modules(parallel.root, found)
     for tower in parallel.towers:
         for layer, recovers in zip(tower.layers, tower.recovers, strict=True):
             for (_, mixer), recover in zip(mixers(tower.spec, layer), recovers, strict=True):
                 yield Override(mixer, "forward", recover)
-        steps = tower.spec.name.split(".")
-        around = (parallel.root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
-        entries += [*(module for module in around if isinstance(module, PreTrainedModel)), tower.spec.module]
-    for module in dict.fromkeys(entries):
+    for module in _entries(parallel):
         methods = filter(_FEATURE_METHODS.fullmatch, dir(type(module))) if isinstance(module, PreTrainedModel) else ()
         for method in ("forward", *methods):
             yield Override(module, method, Entry(parallel, method))
         yield from generation_overrides(parallel, module)
+
+
+def _entries(parallel: Parallel) -> list[nn.Module]:
+    """The modules by which a call may enter: the root, the towers, and the transformers models between."""
+    entries = [unwrapped(parallel.root)]
+    for tower in parallel.towers:
+        steps = tower.spec.name.split(".")
+        around = (parallel.root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps)))
+        entries += [*(module for module in around if isinstance(module, PreTrainedModel)), tower.spec.module]
+    return list(dict.fromkeys(entries))

@@ -1,23 +1,26 @@
 """The two functions that transformers calls under spcore's attention implementation.
 
-The mask function builds no mask. It returns a carrier: a bool `[1, 1, 1, 1]`, which passes for a mask in every
-model's plumbing, with the description attached.
+The mask function builds no mask: it returns a placeholder with the description attached.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from spcore.attention.engine import Latent
-from spcore.attention.mask import Mask
 from spcore.compat import transformers as compat
+from spcore.compat.torch import tree_leaves
 from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.model.placeholder import Placeholder
 from spcore.model.predicates import mask_from_predicate
 from spcore.model.scope import scope
+from spcore.model.shard import Shard
+from spcore.model.whole import WholeParts
 
 # Arguments that models pass down to attention, and that either say what the mask already says or are not for it.
 _WITHOUT_EFFECT = frozenset(
@@ -31,16 +34,6 @@ _PREFIXES = ("output_", "image_", "video_")
 def register() -> None:
     AttentionInterface.register(compat.IMPLEMENTATION, attention)
     AttentionMaskInterface.register(compat.IMPLEMENTATION, describe_mask)
-
-
-def carrier(device: torch.device | str, **attached: Any) -> Tensor:
-    tensor = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-    tensor.__dict__.update(attached)
-    return tensor
-
-
-def carried_mask(value: Any) -> Mask | None:
-    return getattr(value, "spcore_mask", None) if isinstance(value, Tensor) else None
 
 
 def describe_mask(
@@ -71,7 +64,28 @@ def describe_mask(
     call.masks.append(mask)
     padded = mask is not unpadded
     implied = None if padded or past else compat.left_to_the_module(kv_length, hints)
-    return carrier(device, spcore_mask=mask, spcore_implied=implied)
+    arguments: dict[str, Any] = {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+    }
+    arguments.update(mask_function=mask_function, attention_mask=attention_mask, use_vmap=use_vmap, device=device)
+    return Placeholder.of(mask, implied, partial(_stock_mask, call.parallel.whole, {**hints, **arguments}), device)
+
+
+def _stock_mask(whole: WholeParts, arguments: dict[str, Any]) -> Tensor:
+    """The mask that the stock model would have built. Where that may be None, it is too late to say so."""
+    config = compat.real_config(arguments.get("config"))
+    implementation = compat.implementation_of(config)
+    if implementation not in ("sdpa", "eager"):
+        raise UnsupportedModelError(
+            f"Code outside the split layers reads the model's attention mask, which {implementation} has no tensor "
+            "for. Build that mask with the config of the module that uses it, not with the model's `self.config`."
+        )
+    whole.note("an attention mask", "Code outside the split layers reads it, so it is built as length x length.")
+    never_skipped = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return compat.attention_functions(implementation, None)[1](**{**arguments, **never_skipped, "config": config})
 
 
 @torch.compiler.disable
@@ -98,13 +112,9 @@ def attention(
     if shard is None or not shard.in_layer:
         raise UnsupportedModelError(f"{name} was called outside its tower's layers. A plugin has to cover that use.")
     if dropout:
-        raise SpcoreError(
-            f"{name} asks for attention dropout of {dropout}, which spcore does not implement. "
-            "Load the model with its attention dropout (such as `attention_dropout`) set to 0, or call model.eval()."
-        )
-    known = _WITHOUT_EFFECT | shard.cut.passed_down
+        _refuse_dropout(module, shard, dropout)
     for argument, given in others.items():
-        if given is not None and given is not False and argument not in known and not argument.startswith(_PREFIXES):
+        if given is not None and given is not False and not _is_harmless(argument, given, module, shard):
             raise UnsupportedModelError(
                 f"{name} was given the attention argument `{argument}`, which spcore does not implement. "
                 "If you passed it to the model, leave it out; if the model did, it needs a plugin that handles it."
@@ -125,6 +135,24 @@ def attention(
     q, *kv = [tensor.squeeze(0).transpose(0, 1) for tensor in tensors]
     keys = key if isinstance(key, Latent) else (kv[0], kv[1])
     return shard.attention(q, keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux).unsqueeze(0), None
+
+
+def _refuse_dropout(module: nn.Module, shard: Shard, probability: float) -> NoReturn:
+    config = getattr(module, "config", None) or getattr(shard.forward.tower.module, "config", None)
+    keys = [f"`{key}`" for key in compat.dropout_settings(config, probability)] if config is not None else []
+    where = f" in its {type(config).__name__}" if keys else ""
+    raise SpcoreError(
+        f"{type(module).__name__} asks for attention dropout of {probability}, which spcore does not implement. Load "
+        f"the model with {' and '.join(keys) or 'its attention dropout'} set to 0{where}, or call model.eval()."
+    )
+
+
+def _is_harmless(argument: str, value: Any, module: nn.Module, shard: Shard) -> bool:
+    """Models hand attention all the keywords that they get. A tokenizer, say, changes nothing; a number may."""
+    if argument in _WITHOUT_EFFECT or argument in shard.cut.passed_down or argument.startswith(_PREFIXES):
+        return True
+    is_numeric = any(isinstance(leaf, Tensor | int | float) for leaf in tree_leaves(value))
+    return not is_numeric and not compat.attention_reads(argument, shard.cut.implementation, type(module))
 
 
 def _looks_like_carrier(value: Any) -> bool:

@@ -92,6 +92,7 @@ class SplitCache(Cache):
         super().__init__(layers=[SplitLayer(windows[i] if i < len(windows) else None) for i in range(layers)])
         self.rank, self.ranks, self.rows = rank, ranks, 0
         self.intact = True
+        self.uncached: str | None = None  # a token mixer that has stored nothing
 
     def __repr__(self) -> str:
         return f"SplitCache(tokens={self.get_seq_length()}, rows={self.rows}, ranks={self.ranks})"

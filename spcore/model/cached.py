@@ -24,11 +24,11 @@ from spcore.attention.store import Store
 from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
-from spcore.errors import SpcoreError
-from spcore.model import bridge
+from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.model.cache import SplitCache
 from spcore.model.cut import Cut
 from spcore.model.lazy import map_tensors
+from spcore.model.placeholder import Placeholder, carried_mask, carrier
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
 from spcore.model.wrap import Wrap
@@ -78,12 +78,18 @@ class LayerCache:
 
 class CachedCut(Cut):
     turn: Turn
+    builds_cache = True
 
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any], cache: SplitCache) -> None:
         super().__init__(call, tower, arguments)
         group = self.parallel.group
         if (cache.rank, cache.ranks, len(cache.layers)) != (group.rank, group.size, len(tower.layers)):
             raise SpcoreError("The cache was made by another model, group or rank. Start from a new one.")
+        if cache.uncached is not None:
+            raise UnsupportedModelError(
+                f"{cache.uncached} mixes tokens, but keeps nothing in `shard.cache`, so it would forget the earlier "
+                "ones. Pass use_cache=False, or make its plugin store its state there."
+            )
         if not cache.intact:
             raise SpcoreError("A call failed while it was extending this cache. Start from a new one.")
         self.cache, self.past = cache, cache.get_seq_length()
@@ -102,6 +108,9 @@ class CachedCut(Cut):
 
     def layer_cache(self, index: int) -> LayerCache:
         return LayerCache(self, index)
+
+    def note_uncached(self, mixer: nn.Module) -> None:
+        self.cache.uncached = type(mixer).__name__
 
     def append(self, layer: Any, name: Hashable, local: Tensor, keep_from: int = 0) -> tuple[Store, Callable[[], None]]:
         if name not in layer.stores:
@@ -146,7 +155,7 @@ class CachedCut(Cut):
 
     def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """A decoding step splits nothing. Once a mask has been seen, its layers only get their rows joined."""
-        masks = [mask for value in (*args, *kwargs.values()) if (mask := bridge.carried_mask(value)) is not None]
+        masks = [mask for value in (*args, *kwargs.values()) if (mask := carried_mask(value)) is not None]
         known = self._step_masks.get(masks[0]) if len(masks) == 1 else None
         if known is None:
             output = super()._run_layer(index, layer, *args, **kwargs)
@@ -159,7 +168,9 @@ class CachedCut(Cut):
         def prepared(value: Any) -> Any:
             if value is self.cache:
                 return None
-            return value if one_row or bridge.carried_mask(value) else map_tensors(value, shard.split_if_tokens)
+            if isinstance(value, Placeholder):
+                return self._carrier
+            return value if one_row else map_tensors(value, shard.split_if_tokens)
 
         output = layer(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
         self._check_mixed(shard)
@@ -176,6 +187,7 @@ class CachedCut(Cut):
 
     def _describe(self, hidden: Tensor) -> None:
         super()._describe(hidden)
+        self._carrier = carrier(hidden.device)
         if self.past and self.forward.shape[0] != self.cache.rows:
             raise SpcoreError(
                 f"The cache has {self.cache.rows} rows and the batch {self.forward.shape[0]}. Make them equal."

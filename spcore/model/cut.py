@@ -15,12 +15,14 @@ from spcore.compat import transformers as compat
 from spcore.compat.torch import own_modules
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
-from spcore.model import bridge, guard, recompute
-from spcore.model.lazy import Sharded, is_shard, map_tensors
+from spcore.model import custom_attention, guard, recompute
+from spcore.model.lazy import Sharded, enter_shard, is_shard, map_tensors
 from spcore.model.memory import offloading
 from spcore.model.overrides import StandIn, by_name, by_position, locate, parameter_names, shadowed, unwrapped
+from spcore.model.placeholder import carried_mask, carrier
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
+from spcore.model.stacks.graph import own_leaf
 from spcore.model.wrap import Forward
 
 if TYPE_CHECKING:
@@ -41,6 +43,7 @@ class Cut:
     layout: Layout
     leading: tuple[int, ...]  # the dimensions of the hidden states that count tokens
     past = 0
+    builds_cache = False
 
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any]) -> None:
         if len(tower.layers) > len(tower.recovers):
@@ -64,8 +67,10 @@ class Cut:
                 changes[owner, name] = [StandIn(item, self._run_tokenwise) for item in module]
             elif module is not None:
                 changes[owner, name] = StandIn(module, self._run_tokenwise)
+        # What transformers' own prologue makes of a mask is a plugin's to describe, or is refused.
+        is_stock = compat.is_own_function(type(spec.module).forward)
         try:
-            with shadowed(changes), scope.bound(shard=None):
+            with shadowed(changes), scope.bound(shard=None, keeps_placeholders=is_stock):
                 yield
         finally:
             self._arguments.clear()
@@ -76,6 +81,9 @@ class Cut:
     def layer_cache(self, index: int) -> LayerCache | None:
         return None
 
+    def note_uncached(self, mixer: nn.Module) -> None:
+        """In a pass that builds a cache: this token mixer has stored nothing."""
+
     def attend(
         self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
@@ -85,6 +93,7 @@ class Cut:
         return out
 
     def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        scope.keeps_placeholders = True
         arguments = by_name(parameter_names(type(unwrapped(layer))), args, kwargs)
         first = "hidden_states" if "hidden_states" in arguments else next(iter(arguments))
         hidden = arguments[first]
@@ -100,9 +109,10 @@ class Cut:
         if not self.started:
             self._lay_out(mask, hidden.shape[-1])
         shard = Shard(self, index, mask)
-        shard.implied_causal = getattr(arguments[holders[0]], "spcore_implied", None) if holders else None
+        shard.implied_causal = getattr(arguments[holders[0]], "implied_causal", None) if holders else None
         arguments = self._split(shard, arguments, first, holders)
         arguments[first] = self.parallel.gradients.layer_input(layer, arguments[first])
+        self._call.graph.note_argument(arguments[first])
         for recover in self.tower.recovers[index]:
             recover.last_graph_is_split |= self._call.tracks_gradients
         guarded = nullcontext() if self.past else guard.layer(shard, layer, arguments, len(args))
@@ -116,15 +126,20 @@ class Cut:
         scope.shard = between = Shard(self, index, mask)
         between.in_layer = False
         self._check_mixed(shard)
+        if shard.records_graph and self.layout.size > 1 and not arguments[first].requires_grad:
+            output = _trained_on_all_ranks(layer, output)
 
         joined: dict[int, Tensor] = {}
 
         def join(tensor: Tensor) -> Tensor:
+            self._call.graph.note(tensor)
             return joined.setdefault(id(tensor), self._join(between, tensor))
 
         for values, known in captured:
             values[known:] = map_tensors(values[known:], join)
-        return map_tensors(output, join)
+        output = map_tensors(output, join)
+        scope.keeps_placeholders = False
+        return output
 
     def _check_mixed(self, shard: Shard) -> None:
         index = shard.index
@@ -142,6 +157,8 @@ class Cut:
     def _describe(self, hidden: Tensor) -> None:
         call, spec, past = self._call, self.tower.spec, self.past
         self.parallel.group.check_serves(hidden.device, self.tower.label)
+        if not past:
+            custom_attention.check(self.tower, hidden.device)
         self.leading = tuple(hidden.shape[:-1])
         if len(self.leading) not in (1, 2):
             raise UnsupportedModelError(
@@ -166,8 +183,6 @@ class Cut:
         planner = self.parallel.engine.planner
         self.layout = planner.layout(masks, merge=merge, slack=_SLACK[spec.kind], token_cost=_TOKEN_COST * width)
         self.tower.record.start(self.layout)
-        shards = ((1, max(count, 1))[-len(self.leading) :] for count in self.layout.counts)
-        self._call.token_shapes.update([self.leading, *shards])
         self.started = True
 
     def _mask(self, arguments: dict[str, Any], holders: list[str]) -> Mask | None:
@@ -181,7 +196,7 @@ class Cut:
             raise UnsupportedModelError(
                 f"The layers of {self.tower.label} take several masks. A plugin has to join them."
             )
-        mask = bridge.carried_mask(value)
+        mask = carried_mask(value)
         if mask is not None:
             return self._within_documents(mask)
         if self.forward.masks:
@@ -207,13 +222,22 @@ class Cut:
         return self._masks[id(source)][1]
 
     def _split(self, shard: Shard, arguments: dict[str, Any], first: str, holders: list[str]) -> dict[str, Any]:
-        hidden = shard.split(arguments[first])
+        hidden = self._split_hidden(shard, arguments[first])
         self.splits[id(arguments[first])] = arguments[first], hidden
         settled = {first: hidden, **{name: None for name in _WHOLE_BATCH_ARGUMENTS if name in arguments}}
-        settled.update(dict.fromkeys(holders, bridge.carrier(hidden.device, spcore_shard=shard)))
+        settled.update(dict.fromkeys(holders, carrier(hidden.device, spcore_shard=shard)))
         rest = self.tower.wrap.split(shard, {name: value for name, value in arguments.items() if name not in settled})
         del self.splits[id(arguments[first])]
         return {**arguments, **rest, **settled}
+
+    def _split_hidden(self, shard: Shard, hidden: Tensor) -> Tensor:
+        stays_split = is_shard(hidden) and hidden.tokens is self.layout  # type: ignore[attr-defined]
+        if stays_split or not hidden.requires_grad or (self.layout.size == 1 and shard.index):
+            return shard.split(hidden)
+        if self._call.graph.is_averaged(hidden):
+            return shard.split(hidden)
+        local = enter_shard(hidden.flatten(0, -2), self.layout)
+        return local if len(self.leading) == 1 else local[None]
 
     def _join(self, shard: Shard, tensor: Tensor) -> Tensor:
         """A layer's output or capture, with the shape that it would have unsplit."""
@@ -247,5 +271,17 @@ class Cut:
         return Sharded.of(result, layout.merged(merge), (*leading[:-1], leading[-1] // merge))
 
 
+def _trained_on_all_ranks(layer: nn.Module, output: Any) -> Any:
+    """The first trained layer's result takes a gradient even on a rank whose tokens have used none of its weights.
+
+    Otherwise that rank would skip the backward pass of the next attention, in which the others wait for it.
+    """
+    hidden = output[0] if isinstance(output, tuple) else output
+    if not isinstance(hidden, Tensor) or hidden.requires_grad or not any(p.requires_grad for p in layer.parameters()):
+        return output
+    trained = own_leaf(hidden).clone()  # the model may change it in place
+    return map_tensors(output, lambda tensor: trained if tensor is hidden else tensor)
+
+
 def _is_mask(name: str, value: Any) -> bool:
-    return bridge.carried_mask(value) is not None or ("mask" in name and len(getattr(value, "shape", ())) == 4)
+    return carried_mask(value) is not None or ("mask" in name and len(getattr(value, "shape", ())) == 4)

@@ -113,6 +113,11 @@ def _stale(claim: Tower | Projector, expected: str) -> NoReturn:
 
 
 def _check_paths(tower: Tower) -> None:
+    if tower.kind not in ("text", "vision") and not tower.replicated:
+        raise PluginError(
+            f'Plugin {tower.plugin} declares a tower of kind {tower.kind!r}. Use "text" for a stack whose tokens are '
+            'the batch\'s, and "vision" for an encoder of any other signal.'
+        )
     _require(tower, tower.layers, nn.ModuleList)
     for path in tower.tokenwise:
         _require(tower, path, nn.Module)

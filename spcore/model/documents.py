@@ -6,11 +6,50 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from spcore.errors import SpcoreError
 
-ARGUMENTS = ("position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")
+_ARGUMENTS = ("position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")
+
+
+def marks(arguments: Mapping[str, Any], *, packing: bool) -> dict[str, Any]:
+    """Those of a call's arguments that mark its documents and padding."""
+    given = {name: arguments[name] for name in _ARGUMENTS if isinstance(arguments.get(name), Tensor)}
+    mask = arguments.get("attention_mask")
+    masks = mask.values() if isinstance(mask, Mapping) else [mask]  # a model may take one for each kind of layer
+    # A 4-D mask has the last word. Beside a tree of continuations, say, positions go back without starting a document.
+    if not packing or any(type(each) is Tensor and each.ndim == 4 for each in masks):
+        given.pop("position_ids", None)
+    return {name: value for name, value in given.items() if name != "attention_mask" or value.ndim == 2}
+
+
+def is_packed(given: Mapping[str, Any]) -> bool:
+    if "cu_seq_lens_q" in given:
+        return True
+    positions = given.get("position_ids")
+    if positions is None or positions.ndim < 2:
+        return False
+    rows, length = given["attention_mask"].shape if "attention_mask" in given else positions.shape[-2:]
+    return bool(len(_resets(given, rows, length)))
+
+
+def stop_cuts_at_jumps(arguments: dict[str, Any], *, packing: bool, withheld: bool) -> None:
+    """transformers starts a document wherever positions do not rise by one, unless it has a cache or a mask.
+
+    Give it a mask of ones if the user wants no documents, or if it lacks only a cache that spcore has `withheld`.
+    """
+    positions = arguments.get("position_ids")
+    tokens = arguments["input_ids"] if arguments.get("input_ids") is not None else arguments.get("inputs_embeds")
+    if (
+        not isinstance(positions, Tensor)
+        or not isinstance(tokens, Tensor)
+        or arguments.get("attention_mask") is not None
+    ):
+        return
+    if not packing or (withheld and not is_packed(marks(arguments, packing=True)) and (positions.diff() != 1).any()):
+        arguments["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
 
 
 def real_tokens(given: Mapping[str, Any], rows: int, length: int) -> Tensor | None:

@@ -10,6 +10,7 @@ from spcore.distributed import runs
 from spcore.errors import SpcoreError
 from spcore.model.record import LayerPlan
 from spcore.model.state import parallel_of
+from spcore.model.whole import WholePart
 
 
 @dataclass(frozen=True)
@@ -24,11 +25,15 @@ class TowerPlan:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """`sent_bytes` counts the tokens' traffic that this rank has really sent since `parallelize`."""
+    """`sent_bytes` counts the tokens' traffic that this rank has really sent since `parallelize`.
+
+    `whole` lists what has run whole on every rank since then.
+    """
 
     ranks: int
     towers: tuple[TowerPlan, ...]
     sent_bytes: int
+    whole: tuple[WholePart, ...] = ()
 
     def __repr__(self) -> str:
         lines = []
@@ -47,6 +52,7 @@ class Explanation:
                     f"{plan.sent_bytes / 2**20:.3g} MiB sent a rank and layer, "
                     f"busiest rank {plan.imbalance:.2f}x the mean"
                 )
+        lines += [f"Whole on every rank: {part.what}. {part.why}" for part in self.whole]
         return "\n".join(lines)
 
 
@@ -54,7 +60,7 @@ def explain(model: nn.Module) -> Explanation:
     """The plan of each tower's last split pass. It is readable when printed."""
     parallel = parallel_of(model)
     records = [tower.record for tower in parallel.towers if tower.record.tokens]
-    if not records:
+    if not records and not parallel.whole.parts:
         raise SpcoreError("The plan depends on the batch, and the model has not run split yet. Call it first.")
     towers = tuple(TowerPlan(r.tower, r.plugin, r.tokens, dict(r.layers)) for r in records)
-    return Explanation(parallel.group.size, towers, parallel.group.sent_bytes)
+    return Explanation(parallel.group.size, towers, parallel.group.sent_bytes, tuple(parallel.whole.parts))

@@ -17,7 +17,7 @@ from spcore.errors import SpcoreError
 from spcore.model.cache import SplitCache
 from spcore.model.overrides import Override, by_name, by_position, parameter_names
 from spcore.model.placement import compute_device
-from spcore.model.randomness import first_ranks_draws
+from spcore.model.randomness import first_ranks_draws, first_ranks_host_draws, host_fingerprint
 from spcore.model.state import Generation, Parallel
 
 _SPLIT_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -70,8 +70,11 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
     device = compute_device(module, arguments.values())
     group.follow(device)
     facts["the device"] = device.type
-    remedy = "Call generate alike on every rank of the group, or on one rank alone inside spcore.unsplit(model)."
-    agree(group, facts, what="arguments to generate", remedy=remedy)
+    remedy = (
+        "Call generate alike on every rank of the group. For different prompts on each, or on one rank alone, call "
+        "it inside spcore.unsplit(model)."
+    )
+    rows = agree(group, facts, what="arguments to generate", remedy=remedy, numbers=[host_fingerprint()])
     if group.size > 1 and group.anywhere(streamer is not None):
         args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, group)}, len(args))
     outer, parallel.generation = (
@@ -79,7 +82,11 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
         Generation(device, has_own_loop=arguments.get("custom_generate") is not None),
     )
     try:
-        with first_ranks_draws(group, device), group.generating():
+        with (
+            first_ranks_draws(group, device),
+            first_ranks_host_draws(group, [row[0] for row in rows]),
+            group.generating(),
+        ):
             output = original(*args, **kwargs)
             _check_same_tokens(group, output)
     finally:

@@ -4,23 +4,26 @@ There are three ways. A wrapper that covers the group does it anyway. A gradient
 backward pass is averaged *early*, as it arrives. All others are averaged *late*, in `.grad`: layer by layer during
 the pass if there is no wrapper (see `stacks.overlap`), and the rest at its end, after any wrapper has finished. What
 earlier passes left in `.grad` is equal on all ranks or still awaits this, so accumulation is exact.
+
+What starts all this is a backward pass that reaches the call's graph (see `stacks.graph`).
 """
 
 from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from spcore.compat import deepspeed
-from spcore.compat.fsdp import never_gathered, reduction_method, sharded_parameter, units
+from spcore.compat.fsdp import never_gathered, reduction_method, units, whole_parameters
 from spcore.compat.torch import (
     after_backward,
     backward_fills_all_gradients,
@@ -34,26 +37,31 @@ from spcore.compat.torch import (
     running_ddp,
     view_base,
 )
-from spcore.distributed.agreement import agree, describe, digest
+from spcore.distributed.agreement import agree, describe
 from spcore.distributed.collectives import mean_over_ranks
+from spcore.distributed.first_order import depending_on, first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.family import Tower
 from spcore.model.lazy import map_tensors
-from spcore.model.locality.hooks import user_hooks
 from spcore.model.overrides import Override, locate
 from spcore.model.stacks import ddp, fsdp, zero
-from spcore.model.stacks.averaging import average_parameters, reached_from, status_of, weights_behind
+from spcore.model.stacks.averaging import average_parameters, status_of
+from spcore.model.stacks.graph import CallGraph, reached_from
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
 from spcore.model.stacks.overlap import Boundaries, Overlap
-from spcore.model.stacks.survey import Survey, compare_new_weights, identities, new_weights, survey
+from spcore.model.stacks.survey import Survey
+from spcore.model.weights import has_values
 
 Named = dict[str, nn.Parameter]
 
 
 @dataclass
 class _Duties:
-    """What a backward pass through one call has to do. `task` is the last pass that has been told."""
+    """What a backward pass through one call has to do. `task` is the last pass that has been told.
+
+    sources: all the weights that take a gradient, whoever averages it.
+    """
 
     trainable: Named = field(default_factory=dict)
     early: Named = field(default_factory=dict)
@@ -62,6 +70,7 @@ class _Duties:
     postponed: bool = False
     engine: Any = None
     through_engine: bool = False
+    sources: list[Tensor] = field(default_factory=list)
     task: int = -1
 
 
@@ -81,10 +90,9 @@ class GradientSync:
     def __init__(self, root: nn.Module, group: Group, mode: bool | Literal["auto"]) -> None:
         self.root, self.group, self.mode = root, group, mode
         self.postponed = False
-        self._reset(identities(survey(root, group)))
+        self._reset()
 
-    def _reset(self, compared: dict[str, Any]) -> None:
-        self._compared = compared
+    def _reset(self) -> None:
         self._unaveraged: dict[int, nn.Parameter] = {}
         self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
         self._reductions = fsdp.Reductions(self.group, bool(self.mode))
@@ -99,14 +107,14 @@ class GradientSync:
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
         twin = memo[id(self)] = object.__new__(GradientSync)
         twin.group, twin.mode, twin.postponed = self.group, self.mode, False
-        twin._reset(dict(self._compared))
+        twin._reset()
         twin.root = copy.deepcopy(self.root, memo)
         return twin
 
     def undo(self) -> None:
         for override in self._overrides.values():
             override.undo()
-        self._reset(self._compared)
+        self._reset()
 
     def run(
         self,
@@ -114,65 +122,73 @@ class GradientSync:
         arguments: Mapping[str, Any],
         towers: Sequence[Tower],
         found: Survey,
-        check_weights: bool,
-        token_shapes: Container[tuple[int, ...]],
+        graph: CallGraph,
+        compares_values: bool,
     ) -> Any:
-        """Make one call of the model, which fills in `token_shapes`, and arrange for its backward passes."""
-        if check_weights and self.group.size > 1:
-            compare_new_weights(found, self.group, self._compared)
+        """Make one call of the model, which builds `graph`, and arrange for its backward passes."""
         duties = self._duties(found) if torch.is_grad_enabled() else None
+        if duties is not None:
+            duties.sources = [parameter for parameter in found.parameters.values() if parameter.requires_grad]
+        graph.on_backward = self._refuse_backward if duties is None else partial(self._on_backward, duties, graph)
         for unit in (unit for state in found.states for unit in units(state)):
             self._attach(unit)
         optional = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
         if optional and found.engine is not None:
             zero.check_same_inputs(found.engine, arguments)
+        boundaries = None
         if optional and found.states and batches_differ(found.states, arguments):
             lockstep = Lockstep(found.states, *_decoder(towers), self._reductions.due)
             with lockstep.watching():
                 output = lockstep.finish(forward())
         elif duties is not None and duties.late and not duties.wrapped:
-            output = self._run_with_boundaries(forward, duties)
+            boundaries = Boundaries(set(map(id, duties.late.values())) - self._claimed, self._on_boundary)
+            output = self._run_with_boundaries(forward, boundaries)
         else:
             output = forward()
-        self._wrapped |= duties is not None and duties.wrapped
-        plain = self.mode and self.group.size > 1 and not found.states and found.engine is None
-        if duties is not None and plain and any(user_hooks(self.root)):  # a hook may bring a weight of its own
-            self._adopt(duties, weights_behind(output, arguments, found.parameters.values(), token_shapes))
-        if duties is not None and (duties.trainable or found.states or duties.engine is not None):
+        if duties is None:
+            return output
+        self._wrapped |= duties.wrapped
+        if self.group.size > 1:
+            self._settle(duties, graph, found, boundaries, compares_values)
+        if duties.trainable or found.states or duties.engine is not None:
             if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
                 output = map_tensors(output, lambda t: t.clone() if t.requires_grad and view_base(t) is not None else t)
-            map_tensors(output, partial(self._watch, duties))
+            map_tensors(output, partial(_watch, graph.on_backward))
         return output
 
-    def _run_with_boundaries(self, forward: Callable[[], Any], duties: _Duties) -> Any:
-        late = {id(parameter) for parameter in duties.late.values() if parameter.is_leaf}
-        boundaries = self._boundaries = Boundaries(late - self._claimed, self._on_boundary)
+    def _run_with_boundaries(self, forward: Callable[[], Any], boundaries: Boundaries) -> Any:
+        self._boundaries = boundaries
         try:
             output = forward()
         finally:
             self._boundaries = None
-        boundaries.agree(self.group)
         self._claimed |= boundaries.claimed
         return output
+
+    def _settle(
+        self, duties: _Duties, graph: CallGraph, found: Survey, boundaries: Boundaries | None, compares_values: bool
+    ) -> None:
+        """Take on the weights from outside the model. All ranks compare their graphs, whatever each has found."""
+        own = [*found.parameters.values(), *found.buffers.values(), *whole_parameters(found.shards.values())]
+        weights = graph.outside_weights(own)
+        described = ((describe(weight, contents=compares_values and _is_readable(weight)), weight) for weight in weights)
+        outside = sorted(described, key=itemgetter(0))
+        facts = {
+            "the list of tensors from outside the model that take a gradient": str([text for text, _ in outside if self.mode]),
+            "the number of exchanges in the backward pass": str(graph.exchanges),
+            "the list of layers whose input takes a gradient": str(boundaries and boundaries.marked),
+        }
+        remedy = "Use the same hooks on every rank, with the same tensors in them, whatever tokens a shard holds."
+        agree(self.group, facts, what="graphs", remedy=remedy)
+        duties.sources += weights
+        if self.mode:
+            named = {f"outside weight {text}, number {index}": weight for index, (text, weight) in enumerate(outside)}
+            duties.trainable.update(named)
+            duties.early.update(named)
 
     def layer_input(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         """Each split layer's hidden states pass through here."""
         return hidden if self._boundaries is None else self._boundaries.mark(layer, hidden)
-
-    def survey(self) -> Survey:
-        return survey(self.root, self.group)
-
-    def describe_weights(self, found: Survey, check_weights: bool) -> str:
-        """For the ranks to compare at each call: which weights there are, which of them train, and which are new."""
-        tensors = {
-            **found.parameters,
-            **found.buffers,
-            **{n: sharded_parameter(shard) for n, shard in found.shards.items()},
-        }
-        flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
-        new = new_weights(found, self._compared) if check_weights else []
-        trained = sum(flag[1] for flag in flags)
-        return f"{trained} of {len(flags)} tensors, {len(new)} new #{digest(repr((flags, new))):014x}"
 
     def _duties(self, found: Survey) -> _Duties:
         if not self.mode:
@@ -196,28 +212,21 @@ class GradientSync:
         # A communication hook may step the optimiser before the pass ends.
         hooked = wrapper is not None and bool(ddp_communication_hooks(wrapper))
         for name, parameter in trainable.items():
-            if is_read_during_backward(parameter) or (id(parameter) not in done and hooked):
+            # One that is not a leaf, as `functional_call` may give, passes its gradient on.
+            if not parameter.is_leaf or is_read_during_backward(parameter) or (id(parameter) not in done and hooked):
                 duties.early[name] = parameter
             elif id(parameter) not in done:
                 duties.late[name] = parameter
         return duties
 
-    def _adopt(self, duties: _Duties, weights: list[nn.Parameter]) -> None:
-        outside = {f"outside weight {index}": weight for index, weight in enumerate(weights)}
-        if outside:
-            facts = {name: describe(weight, contents=False) for name, weight in outside.items()}
-            agree(self.group, facts, what="weights in forward hooks", remedy="Use the same hooks on every rank.")
-        duties.trainable.update(outside)
-        duties.late.update(outside)
+    def _refuse_backward(self, grads: Any) -> None:
+        if self.mode and self.group.size > 1:
+            raise SpcoreError(
+                "The model was called without gradients, and has turned them on inside, so spcore has not prepared "
+                "to average them. Call it under torch.enable_grad()."
+            )
 
-    def _watch(self, duties: _Duties, tensor: Tensor) -> Tensor:
-        # A view that is changed in place loses its hooks; its base does not.
-        for watched in (tensor, view_base(tensor)):
-            if watched is not None and watched.grad_fn is not None:
-                watched.register_hook(partial(self._on_backward, duties))
-        return tensor
-
-    def _on_backward(self, duties: _Duties, grad: Tensor) -> None:
+    def _on_backward(self, duties: _Duties, graph: CallGraph, grads: Any) -> None:
         task = backward_pass_id()
         if task == duties.task:
             return
@@ -245,9 +254,13 @@ class GradientSync:
             if id(parameter) not in current.hooked and parameter.requires_grad:
                 current.hooked.add(id(parameter))
                 current.hooks.enter_context(_hook_first(parameter, self._mean))
+        if graph.is_split and torch.is_grad_enabled():  # `create_graph`
+            refuse = partial(_first_order, depending_on(duties.sources))
+            for weight in (weight for weight in duties.sources if weight.requires_grad):
+                current.hooks.enter_context(weight.register_hook(refuse))
         if whole:
             self._unaveraged.update({id(parameter): parameter for parameter in duties.late.values()})
-            current.overlap.expect(parameter for parameter in duties.late.values() if parameter.is_leaf)
+            current.overlap.expect(duties.late.values())
         self._last_pass_was_split = True
         self._wrapped |= duties.wrapped
         current.averages |= not (self.postponed or duties.postponed)
@@ -261,15 +274,15 @@ class GradientSync:
             current.overlap.start([parameter for parameter in parameters if parameter.requires_grad])
 
     def _check_same_gradients(self, engine: Any, early: Named) -> None:
-        reached = reached_from(current_node())
+        is_reached = reached_from(current_node())
         if engine is not None:
-            zero.check_same_gradients(engine, reached)
+            zero.check_same_gradients(engine, is_reached)
         if early:
             remedy = (
                 "Their gradients are read during the backward pass (by autograd.grad, a hook or DeepSpeed), and so "
                 "are averaged one by one. Use a plain backward(), and read `.grad` after it."
             )
-            facts = {name: "used" for name, parameter in early.items() if id(parameter) in reached}
+            facts = {name: "used" for name, parameter in early.items() if is_reached(parameter)}
             agree(self.group, facts, what="parameters in use", remedy=remedy)
 
     def _mean(self, grad: Tensor | None) -> Tensor | None:
@@ -304,6 +317,24 @@ class GradientSync:
         if afterwards:
             self._reductions.settle()
         return result
+
+
+def _watch(on_backward: Callable[[Any], None], output: Tensor) -> Tensor:
+    """A pass that starts at an output is noticed at once, while all that it will reach is still ahead."""
+    # A view that is changed in place loses its hooks; its base does not.
+    for watched in (output, view_base(output)):
+        if watched is not None and watched.grad_fn is not None:
+            watched.register_hook(on_backward)
+    return output
+
+
+def _first_order(sources: Tensor, grad: Tensor | None) -> Tensor | None:
+    return first_order(grad, sources)
+
+
+def _is_readable(weight: Tensor) -> bool:
+    """FSDP2 frees the memory of a gathered weight after its module has run."""
+    return has_values(weight) and weight.untyped_storage().nbytes() > 0
 
 
 def _hook_first(parameter: nn.Parameter, hook: Callable[..., Any]) -> Any:

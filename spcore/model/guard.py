@@ -24,6 +24,7 @@ from spcore.model.locality.kinds import kind_of
 from spcore.model.locality.probe import Inconclusive, Probe, is_plain
 from spcore.model.locality.rehearsal import guess_hidden, rehearse
 from spcore.model.overrides import locate, unwrapped
+from spcore.model.scope import scope
 
 if TYPE_CHECKING:
     from spcore.model.shard import Shard
@@ -81,7 +82,15 @@ def _guarded(parallel: Parallel, module: nn.Module, inputs: Inputs, probe: Calla
         )
     known = hooks.hooks_to_probe(module) if found else frozenset()
     _prove_once(parallel, module, inputs, known, probe)
-    with hooks.watched([(table, key) for table, key in found if key not in known]) as active:
+    if not found:
+        yield
+        return
+    compiled = hooks.compiled_hooks(module)
+    assert scope.call is not None
+    with (
+        scope.call.graph.watching([(table, key) for table, key in found if key not in compiled]),
+        hooks.watched([(table, key) for table, key in found if key not in known]) as active,
+    ):
         yield
     if active:
         _prove_once(parallel, module, inputs, known | active, probe)

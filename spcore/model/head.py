@@ -34,12 +34,15 @@ def head_name(module: nn.Module) -> str | None:
 def head_changes(call: Call, module: Any, name: str, arguments: Mapping[str, Any]) -> dict[tuple[object, str], Any]:
     """For `shadowed`: the stand-ins for the head and the loss."""
     lazy = _drops_logits(call, module, arguments) or call.parallel.reducer is not None
-    changes: dict[tuple[object, str], Any] = {
-        (module, name): StandIn(own_modules(module)[name], partial(_run, call, lazy))
-    }
+    head = own_modules(module)[name]
+    changes: dict[tuple[object, str], Any] = {}
+    if isinstance(head, nn.ModuleList):  # one for each codebook, whose logits the model joins
+        changes[module, name] = [StandIn(each, partial(_run, call, False)) for each in head]
+        return changes
+    changes[module, name] = StandIn(head, partial(_run, call, lazy))
     if lazy and arguments.get("labels") is not None:
-        loss = partial(causal_lm_loss if compat.has_stock_loss(module) else _with_whole_logits, module.loss_function)
-        changes.update(compat.loss_changes(module, loss))
+        loss = causal_lm_loss if compat.has_stock_loss(module) else partial(_with_whole_logits, call)
+        changes.update(compat.loss_changes(module, partial(loss, module.loss_function)))
     return changes
 
 
@@ -48,13 +51,15 @@ def _drops_logits(call: Call, module: nn.Module, arguments: Mapping[str, Any]) -
     return call.split and not wanted and isinstance(module, GenerationMixin)
 
 
-def _with_whole_logits(loss_function: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_whole_logits(call: Call, loss_function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    why = "The model's `loss_function` is not transformers' causal LM loss, so it gets all the logits."
+    call.parallel.whole.note("the loss", f"{why} spcore.reduce_logits computes a loss on the shard.")
     args, kwargs = map_tensors((args, kwargs), lambda t: t.whole() if isinstance(t, LazyLogits) else t)
     return loss_function(*args, **kwargs)
 
 
 def _run(call: Call, lazy: bool, head: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    group = call.parallel.group
+    group, call.ran_head = call.parallel.group, True
     rows = math.prod(args[0].shape[:-1]) if len(args) == 1 and not kwargs else 0
     lazy = lazy and isinstance(getattr(head, "out_features", None), int)
     if rows == 0 or (not lazy and rows < _FEW_ROWS * group.size):
@@ -62,7 +67,7 @@ def _run(call: Call, lazy: bool, head: nn.Module, *args: Any, **kwargs: Any) -> 
     hidden = Sharded.evenly(args[0], group)
     with guard.tokenwise(call.parallel, head, hidden.local):
         if lazy:
-            return LazyLogits.of(hidden, head)
+            return LazyLogits.of(hidden, head, call.graph)
         with call.randomness.own():
             return Sharded.of(head(hidden.local), hidden.tokens, hidden.leading)
 
@@ -70,6 +75,9 @@ def _run(call: Call, lazy: bool, head: nn.Module, *args: Any, **kwargs: Any) -> 
 def finish_logits(call: Call, module: nn.Module, output: Any, arguments: Mapping[str, Any]) -> Any:
     """Put None, or what the caller's reducer makes of them, in the place of the logits."""
     reducer = call.parallel.reducer
+    if call.split and not call.ran_head and arguments.get("labels") is not None:
+        why = f"{type(module).__name__}.forward computes it without calling the head, as a fused loss does."
+        call.parallel.whole.note("the loss", f"{why} Leave that patch out: spcore's loss is tiled and split.")
     if reducer is None and not _drops_logits(call, module, arguments):
         return output
     logits = _find_logits(output, reducing=reducer is not None)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -18,8 +19,9 @@ from torch import Tensor
 from spcore.compat.torch import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
 from spcore.distributed import collectives, runs
 from spcore.distributed.layout import Layout
+from spcore.model.scope import scope
 
-_FACTS = {
+FACTS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "layout")),
     *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_meta", "is_nested", "is_sparse")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__, torch.is_floating_point),
@@ -55,7 +57,7 @@ class Lazy(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in _FACTS:
+        if function in FACTS:
             with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         if args and isinstance(args[0], Lazy) and args[0].assembled is None:
@@ -101,6 +103,8 @@ class Sharded(Lazy):
         def adjoint(grad: Tensor) -> Tensor:
             return collectives.push(grad.flatten(0, len(leading) - 1), layout.everything)
 
+        if scope.call is not None:
+            scope.call.graph.note(local)
         sharded = cls.make((*leading, *local.shape[1:]), local.dtype, local, adjoint)
         sharded.local, sharded.tokens, sharded.leading = local, layout, leading
         return sharded
@@ -111,7 +115,7 @@ class Sharded(Lazy):
         if is_shard(tensor) and len(tensor.leading) == tensor.ndim - 1:  # type: ignore[attr-defined]
             return tensor  # type: ignore[return-value]
         layout = Layout.contiguous(group, math.prod(tensor.shape[:-1]))
-        return cls.of(layout.split(tensor.reshape(-1, tensor.shape[-1])), layout, tuple(tensor.shape[:-1]))
+        return cls.of(enter_shard(tensor.reshape(-1, tensor.shape[-1]), layout), layout, tuple(tensor.shape[:-1]))
 
     def _assemble(self) -> Tensor:
         return self.tokens.gather(self.local).unflatten(0, self.leading)
@@ -130,6 +134,22 @@ class Sharded(Lazy):
         wanted, inverse = np.unique(numbers.numpy(), return_inverse=True)
         fetched = self.tokens.fetch(self.local, [runs.from_numbers(wanted)] * self.tokens.size)
         return fetched[torch.from_numpy(inverse).view(numbers.shape).to(self.device)]
+
+
+def enter_shard(whole: Tensor, layout: Layout) -> Tensor:
+    """`layout.split`, where replicated code hands over to split code. `whole` gets its true gradient on every rank.
+
+    So does all that it was computed from, be that a weight, a hook's perturbation or a tensor that retains its own.
+    """
+    if not (whole.requires_grad and torch.is_grad_enabled()):
+        return layout.split(whole)
+    if layout.size == 1:
+        local = whole.view_as(whole)
+    else:
+        local = collectives.scatter(whole, layout.tokens(whole.device), layout.everything)
+    if scope.call is not None:
+        scope.call.graph.note_split(local)
+    return local
 
 
 def _is_all(index: Any) -> bool:
@@ -170,4 +190,7 @@ def _map_dataclass(value: Any, function: Callable[[Tensor], Any]) -> Any:
     twin = dataclasses.replace(value, **{name: new for name, new in changed.items() if name in fields})
     for name, item in extras.items():
         setattr(twin, name, changed.get(name, item))
+    if isinstance(value, OrderedDict):  # `output[1]` goes by the order in which the model has set its results
+        for name in filter(twin.__contains__, value):
+            twin.move_to_end(name)
     return twin

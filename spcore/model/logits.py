@@ -15,6 +15,7 @@ from spcore.errors import SpcoreError
 from spcore.model.lazy import Lazy, Sharded
 from spcore.model.replay import checkpoint_tiles
 from spcore.model.stacks.gathering import as_one_call
+from spcore.model.stacks.graph import CallGraph
 
 Step = tuple[Callable[..., Tensor], tuple[Any, ...], dict[str, Any]]
 # reduce(logits [n, vocabulary], token numbers [n]) -> [n, ...]
@@ -30,12 +31,13 @@ class LazyLogits(Lazy):
     hidden: Sharded
     head: nn.Module
     steps: tuple[Step, ...]
+    graph: CallGraph  # they may be read after the call
 
     @classmethod
-    def of(cls, hidden: Sharded, head: nn.Module, steps: tuple[Step, ...] = ()) -> LazyLogits:
+    def of(cls, hidden: Sharded, head: nn.Module, graph: CallGraph, steps: tuple[Step, ...] = ()) -> LazyLogits:
         dtype = _replay(steps, hidden.local.new_empty(0, dtype=compute_dtype(hidden.local))).dtype
         logits = cls.make((*hidden.leading, head.out_features), dtype, hidden.local, _refuse_gradient)  # type: ignore[arg-type]
-        logits.hidden, logits.head, logits.steps = hidden, head, steps
+        logits.hidden, logits.head, logits.graph, logits.steps = hidden, head, graph, steps
         return logits
 
     @property
@@ -69,13 +71,14 @@ class LazyLogits(Lazy):
 
     def _assemble(self) -> Tensor:
         local = _replay(self.steps, self.head(self.hidden.local))
+        self.graph.note(local)
         return Sharded.of(local, self.hidden.tokens, self.hidden.leading).whole()
 
     def _shortcut(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         constants = all(_is_constant(value, self.device) for value in (*args, *kwargs.values()))
         if getattr(function, "__name__", "") not in _POINTWISE or not constants:
             return NotImplemented
-        return LazyLogits.of(self.hidden, self.head, (*self.steps, (function, args, kwargs)))
+        return LazyLogits.of(self.hidden, self.head, self.graph, (*self.steps, (function, args, kwargs)))
 
 
 def compute_dtype(hidden: Tensor) -> torch.dtype:

@@ -38,6 +38,7 @@ def causal_lm_loss(
     total = layout.sum(
         as_one_call(logits.head, logits.hidden.local, partial(_local_sum, logits, targets, ignore_index))
     )
+    logits.graph.note(total)
     if num_items_in_batch is None:
         return total / count if count else total + math.nan
     return total / (

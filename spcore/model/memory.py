@@ -101,9 +101,9 @@ def offloading(shard: Shard, layer: nn.Module, hidden: Tensor) -> AbstractContex
     parallel = shard.cut.parallel
     if not (parallel.options.offload_activations and layer.training and torch.is_grad_enabled()):
         return nullcontext()
-    if _is_checkpointed(layer):
+    if is_checkpointed(layer):
         return torch.autograd.graph.saved_tensors_hooks(partial(to_host, hidden.shape), from_host)
-    if not any(_is_checkpointed(other) for tower in parallel.towers for other in tower.layers):
+    if not any(is_checkpointed(other) for tower in parallel.towers for other in tower.layers):
         raise SpcoreError(
             "offload_activations=True moves the inputs of checkpointed layers to the host, and no layer is "
             "checkpointed. Call model.gradient_checkpointing_enable() or use checkpoint_wrapper, or leave it out."
@@ -111,7 +111,7 @@ def offloading(shard: Shard, layer: nn.Module, hidden: Tensor) -> AbstractContex
     return nullcontext()
 
 
-def _is_checkpointed(layer: nn.Module) -> bool:
+def is_checkpointed(layer: nn.Module) -> bool:
     """By transformers, or by torch's `checkpoint_wrapper`."""
     return any(vars(m).get("gradient_checkpointing") or CHECKPOINT_FUNCTION in vars(m) for m in layer.modules())
 

@@ -2,23 +2,59 @@
 
 Replicated code (embedding dropout, LayerDrop) draws from a stream that all ranks share. Code on the shard draws from
 one for each rank. The caller's generators are put back afterwards, moved on if anything was drawn.
+
+Python's and NumPy's generators are the first rank's throughout.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import pickle
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from spcore.distributed.agreement import checksum
+from spcore.distributed.agreement import checksum, digest
 from spcore.distributed.group import Group
 
 
 def offer_seed() -> int:
     """A seed that follows from this rank's generator without moving it."""
     return checksum(torch.get_rng_state())
+
+
+def host_fingerprint() -> int:
+    """Equal on ranks whose Python and NumPy generators are."""
+    python, numpy = _host_states()
+    return digest(pickle.dumps((hash(python[1]), python[2], numpy)))
+
+
+@contextmanager
+def first_ranks_host_draws(group: Group, fingerprints: Sequence[int]) -> Iterator[None]:
+    """`fingerprints` are all ranks'. Afterwards, one whose generators were not the first's goes on with its own."""
+    first = group.gather_objects(_host_states())[0] if len(set(fingerprints)) > 1 else None
+    if first is None or fingerprints[group.rank] == fingerprints[0]:
+        yield
+        return
+    own = _host_states()
+    _set_host_states(*first)
+    try:
+        yield
+    finally:
+        _set_host_states(*own)
+
+
+def _host_states() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state(legacy=False)
+
+
+def _set_host_states(python: Any, numpy: Any) -> None:
+    random.setstate(python)
+    np.random.set_state(numpy)
 
 
 class Randomness:

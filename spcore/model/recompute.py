@@ -98,15 +98,25 @@ def _rebound(shard: Shard) -> Iterator[None]:
         yield
 
 
+def _mix(shard: Shard, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    shard.records_graph, uses = torch.is_grad_enabled(), shard.cache_uses
+    output = forward(*args, **kwargs)
+    if shard.cut.builds_cache and shard.cache_uses == uses:
+        shard.cut.note_uncached(module)
+    return output
+
+
 class Recover:
-    """The override of a token mixer's `forward`. It does nothing unless a recomputation arrives without its shard."""
+    """The override of a token mixer's `forward`. It finds the shard for a recomputation that arrives without one."""
 
     def __init__(self) -> None:
         self.last_graph_is_split = False
 
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if scope.shard is not None:
-            return original(*args, **kwargs)
+            if scope.probe is not None:
+                return original(*args, **kwargs)
+            return _mix(scope.shard, module, original, args, kwargs)
         carried = (getattr(value, "spcore_shard", None) for value in (*args, *kwargs.values()))
         shard = next(filter(None, carried), None)
         if shard is not None:

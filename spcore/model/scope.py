@@ -24,6 +24,7 @@ class Scope(threading.local):
         self.call: Call | None = None
         self.parallel: Parallel | None = None  # set only while the model runs split
         self.shard: Shard | None = None
+        self.keeps_placeholders = False  # the running code is known to pass a mask's placeholder on, or to expect it
         self.probe: Any = None  # stands in for attention while the guard tries a layer out
 
     @contextmanager
@@ -40,10 +41,10 @@ scope = Scope()
 
 
 def current_shard() -> Shard:
-    """For a patch: this rank's share of the layer that is running, or of the last one if between layers."""
+    """For a patch or a hook: this rank's share of the layer that is running, or of the last one if between layers."""
     if scope.shard is None:
         raise SpcoreError(
-            "No split layer is running. Call spcore.current_shard() from a patch of code that runs "
+            "No split layer is running. Call spcore.current_shard() from a patch or a hook of code that runs "
             "in or after a tower's first layer."
         )
     scope.shard.mixed = True

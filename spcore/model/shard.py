@@ -40,6 +40,8 @@ class Shard:
         self.implied_causal: bool | None = None  # see `compat.left_to_the_module`
         self.in_layer = True
         self.mixed = False  # whether anything in the layer has taken notice of the split
+        self.records_graph = False  # whether its token mixers ran with gradients on
+        self.cache_uses = 0
 
     @property
     def layout(self) -> Layout:
@@ -57,6 +59,7 @@ class Shard:
     @property
     def cache(self) -> LayerCache | None:
         """In a call that builds or extends a cache. `attention` stores its own keys there."""
+        self.cache_uses += 1
         recomputing = in_backward()  # the tokens are stored already
         return None if recomputing else self.cut.layer_cache(self.index)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from spcore.attention.engine import Engine
 from spcore.compat import transformers as compat
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from spcore.model.recompute import Recover
     from spcore.model.record import Record
     from spcore.model.stacks.survey import Survey
+    from spcore.model.weights import WeightCheck
+    from spcore.model.whole import WholeParts
     from spcore.model.wrap import Wrap
 
 
@@ -36,17 +39,23 @@ class Options:
     check_inputs: bool
     tile_mlp: bool
     offload_activations: bool
+    check_weights: bool | Literal["deferred"]
+    packing: bool
 
 
 @dataclass(eq=False)
 class SplitTower:
-    """routed: the modules whose config must name spcore's attention. recovers: each layer's mixers' overrides."""
+    """routed: the modules whose config must name spcore's attention. recovers: each layer's mixers' overrides.
+
+    plain_functions: the user's attention functions that have proved plain.
+    """
 
     spec: Tower
     wrap: Wrap
     routed: list[nn.Module]
     recovers: list[list[Recover]]
     record: Record
+    plain_functions: list[Any] = field(default_factory=list)
 
     @property
     def label(self) -> str:
@@ -80,8 +89,11 @@ class Parallel:
     options: Options
     patches: Patches
     gradients: GradientSync
+    weights: WeightCheck
+    whole: WholeParts
     towers: list[SplitTower] = field(default_factory=list)
     overrides: list[Override] = field(default_factory=list)
+    hooks: list[RemovableHandle] = field(default_factory=list)
     proved: set[Any] = field(default_factory=set)  # what the guard has found token-local
     reducer: Reduce | None = None
     alone: bool = False  # inside `unsplit`

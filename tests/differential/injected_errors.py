@@ -16,7 +16,9 @@ from ways_of_use import Setup, first_tensor
 
 import spcore
 
-Point = tuple[str, int]  # a kind of error, and the number of a layer
+# A layer's number, and which of its runs: a tower runs once for images and once for videos, and a checkpoint reruns it.
+Run = tuple[int, int]
+Point = tuple[str, Run]  # with the kind of error
 
 
 class InjectedError(torch.OutOfMemoryError):
@@ -40,7 +42,7 @@ def fail_once(setup: Setup, batch: Batch) -> None:
 
 def _choose_point(setup: Setup, batch: Batch) -> Point:
     kind, random, layers = setup.case.use.error, setup.case.random("error"), setup.all_layers()
-    in_last_tower = "forward hook", layers.index(random.choice(setup.layers[setup.last_tower.name]))
+    in_last_tower = "forward hook", (layers.index(random.choice(setup.layers[setup.last_tower.name])), 0)
     if kind == "forward hook" and random.random() < 0.7:
         return in_last_tower  # it needs no trial, so the model's very first call fails
     # A rank without queries calls no kernel, and a frozen layer has no backward pass. A trial shows who gets where.
@@ -56,25 +58,27 @@ def _choose_point(setup: Setup, batch: Batch) -> Point:
 @contextmanager
 def _watching(layers: list[nn.Module], visit: Callable[[Point], None]) -> Iterator[None]:
     """Calls `visit` at each point where an error can be injected."""
-    current: dict[str, int | None] = {"forward": None, "backward": None}
+    current: dict[str, Run | None] = {"forward": None, "backward": None}
+    runs = [0] * len(layers)
 
     def before_layer(number: int, module: nn.Module, args: Any) -> None:
-        current["forward"] = number
+        current["forward"] = number, runs[number]
+        runs[number] += 1
 
     def after_layer(number: int, module: nn.Module, args: Any, output: Any) -> None:
-        current["forward"] = None
-        visit(("forward hook", number))
+        run, current["forward"] = (number, runs[number] - 1), None
+        visit(("forward hook", run))
         if first_tensor(output).requires_grad:
-            first_tensor(output).register_hook(partial(before_backward, number))
+            first_tensor(output).register_hook(partial(before_backward, run))
 
-    def before_backward(number: int, gradient: torch.Tensor) -> None:
-        current["backward"] = number
-        visit(("gradient hook", number))
+    def before_backward(run: Run, gradient: torch.Tensor) -> None:
+        current["backward"] = run
+        visit(("gradient hook", run))
 
     def watched(direction: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            if (number := current[direction]) is not None:
-                visit((f"{direction} kernel", number))
+            if (run := current[direction]) is not None:
+                visit((f"{direction} kernel", run))
             return method(*args, **kwargs)
 
         return call

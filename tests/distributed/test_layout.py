@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from spcore.distributed import collectives, runs
+from spcore.distributed import runs
 from spcore.distributed.group import Group
 from spcore.distributed.launch import run_ranks
 from spcore.distributed.layout import Layout
+from spcore.model.stacks.graph import CallGraph
 
 
 def random_runs(rng, total):
@@ -77,7 +78,7 @@ def check_exchanges(seed):
     total = assert_adjoint(group, layout.sum, whole * (me + 1))
     torch.testing.assert_close(total, whole * sum(range(group.size + 1)))
     leaf = whole.clone().requires_grad_()
-    (collectives.with_mean_gradient(leaf, group).sum() * me).backward()
+    (CallGraph(group).with_true_gradient(leaf).sum() * me).backward()
     torch.testing.assert_close(leaf.grad, torch.full_like(whole, (group.size - 1) / 2))
 
 

@@ -168,12 +168,12 @@ def test_missing_shared_and_frozen_weights(tokens):
         routed.model.embed_tokens.weight.data[1, 0] = 30
         traffic.check(program, routed, starts=LAYERS)
 
-        # Only the ranks that used the expert need a gradient for the next layer's input.
+        # Only one rank has used the expert, but the next layer's input takes a gradient on all.
         routed.requires_grad_(False)
         routed.model.layers[0].post_attention_layernorm.requires_grad_(True)
         for layer in routed.model.layers[1:]:
             layer.self_attn.requires_grad_(True)
-        traffic.check(program, routed, starts=0)
+        traffic.check(program, routed, starts=LAYERS - 1)
 
         shared = llama()
         shared.model.layers[2].mlp = shared.model.layers[0].mlp

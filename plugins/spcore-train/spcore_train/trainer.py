@@ -76,8 +76,9 @@ class SequenceParallelMixin(BeforeModelUse):
                 continue
             fused = find_fused_head(model)
             group = None if self._mesh is None else self._mesh["sequence"]
-            # FSDP may load the weights on one rank alone, and hand them out later.
-            options = {"keep_logits": self._reads_logits(fused is not None), "check_inputs": not self.is_fsdp_enabled}
+            options: dict[str, Any] = {"keep_logits": self._reads_logits(fused is not None)}
+            if self.is_fsdp_enabled and self._parallel_options.get("check_inputs", True):
+                options["check_weights"] = "deferred"  # FSDP may load them on one rank alone, and hand them out later
             if group is not None and not self.is_fsdp_enabled:
                 _share_new_weights(model, group)
             spcore.restore(model)  # an earlier trainer may have had it

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import dis
 import inspect
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -25,12 +26,18 @@ from spcore.compat.torch import (
     mutates,
     tree_leaves,
 )
+from spcore.errors import SpcoreError
 from spcore.model.overrides import submodules
 
 # Weight sharding, checkpointing and output capture: they mix no tokens, and a probe must not set them off.
 _MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
 _STORES = frozenset(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"))
 _OUTLETS = frozenset(("print", "open", "save", "setattr", "breakpoint", "distributed"))
+_ABOUT_SHAPES = re.compile(r"\b(shape|sizes?|dimension|out of (bounds|range))\b", re.IGNORECASE)
+ON_A_SHARD = (
+    "A hook inside a layer sees only this rank's tokens, so a tensor with an entry for each token of the batch must "
+    "go through spcore.current_shard().split(tensor), as [batch, length, ...]."
+)
 
 Hook = tuple[dict[int, Any], int]  # a module's table of hooks, and a key that is unique in the process
 
@@ -49,34 +56,56 @@ def row_argument(hooks: list[Hook]) -> str | None:
 
 def hooks_to_probe(module: nn.Module) -> frozenset[int]:
     """Those that need no watching, as they keep no record, and those in compiled code, which cannot be watched."""
-    keys = {key for table, key in user_hooks(module) if _keeps_no_record(table[key])}
-    for inner in module.modules():
-        compiled = compiled_module(inner)
-        if compiled is not None:
-            keys.update(key for _, key in user_hooks(compiled))
-    return frozenset(keys)
+    return frozenset(key for table, key in user_hooks(module) if _keeps_no_record(table[key])) | compiled_hooks(module)
+
+
+def compiled_hooks(module: nn.Module) -> set[int]:
+    compiled = (compiled_module(inner) for inner in module.modules())
+    return {key for inner in compiled if inner is not None for _, key in user_hooks(inner)}
+
+
+@contextmanager
+def wrapped(hooks: list[Hook], run: Callable[..., Any]) -> Iterator[None]:
+    """Inside, each hook's call goes to `run(hook, *arguments)`."""
+    present = [(table, key, partial(run, table[key])) for table, key in hooks if key in table]
+    for table, key, wrapper in present:
+        table[key] = wrapper
+    try:
+        yield
+    finally:
+        for table, key, wrapper in reversed(present):
+            if table.get(key) is wrapper:  # a hook may remove itself
+                table[key] = wrapper.args[-1]
 
 
 @contextmanager
 def watched(hooks: list[Hook]) -> Iterator[set[int]]:
     """Yields the keys of the hooks that change something inside the block."""
     active: set[int] = set()
-    watchers = [partial(_watch, table[key], partial(active.add, key)) for table, key in hooks]
-    for (table, key), watcher in zip(hooks, watchers, strict=True):
-        table[key] = watcher
-    try:
-        yield active
-    finally:
-        for (table, key), watcher in zip(hooks, watchers, strict=True):
-            if table.get(key) is watcher:  # a hook may remove itself
-                table[key] = watcher.args[0]
+    with ExitStack() as stack:
+        for table, key in hooks:
+            stack.enter_context(wrapped([(table, key)], partial(_watch, partial(active.add, key))))
+        try:
+            yield active
+        except (RuntimeError, IndexError) as error:
+            if active and _ABOUT_SHAPES.search(str(error)):
+                raise _HookShapeError(f"{str(error).rstrip('.')}. If a hook is the cause: {ON_A_SHARD}") from error
+            raise
+
+
+class _HookShapeError(SpcoreError, RuntimeError):
+    """Still the `RuntimeError` that code written for the stock model catches."""
 
 
 @torch.compiler.disable
-def _watch(hook: Callable[..., Any], report: Callable[[], None], module: nn.Module, /, *args: Any) -> Any:
+def _watch(report: Callable[[], None], hook: Callable[..., Any], module: nn.Module, /, *args: Any) -> Any:
     given = _tensors(args)
-    with _Writes(given, report):
-        result = hook(module, *args)
+    try:
+        with _Writes(given, report):
+            result = hook(module, *args)
+    except Exception:
+        report()
+        raise
     returned = _tensors(result)
     if not _same(given, _tensors(args)) or (returned and not _same(given[-len(returned) :], returned)):
         report()

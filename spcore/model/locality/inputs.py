@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from spcore.compat import transformers as compat
-from spcore.model import bridge
 from spcore.model.lazy import map_tensors
+from spcore.model.placeholder import carrier
 
 # What integer and bool arguments (positions, ids, masks) hold for each token. Any table has these two rows.
 FLAGS = (1, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 1)
@@ -56,7 +56,7 @@ class Inputs:
 
         def fill(tensor: Tensor) -> Tensor:
             if tensor.shape == (1, 1, 1, 1) and tensor.dtype == torch.bool:
-                return bridge.carrier(tensor.device)
+                return carrier(tensor.device)
             if tensor.shape == (2,) and not tensor.is_floating_point() and tensor.tolist() == [0, rows]:
                 return tensor.new_tensor([0, len(tokens)])  # the bounds of one sequence
             dim = hidden.ndim - 2 if tensor is hidden else self._token_dim(tensor, rows)

@@ -14,7 +14,7 @@ from spcore.compat import transformers as compat
 from spcore.compat.torch import own_modules, own_parameters
 from spcore.errors import UnsupportedModelError
 from spcore.model.locality import sandbox
-from spcore.model.locality.hooks import user_hooks
+from spcore.model.locality.hooks import ON_A_SHARD, user_hooks
 from spcore.model.locality.inputs import Inputs
 from spcore.model.locality.kinds import overrides_of
 from spcore.model.locality.proof import Finding, find_fault, find_fault_in_settings
@@ -69,7 +69,7 @@ class Probe:
         others = (find_fault_in_settings(module) for module in self.module.modules() if module not in exempt)
         if finding := next(filter(None, others), finding):
             error = Inconclusive if finding.fault == "draws" else UnsupportedModelError
-            raise error(f"{self._name(finding.module)} {_FAULTS[finding.fault]}")
+            raise error(f"{self._name(finding.module)} {_FAULTS[finding.fault]}{_about(hooks)}")
         for module in self.trusted:
             self._prove_projections(module, inputs, hooks)
 
@@ -105,7 +105,8 @@ class Probe:
         raise Inconclusive(
             f"spcore cannot show that {self._name(module)} treats each token by itself: on a few tokens, with "
             f"attention cut out, it fails with {type(cause).__name__}: {str(cause).strip().rstrip('.')}. "
-            f"If the model runs as stock, it needs a plugin that covers this module (`spcore new-plugin`)."
+            "If the model runs as stock, it needs a plugin that covers this module (`spcore new-plugin`)."
+            + _about(hooks)
         ) from cause
 
     def _cutting_out_mixers(self, tracer: Tracer, inputs: Inputs, aware: dict[nn.Module, int]) -> Finding | None:
@@ -177,6 +178,10 @@ class Probe:
     def _name(self, module: nn.Module) -> str:
         name = next((name for name, inner in self.parallel.root.named_modules() if inner is module), "")
         return f"`{name}` ({type(module).__name__})" if name else type(module).__name__
+
+
+def _about(hooks: Collection[int]) -> str:
+    return f" {ON_A_SHARD}" if hooks else ""
 
 
 def is_plain(module: nn.Module, hooks: Collection[int]) -> bool:

@@ -17,6 +17,7 @@ from spcore.model.locality.hooks import hooks_to_probe
 from spcore.model.locality.inputs import Inputs
 from spcore.model.locality.kinds import kind_of
 from spcore.model.overrides import StandIn, by_name, locate, parameter_names, shadowed, unwrapped
+from spcore.model.scope import scope
 
 if TYPE_CHECKING:
     from spcore.model.state import Parallel, SplitTower
@@ -87,6 +88,7 @@ def _run_prologue(parallel: Parallel, tower: SplitTower, entry: Any, waiting: li
     layers = [StandIn(layer, run) for layer in tower.layers]
     with ExitStack() as stack:
         stack.enter_context(sandbox.quiet(device))
+        stack.enter_context(scope.bound(keeps_placeholders=True))
         stack.enter_context(sandbox.isolated(entry, hooks_to_probe(entry), idle=set(tower.layers.modules())))
         changes = {**compat.routed_configs([entry, *tower.routed]), (parallel, "alone"): True}
         stack.enter_context(shadowed({**changes, locate(tower.spec.module, tower.spec.layers): layers}))

@@ -1,15 +1,14 @@
-"""The mean of the ranks' gradients, and the check that ranks have gradients for the same parameters."""
+"""The mean of the ranks' gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from spcore.distributed.group import Group
-from spcore.model.lazy import map_tensors
 
 _BUCKET_ELEMENTS = 1 << 23
 Bucketed = TypeVar("Bucketed", bound=Tensor)
@@ -86,36 +85,3 @@ def buckets(tensors: Iterable[Bucketed]) -> Iterator[list[Bucketed]]:
         size += tensor.numel()
     if bucket:
         yield bucket
-
-
-def reached_from(node: Any) -> set[int]:
-    """The ids of the leaf tensors to which an autograd node passes gradients."""
-    return set(map(id, _leaves([node], set())))
-
-
-def weights_behind(output: Any, inputs: Any, known: Iterable[Tensor], tokens: Container[Any]) -> list[Any]:
-    """The weights, other than the `known`, that `output` depends on but not through `inputs`.
-
-    A hook may also make a leaf of an activation. So a bare tensor counts only if it is a vector or a matrix, and if
-    its leading dimensions are none of the shapes in `tokens`.
-    """
-
-    def is_weight(leaf: Tensor) -> bool:
-        leading = leaf.shape[:-1]
-        return isinstance(leaf, nn.Parameter) or ((len(leading) < 2 or leading.numel() == 1) and leading not in tokens)
-
-    ends: list[list[Any]] = [[], []]
-    for nodes, value in zip(ends, (output, inputs), strict=True):
-        map_tensors(value, lambda tensor, nodes=nodes: nodes.append(tensor.grad_fn) or tensor)  # type: ignore[misc]
-    ours, leaves = set(map(id, known)), _leaves(ends[0], set(ends[1]))
-    return [leaf for leaf in leaves if id(leaf) not in ours and is_weight(leaf)]
-
-
-def _leaves(waiting: list[Any], seen: set[Any]) -> Iterator[Tensor]:
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if (leaf := getattr(node, "variable", None)) is not None:
-                yield leaf
-            waiting += [child for child, _ in node.next_functions]

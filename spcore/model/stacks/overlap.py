@@ -13,14 +13,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spcore.compat.torch import version_of
-from spcore.distributed.agreement import digest
 from spcore.distributed.group import Group, Transfer
 from spcore.model.stacks.averaging import Status, buckets, dense_gradient, flatten, status_of, zero_gradient
 
@@ -35,8 +32,7 @@ class Boundaries:
     def __init__(self, unclaimed: set[int], reached: Callable[[list[nn.Parameter]], None]) -> None:
         self.claimed: set[int] = set()
         self._unclaimed, self._reached = unclaimed, reached
-        self._marked: list[bool] = []
-        self._agreed = False
+        self.marked: list[bool] = []  # for the ranks to compare
 
     def mark(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         """The input to give to the layer."""
@@ -45,25 +41,12 @@ class Boundaries:
         parameters = [parameter for parameter in layer.parameters() if id(parameter) in self._unclaimed]
         self._unclaimed.difference_update(map(id, parameters))
         self.claimed.update(map(id, parameters))
-        self._marked.append(hidden.requires_grad)
+        self.marked.append(hidden.requires_grad)
         if parameters and hidden.requires_grad:
+            reached = self._reached
             hidden = hidden.view_as(hidden)  # a node that is this layer's alone, however the rank came by its tokens
-            hidden.grad_fn.register_prehook(partial(self._on_gradient, parameters))  # type: ignore[union-attr]
+            hidden.grad_fn.register_prehook(lambda grads: reached(parameters))  # type: ignore[union-attr]
         return hidden
-
-    def agree(self, group: Group) -> None:
-        """Call after the forward pass.
-
-        Behind frozen layers, an input may need a gradient on just the ranks that used some expert. Then none overlaps.
-        Whether every input needs one is the same on all ranks: that follows from the first, which all compute whole.
-        """
-        self._agreed = True
-        if self.claimed and not all(self._marked):
-            self._agreed = len({row[0] for row in group.meet(digest(repr(self._marked)))}) == 1
-
-    def _on_gradient(self, parameters: list[nn.Parameter], grads: Any) -> None:
-        if self._agreed:
-            self._reached(parameters)
 
 
 @dataclass

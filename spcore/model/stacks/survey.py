@@ -6,16 +6,14 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from spcore.compat.deepspeed import find_engine, is_engine, is_partitioned
+from spcore.compat.deepspeed import find_engine, is_engine
 from spcore.compat.fsdp import is_managed, owner_module, parameter_name, was_dtensor
 from spcore.compat.torch import own_buffers, own_parameters
-from spcore.distributed.agreement import describe
 from spcore.distributed.group import Group
-from spcore.errors import RankMismatchError, SpcoreError
+from spcore.errors import SpcoreError
 from spcore.model.overrides import unwrapped
 from spcore.model.stacks import fsdp, zero
 
@@ -81,42 +79,3 @@ def _refuse_inexact(found: Survey, modules: list[nn.Module]) -> None:
             f"`{name}` is a DTensor that FSDP2 did not make, as under tensor or expert parallelism, which spcore "
             "does not support. Shard the weights with fully_shard alone."
         )
-
-
-def whole_tensors(found: Survey) -> dict[str, Tensor]:
-    """Those that must be equal on the group's ranks, and have values to compare."""
-    tensors = {**found.parameters, **found.buffers}.items()
-    plain = ((name, t) for name, t in tensors if type(t) in (nn.Parameter, Tensor) and t.layout == torch.strided)
-    return {name: tensor for name, tensor in plain if not tensor.is_meta and not is_partitioned(tensor)}
-
-
-def identities(found: Survey) -> dict[str, Any]:
-    """What changes when a weight is resized or replaced. Models replace their own buffers, so those go by shape."""
-    whole = whole_tensors(found).items()
-    return {name: (tensor.shape, id(tensor) if name in found.parameters else 0) for name, tensor in whole}
-
-
-def new_weights(found: Survey, compared: dict[str, Any]) -> list[str]:
-    return [name for name, identity in identities(found).items() if compared.get(name) != identity]
-
-
-def compare_new_weights(found: Survey, group: Group, compared: dict[str, Any]) -> None:
-    """Check the weights that `parallelize` could not: those new since, still on the meta device then, or sharded."""
-    tensors = {**found.parameters, **found.buffers}
-    mine: dict[str, tuple[Any, Tensor]] = {name: (None, tensors[name]) for name in new_weights(found, compared)}
-    for name, shard in found.shards.items():
-        if name not in compared:
-            mine[name] = fsdp.local_part(shard)
-    if not mine:
-        return
-    everyone = group.gather_objects({name: (part, describe(t.detach())) for name, (part, t) in mine.items()})
-    first: dict[tuple[str, Any], tuple[int, str]] = {}
-    for rank, theirs in enumerate(everyone):
-        for name, (part, text) in theirs.items():
-            other, expected = first.setdefault((name, part), (rank, text))
-            if text != expected:
-                raise RankMismatchError(
-                    f"The ranks have different weights: {name} is {expected} on rank {other} but {text} on rank "
-                    f"{rank}. Set the same seed on the group's ranks before creating or initialising weights."
-                )
-    compared.update({**dict.fromkeys(mine), **identities(found)})

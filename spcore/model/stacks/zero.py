@@ -6,7 +6,7 @@ sums over the ranks of its own `sequence_parallel_size`, and over all ranks unde
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary, finalize, ref
@@ -98,11 +98,12 @@ def check_same_inputs(engine: Any, arguments: Mapping[str, Any]) -> None:
         agree(Group(engine.seq_data_parallel_group), facts, what="kinds of input", remedy=remedy)
 
 
-def check_same_gradients(engine: Any, reached: set[int]) -> None:
+def check_same_gradients(engine: Any, is_reached: Callable[[Tensor], bool]) -> None:
     """ZeRO fills its buckets with the gradients that a rank has, and would add up those of different parameters."""
     stage = engine.zero_optimization_stage()
     if stage == 0:
         return
+    reached = {id(parameter) for parameter in engine.module.parameters() if is_reached(parameter)}
     if stage == 1 and not engine.zero_overlap_comm():
         _accumulated.setdefault(engine, set()).update(reached)
         if not engine.is_gradient_accumulation_boundary():
