@@ -41,7 +41,7 @@ def joint_checksum(vectors: Iterable[Tensor]) -> int:
             sizes[kind] = 0
         batches[kind][-1].append(vector)
         sizes[kind] += vector.nbytes
-    summaries = defaultdict(list)
+    summaries: dict[torch.device, list[Tensor]] = defaultdict(list)
     for (device, _), lists in batches.items():
         summaries[device] += [_summary(_bytes(torch.cat(batch))) for batch in lists]
     return digest(b"".join(torch.cat(parts).cpu().numpy().tobytes() for parts in summaries.values()))

@@ -42,11 +42,13 @@ def check(tower: SplitTower, device: torch.device) -> None:
     functions = replaced_functions(tower)
     if not functions or functions in tower.plain_functions:
         return
+    attend, build_mask = functions
     name = compat.implementation_of(tower.spec.module.config)
-    label = f'{getattr(functions[0], "__qualname__", functions[0])} (attn_implementation="{name}")'
+    label = f'{getattr(attend, "__qualname__", attend)} (attn_implementation="{name}")'
     for layer in tower.layers:
         for _, module in mixers(tower.spec, layer):
-            if compat.calls_attention_interface(type(module)) and (fault := _probe(module, *functions, device)):
+            is_called = compat.calls_attention_interface(type(module))
+            if is_called and (fault := _probe(module, attend, build_mask, device)):
                 raise UnsupportedModelError(
                     f"The attention function {label} is not plain attention: {fault}. spcore would never call it. "
                     'Use model.set_attn_implementation("sdpa"), or write it as a backend (`spcore new-plugin`).'

@@ -32,7 +32,7 @@ def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mappi
     patched = {inner for target in parallel.patches.targets if not target.is_backend for inner in target.instances}
     for tower in parallel.towers:
         config = getattr(tower.spec.module, "config", None)
-        drops_out = module.training and getattr(config, "attention_dropout", 0)
+        drops_out = module.training and bool(getattr(config, "attention_dropout", 0))
         if tower.spec.fallback or drops_out or getattr(config, "output_attentions", False):
             return False
         # A patched mixer may keep its keys in a way of its own.

@@ -53,7 +53,7 @@ from spcore.model.stacks.overlap import Boundaries, Overlap
 from spcore.model.stacks.survey import Survey
 from spcore.model.weights import has_values
 
-Named = dict[str, nn.Parameter]
+Named = dict[str, Any]  # parameters, and tensors that are used as such
 
 
 @dataclass
@@ -171,10 +171,14 @@ class GradientSync:
         """Take on the weights from outside the model. All ranks compare their graphs, whatever each has found."""
         own = [*found.parameters.values(), *found.buffers.values(), *whole_parameters(found.shards.values())]
         weights = graph.outside_weights(own)
-        described = ((describe(weight, contents=compares_values and _is_readable(weight)), weight) for weight in weights)
+        described = (
+            (describe(weight, contents=compares_values and _is_readable(weight)), weight) for weight in weights
+        )
         outside = sorted(described, key=itemgetter(0))
         facts = {
-            "the list of tensors from outside the model that take a gradient": str([text for text, _ in outside if self.mode]),
+            "the list of tensors from outside the model that take a gradient": str(
+                [text for text, _ in outside if self.mode]
+            ),
             "the number of exchanges in the backward pass": str(graph.exchanges),
             "the list of layers whose input takes a gradient": str(boundaries and boundaries.marked),
         }

@@ -17,7 +17,7 @@ from spcore.compat.torch import DisableTorchFunctionSubclass, tree_map_only, ver
 from spcore.model.lazy import FACTS
 from spcore.model.scope import scope
 
-_DESCRIBING = FACTS | {Tensor.__repr__, Tensor.is_complex, Tensor.grad_fn.__get__}  # type: ignore[attr-defined]
+_DESCRIBING = FACTS | {Tensor.__repr__, Tensor.is_complex, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 
 
 def carrier(device: torch.device | str, **attached: Any) -> Tensor:

@@ -108,8 +108,8 @@ class WeightCheck:
             return
         everyone = self.group.gather_objects({name: (part, describe(values)) for name, (part, values) in mine.items()})
         for name, first, other in _differences(everyone):
-            _refuse(f"{name} is {everyone[first][name][1]} on rank {first} but {everyone[other][name][1]} on rank "
-                    f"{other}", _OF_NEW)  # fmt: skip
+            here, there = everyone[first][name][1], everyone[other][name][1]
+            _refuse(f"{name} is {here} on rank {first} but {there} on rank {other}", _OF_NEW)
         self._identities = _identities(found)
         for name in new_shards:
             self._has_copies[name] = len({theirs[name][0] for theirs in everyone}) < self.group.size

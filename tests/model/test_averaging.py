@@ -169,9 +169,9 @@ def test_outside_weights_that_differ_between_ranks_are_refused(tokens):
         model, rank = spcore.parallelize(example_model("llama")), dist.get_rank()
         equal, unequal = (torch.full((48,), value, requires_grad=True) for value in (1.0, float(rank)))
         for hook in (lambda *args: args[2] + unequal, lambda *args: args[2] + equal if rank else None):
-            with model.model.layers[1].mlp.register_forward_hook(hook):
-                with pytest.raises(RankMismatchError, match=r"from outside the model.*same hooks"):
-                    loss(model, tokens())
+            refusal = pytest.raises(RankMismatchError, match=r"from outside the model.*same hooks")
+            with model.model.layers[1].mlp.register_forward_hook(hook), refusal:
+                loss(model, tokens())
         # Looking is another matter.
         if rank == 0:
             model.model.layers[1].mlp.register_forward_hook(lambda *args: print((args[2] @ unequal).sum().item()))

@@ -5,9 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
-from torch.utils.flop_counter import FlopCounterMode
 
 import spcore
 from spcore.attention import merge, ring
@@ -79,11 +77,11 @@ def test_a_policy_that_keeps_attention_saves_its_recomputation(tokens):
     def attention_calls(kept):
         model = selectively_checkpointed(spcore.parallelize(example_model("llama"), strategy="ring"), kept)
         run_step(model, labelled(tokens(1, 24)))
-        calls = []
-        with FlopCounterMode(display=False), torch.profiler.profile() as profile:
+        with torch.profiler.profile() as profile:
             run_step(model, labelled(tokens(1, 24)))
-        calls += [event for event in profile.events() if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu" and not any("flash_attention" in child.name or "Python" in child.name for child in event.cpu_children)]
-        return len(calls)
+        # A dispatch mode lists an op once more, above the call that does the work. A kept result has no such call.
+        calls = [event for event in profile.events() if event.name == ATTENTION.name()]
+        return sum(any(child.name.startswith("aten::empty") for child in call.cpu_children) for call in calls)
 
     for kept, recomputed in run_ranks(lambda: (attention_calls({ATTENTION}), attention_calls(set())), 2):
         assert recomputed == 2 * kept > 0

@@ -1,4 +1,4 @@
-"""What is checked while a model runs: the ranks' weights, buffers and draws. And what is said of work that is not split."""
+"""What is checked while a model runs (the ranks' weights, buffers and draws), and what is said of unsplit work."""
 
 import copy
 import os
@@ -116,7 +116,7 @@ def test_checksums_see_any_change(dtype):
     generator = torch.Generator().manual_seed(0)
     tensor = (torch.rand(300_001, generator=generator) * 200).to(dtype)[1:]  # not aligned
     sums = {checksum(tensor), checksum(-tensor), checksum(tensor.roll(8 * 4093)), checksum(tensor.flip(0))}
-    for index in torch.randint(len(tensor), (40,), generator=generator).tolist() + [0, -1]:
+    for index in [0, -1, *torch.randint(len(tensor), (40,), generator=generator).tolist()]:
         changed = tensor.clone()
         changed[index] += 2
         sums.add(checksum(changed))
@@ -233,7 +233,8 @@ def test_a_tower_of_an_unknown_kind_is_refused():
 
 
 @pytest.mark.parametrize(
-    ("model_type", "key"), [("gpt2", "attn_pdrop"), ("bert", "attention_probs_dropout_prob"), ("llama", "attention_dropout")]
+    ("model_type", "key"),
+    [("gpt2", "attn_pdrop"), ("bert", "attention_probs_dropout_prob"), ("llama", "attention_dropout")],
 )
 def test_the_remedy_for_dropout_names_the_real_key(tokens, model_type, key):
     sizes = {"vocab_size": 128, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, LlamaForCausalLM, LlamaModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -135,7 +134,10 @@ def test_calls_with_labels_or_packing_build_no_cache_and_say_so_if_it_is_used(to
     def main():
         stock, ids = example_model("llama"), tokens()
         model = spcore.parallelize(copy.deepcopy(stock), keep_logits=True)
-        for reason, given in {"labels": {"labels": ids}, "packed": {"position_ids": torch.arange(16)[None] % 8}}.items():
+        for reason, given in {
+            "labels": {"labels": ids},
+            "packed": {"position_ids": torch.arange(16)[None] % 8},
+        }.items():
             before = model(ids, **given, use_cache=False), spcore.explain(model).sent_bytes
             model(ids, **given, use_cache=False)
             cheap = spcore.explain(model).sent_bytes - before[1]
@@ -153,7 +155,10 @@ def test_calls_with_labels_or_packing_build_no_cache_and_say_so_if_it_is_used(to
 def test_a_mixer_that_keeps_nothing_cannot_continue(tokens):
     def running_mean(original, module, hidden_states, **kwargs):
         shard = spcore.current_shard()
-        whole = shard.gather(hidden_states).cumsum(1) / torch.arange(1, shard.forward.shape[1] + 1)[-shard.layout.total :, None]
+        whole = (
+            shard.gather(hidden_states).cumsum(1)
+            / torch.arange(1, shard.forward.shape[1] + 1)[-shard.layout.total :, None]
+        )
         return shard.split(whole), None
 
     class Plugin:
