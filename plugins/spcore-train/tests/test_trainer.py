@@ -82,13 +82,17 @@ def fsdp(**config):
 STACKS = {"zero2": zero(2), "zero3": zero(3), "fsdp": fsdp(), "fsdp, checkpoints": fsdp(activation_checkpointing=True)}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("stack", STACKS)
-def test_sharded_weights(settings, assert_same_run, monkeypatch, stack):
-    # accelerate shards only on accelerators, so it is told that the gloo ranks are such.
+@pytest.fixture
+def sharding(monkeypatch):
+    """accelerate shards only on accelerators, so it is told that the gloo ranks are such."""
     monkeypatch.setattr(PartialState, "_prepare_backend", lambda *args: ("gloo", DistributedType.MULTI_GPU))
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", STACKS)
+def test_sharded_weights(settings, assert_same_run, sharding, stack):
     deepspeed = pytest.importorskip("deepspeed") if "zero" in stack else None
 
     def main(size):
@@ -105,6 +109,45 @@ def test_sharded_weights(settings, assert_same_run, monkeypatch, stack):
     model = example_model("llama")
     expected = run_ranks(main, 2, 0)[0]
     for actual in run_ranks(main, 4, 2):
+        assert_same_run(actual, expected)
+
+
+class Shuffling(Split):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        inputs = {name: value.roll(dist.get_rank(), 0) for name, value in inputs.items()}
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+def test_batches_are_compared_under_fsdp(settings, sharding):
+    def main():
+        trainer = build(settings, 2, classes=(None, Shuffling), changes={"use_cpu": False, **fsdp()})
+        assert trainer.is_fsdp_enabled
+        with pytest.raises(spcore.RankMismatchError, match="different batches: input_ids"):
+            trainer.train()
+
+    run_ranks(main, 2, timeout=90)
+
+
+@pytest.mark.parametrize("fails_in", ["forward", "backward"])
+def test_auto_find_batch_size(settings, assert_same_run, fails_in):
+    def out_of_memory(*args):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    def main(size):
+        model, rows = example_model("llama"), []
+
+        def fail_on_large_batches(layer, args, output):
+            if rows[-1] > 2:
+                out_of_memory() if fails_in == "forward" else output.register_hook(out_of_memory)
+
+        model.model.embed_tokens.register_forward_hook(lambda module, args, output: rows.append(len(output)))
+        model.model.layers[0].register_forward_hook(fail_on_large_batches)
+        result = train(settings, size, model=model, changes={"max_steps": 3, "auto_find_batch_size": True})
+        assert rows[0] == 4 and rows[-1] == 2
+        return result
+
+    [expected] = run_ranks(main, 1, 0)
+    for actual in run_ranks(main, 3, 3, timeout=90):
         assert_same_run(actual, expected)
 
 
