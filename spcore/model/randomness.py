@@ -40,8 +40,14 @@ def first_ranks_host_draws(group: Group, fingerprints: Sequence[int]) -> Iterato
     if first is None or fingerprints[group.rank] == fingerprints[0]:
         yield
         return
+    with host_draws_undone():
+        _set_host_states(*first)
+        yield
+
+
+@contextmanager
+def host_draws_undone() -> Iterator[None]:
     own = _host_states()
-    _set_host_states(*first)
     try:
         yield
     finally:

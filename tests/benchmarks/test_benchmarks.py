@@ -67,6 +67,10 @@ def test_the_peers_are_driven_correctly(script, peer):
     assert verdicts(results)["dense"][peer] == "exact"
 
 
+def test_the_checks_are_timed(script):
+    assert 0 < script("checks").main(["--tiny", "--rounds", "1", "--cases", "dense"])["dense"] < 1
+
+
 def test_planning(script):
     assert 1 <= script("planning").main(["--tokens", "65536", "--ranks", "8", "--batches", "1"]) <= 1.05
 

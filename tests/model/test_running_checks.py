@@ -165,6 +165,21 @@ def test_pythons_and_numpys_draws_are_the_first_ranks(make):
     run_ranks(main, 3, timeout=60)
 
 
+def test_a_probe_takes_no_draw_from_the_callers_stream(tokens):
+    class Drawing(torch.nn.Module):
+        def forward(self, hidden):
+            draws.append((random.random(), np.random.rand()))
+            return hidden
+
+    draws, model = [], example_model("llama")
+    model.model.layers[0].mlp = Drawing()
+    seed_host(0)
+    model(tokens())
+    seed_host(0)
+    spcore.parallelize(model)(tokens())
+    assert len(draws) > 2 and draws[-1] == draws[0]
+
+
 def assert_said_once(model, caplog, words):
     records = [record for record in caplog.records if "runs_whole" in record.message and words in record.message]
     assert len(records) == 1 and records[0].levelname == "WARNING"

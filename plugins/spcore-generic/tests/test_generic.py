@@ -86,6 +86,23 @@ def test_encoders_are_exact():
     )
 
 
+def test_an_audio_tower_that_runs_whole_says_so(caplog):
+    stock = tiny("gemma4", "AutoModelForImageTextToText", text_config={"num_kv_shared_layers": 12}, audio_config={})
+    tokens, sound = text(1, 19)["input_ids"], torch.randn(1, 24, 128, generator=torch.Generator().manual_seed(0))
+    tokens[0, 4:10] = stock.config.audio_token_id
+    batch = {"input_ids": tokens, "input_features": sound, "input_features_mask": torch.ones(1, 24, dtype=torch.bool)}
+    expected = run_step(stock, batch)
+
+    def rank():
+        model = spcore.parallelize(stock)
+        for _ in range(2):
+            assert_same_step(run_step(model, batch), expected)
+        assert [part.what for part in spcore.explain(model).whole] == ["`model.audio_tower` (Gemma4AudioModel)"]
+        assert sum("runs_whole" in message for message in caplog.messages) == 1
+
+    run_ranks(rank, 2)
+
+
 def test_it_yields_to_other_plugins():
     """Neither of these would pass as a fallback."""
     for model_type in ("mpt", "qwen3_next"):

@@ -21,6 +21,7 @@ from spcore.compat.torch import (
     disable_current_modes,
     own_parameters,
 )
+from spcore.model.randomness import host_draws_undone
 
 _SAMPLE = 4099  # a prime, so that a repeated pattern lines up with no row length
 _CONTAINERS = (dict, OrderedDict, list, set)
@@ -39,6 +40,7 @@ def quiet(device: torch.device) -> Iterator[None]:
         stack.enter_context(
             torch.random.fork_rng([device] * accelerator, device_type=device.type if accelerator else "cpu")
         )
+        stack.enter_context(host_draws_undone())
         # A weight that autocast cached here would have no gradient in the real call.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
