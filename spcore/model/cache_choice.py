@@ -114,7 +114,8 @@ def _add_split_cache(parallel: Parallel, module: nn.Module, names: tuple[str, ..
 
 def _checkpointing_drops_it(module: nn.Module) -> bool:
     """As transformers does, and so the call may be packed."""
-    return module.training and torch.is_grad_enabled() and bool(getattr(module, "is_gradient_checkpointing", False))
+    trains = module.training and torch.is_grad_enabled()
+    return trains and any(getattr(inner, "gradient_checkpointing", False) for inner in module.modules())
 
 
 def _reason_to_withhold(parallel: Parallel, module: nn.Module, arguments: Mapping[str, Any]) -> str | None:

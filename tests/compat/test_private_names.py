@@ -21,6 +21,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import spcore
 from spcore.compat import fsdp
@@ -64,6 +65,7 @@ def test_torchs_names_exist():
             "CheckpointWrapper": checkpoint_wrapper(nn.Linear(2, 2)),
             "Tensor": torch.ones(1),
             "stepped parameter": stepped,
+            "BackwardCFunction": checkpoint(torch.sin, stepped, use_reentrant=True).grad_fn,
             "OpOverload": torch.ops.aten.add.Tensor,
             "ProcessGroup": dist.group.WORLD,
             "DistributedDataParallel": DistributedDataParallel(nn.Linear(2, 2)),

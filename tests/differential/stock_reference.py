@@ -39,22 +39,31 @@ def why_ill_conditioned(case: Case, model: nn.Module, batch: Batch, steps: list[
     """For steps that differ from stock's: why float32 stock cannot judge them, or None if they are wrong.
 
     Each result that differs must be within the tolerance of float64 stock. Only where float32 stock itself misses that
-    may it be further, and then by no more than a few times as much.
+    may it be further, and then by no more than a few times as much. A gradient that is zero in theory, as the keys' is
+    if only the first token is scored, may be a few roundings of the largest one.
     """
     with _TopKGaps() as gaps:
         single = stock_step(case, model, batch)
     if gaps.smallest < _TIE:
         return f"stock chooses a top k between scores that are {gaps.smallest:.1g} apart"
     double = stock_step(case, model, batch, torch.float64)
-    stock_errors, worst = _errors(single, double), 0.0
+    stock_errors, zero, reason = _errors(single, double), _zero_gradients(double), None
     for step in steps:
         errors = _errors(step, double)
         for name in (name for name, error in _errors(step, single).items() if not error < TOLERANCE):
             limit = 4 * stock_errors[name] if TOLERANCE < stock_errors[name] < math.inf else TOLERANCE
-            if not errors[name] < limit:
+            if errors[name] < limit:
+                reason = f"float32 stock is itself {stock_errors[name]:.1g} from float64 stock"
+            elif name in zero and errors[name] * _NOISE_FLOOR < _TIE:
+                reason = f"{name} is zero in theory, and {errors[name] * _NOISE_FLOOR:.1g} of the largest gradient"
+            else:
                 return None
-            worst = max(worst, stock_errors[name])
-    return f"float32 stock is itself {worst:.1g} from float64 stock" if worst else None
+    return reason
+
+
+def _zero_gradients(double: Step) -> set[str]:
+    norms = {name: float(gradient.norm()) for name, gradient in double.gradients.items() if gradient is not None}
+    return {f"grad {name}" for name, norm in norms.items() if norm < 1e-12 * max(norms.values())}
 
 
 def _errors(actual: Step, expected: Step) -> dict[str, float]:

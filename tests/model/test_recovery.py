@@ -60,7 +60,7 @@ def selectively_checkpointed(model, kept):
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), GROUPS)
-@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "qwen3_next", "glm_moe_dsa"])
 def test_selective_checkpointing(tokens, model_type, strategy, ranks):
     stock, batch = example_model(model_type), labelled(tokens(1, 29))
     expected = run_step(stock, batch)

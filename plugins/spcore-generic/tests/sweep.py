@@ -81,6 +81,7 @@ def stock_cases(model):
     batches = {
         "plain": {"input_ids": tokens, "labels": tokens},
         "padded": {"input_ids": tokens, "attention_mask": mask, "labels": labels},
+        "unlabelled": {"input_ids": tokens, "attention_mask": mask},  # so it builds a cache
     }
     if model.config.model_type in sweep_twins.NO_LOSS_ON_TEXT:
         batches = {name: {**batch, "labels": None} for name, batch in batches.items()}
@@ -138,6 +139,8 @@ def check_on_rank(stock, cases, generated):
     handle.remove()
     if batch["labels"] is not None:
         result.loss = "tiled loss" if max(rows) < batch["labels"].numel() / RANKS / 2 else "whole logits"
+
+    assert_same_step(run_step(model, cases["unlabelled"][0]), cases["unlabelled"][1])
 
     model = spcore.parallelize(spcore.restore(model), keep_logits=True)
     enable_checkpointing(model)

@@ -105,8 +105,9 @@ def _strips(lo: np.ndarray, hi: np.ndarray, size: int) -> Iterator[slice]:
 
 
 def _scores(q: Tensor, weights: Tensor, keys: Tensor, tile: int) -> Tensor:
-    flat, weights = q.flatten(0, 1), weights[:, None]
-    with torch.autocast(q.device.type, enabled=False):
-        blocks = keys.split(max(tile // len(flat), 1))
-        parts = [weights @ (flat @ block.T).relu_().unflatten(0, q.shape[:2]) for block in blocks]
+    """The products go to `out`, since a selective checkpoint would keep every ordinary one until the backward pass."""
+    flat, weights, parts = q.flatten(0, 1), weights[:, None], []
+    for block in keys.split(max(tile // len(flat), 1)):
+        by_head = torch.mm(flat, block.T, out=q.new_empty(len(flat), len(block))).relu_()
+        parts.append(torch.bmm(weights, by_head.unflatten(0, q.shape[:2]), out=q.new_empty(len(q), 1, len(block))))
     return torch.cat(parts, dim=2).squeeze(1)
