@@ -18,7 +18,7 @@ from spcore.distributed.collectives import connect
 from spcore.distributed.layout import Layout
 
 _SPARE = 32  # room for one more entry in this many, so that a decoding step seldom copies the store
-_LEAST_SPARE = 128  # entries, on an accelerator
+_LEAST_SPARE_ON_HOST, _LEAST_SPARE_ON_DEVICE = 16, 128  # entries
 
 
 class Store:
@@ -133,7 +133,7 @@ class Store:
 
 
 def _spare(like: Tensor, entries: int) -> int:
-    return max(entries // _SPARE, 0 if like.is_cpu else _LEAST_SPARE)
+    return max(entries // _SPARE, _LEAST_SPARE_ON_HOST if like.is_cpu else _LEAST_SPARE_ON_DEVICE)
 
 
 def _zeros(like: Tensor, rows: int, capacity: int) -> Tensor:

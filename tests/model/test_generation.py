@@ -81,8 +81,8 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         return [(layer.keys.shape[2], layer.keys.untyped_storage().nbytes() // (8 * 4)) for layer in (window, full)]
 
     window, full = zip(*run_ranks(main, 3), strict=True)
-    assert sorted(entries for entries, _ in window) == [1, 2, 2] and max(room for _, room in window) <= 3
-    assert [entries for entries, _ in full] == [104] * 3 and max(room for _, room in full) <= 108
+    assert sorted(entries for entries, _ in window) == [1, 2, 2] and max(room for _, room in window) <= 2 + 16
+    assert [entries for entries, _ in full] == [104] * 3 and max(room for _, room in full) <= 104 + 16
 
 
 def test_sampling_follows_the_first_rank_whatever_the_seeds(tokens):

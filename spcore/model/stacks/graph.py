@@ -8,7 +8,7 @@ backward pass that comes near them, wherever its loss came from.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spcore.compat.torch import RECOMPUTED_FUNCTION, function_of, tree_leaves
+from spcore.compat.torch import RECOMPUTED_FUNCTION, function_of, leaf_node_class, tree_leaves
 from spcore.distributed.collectives import Collective, mean_over_ranks
 from spcore.distributed.first_order import first_order
 from spcore.distributed.group import Group
@@ -96,10 +96,9 @@ class CallGraph:
         found = [tensor for tensor in touched if tensor.is_leaf]
         for node, leaves in _walk([*self._results, *(tensor.grad_fn for tensor in touched)], self._seen):
             found += leaves
-            is_custom = isinstance(node, BackwardCFunction)
-            if (leaves or is_custom) and node not in self._results:
+            if node not in self._results:
                 node.register_prehook(self.on_backward)
-            if is_custom:
+            if isinstance(node, BackwardCFunction):
                 self.exchanges += issubclass(function_of(node), Collective)
                 if (function := getattr(node, RECOMPUTED_FUNCTION, None)) is not None:
                     setattr(node, RECOMPUTED_FUNCTION, partial(_recompute, function, known, self._hooks))
@@ -127,8 +126,9 @@ def reached_from(node: Node) -> Callable[[Tensor], bool]:
     return lambda tensor: id(tensor) in leaves or tensor.grad_fn in nodes
 
 
-def _walk(waiting: list[Node], seen: set[Node]) -> Iterator[tuple[Node, list[Tensor]]]:
-    """Each new node below these, with the leaves to which it passes gradients."""
+def _walk(waiting: list[Node], seen: set[Node]) -> list[tuple[Node, list[Tensor]]]:
+    """Add the nodes below these to `seen`. Returns those that are custom or feed leaves, each with its leaves."""
+    found, leaf_node = [], leaf_node_class()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -136,11 +136,13 @@ def _walk(waiting: list[Node], seen: set[Node]) -> Iterator[tuple[Node, list[Ten
         seen.add(node)
         leaves = []
         for child, _ in node.next_functions:
-            if (leaf := getattr(child, "variable", None)) is not None:
-                leaves.append(leaf)
+            if type(child) is leaf_node:
+                leaves.append(child.variable)
             else:
                 waiting.append(child)
-        yield node, leaves
+        if leaves or isinstance(node, BackwardCFunction):
+            found.append((node, leaves))
+    return found
 
 
 def _true_gradient(group: Group, grad: Tensor | None) -> Tensor | None:
