@@ -66,6 +66,7 @@ def test_torchs_names_exist():
             "Tensor": torch.ones(1),
             "stepped parameter": stepped,
             "BackwardCFunction": checkpoint(torch.sin, stepped, use_reentrant=True).grad_fn,
+            "re-entrant checkpoint": checkpoint(torch.sin, stepped, use_reentrant=True).grad_fn,
             "OpOverload": torch.ops.aten.add.Tensor,
             "ProcessGroup": dist.group.WORLD,
             "DistributedDataParallel": DistributedDataParallel(nn.Linear(2, 2)),
