@@ -28,7 +28,7 @@ def distillation_loss(student: nn.Module, module: nn.Module, batch: dict[str, Te
 
 @contextmanager
 def replaying(router: nn.Module, choices: Tensor) -> Iterator[None]:
-    """Send each token to its experts in `choices [batch, length, k]`. With checkpointing, call `backward` inside too."""
+    """Send each token to its experts in `choices [batch, length, k]`. With checkpoints, call `backward` inside too."""
 
     def replay(module: nn.Module, args: tuple, output: tuple) -> tuple:
         logits, mine = output[0], spcore.current_shard().split(choices)[0]

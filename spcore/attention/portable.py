@@ -40,10 +40,11 @@ class PortableKernel:
         fused = _is_fused(q, work)
         for tile, repeats, added in _pieces(q, work, fused):
             queries, keys = _rows(tile, repeats)
+            tensors = (_part(q, queries), _part(k, keys), _part(v, keys))
             if not fused:
-                yield queries, *plain.forward(q[queries], k[keys], v[keys], added, work)
+                yield queries, *plain.forward(*tensors, added, work)
                 continue
-            query, key, value = _batched((q[queries], k[keys], v[keys]), repeats, added)
+            query, key, value = _batched(tensors, repeats, added)
             out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
                 query, key, value, is_causal=tile.is_causal, attn_mask=added, scale=work.scale
             )
@@ -63,13 +64,13 @@ class PortableKernel:
         pieces = _pieces(q, work, fused)
         for tile, repeats, added in _narrowed(pieces) if fused and q.shape[-1] < _SMALL_HEAD else pieces:
             queries, keys = _rows(tile, repeats)
-            tensors = (grad[queries], q[queries], k[keys], v[keys], out[queries])
+            tensors = (_part(grad, queries), _part(q, queries), _part(k, keys), _part(v, keys), _part(out, queries))
             if not fused:
                 yield queries, keys, *plain.backward(*tensors, lse[queries], added, work)
                 continue
             dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                 *_batched(tensors, repeats, added),
-                lse[queries].unflatten(0, (repeats, -1)).transpose(1, 2),
+                _part(lse, queries).unflatten(0, (repeats, -1)).transpose(1, 2),
                 0.0,
                 tile.is_causal,
                 attn_mask=added,
@@ -86,6 +87,10 @@ def _is_fused(q: Tensor, work: Work) -> bool:
 def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
     queries, keys = tile.shape
     return slice(tile.q_start, tile.q_start + repeats * queries), slice(tile.k_start, tile.k_start + repeats * keys)
+
+
+def _part(tensor: Tensor, rows: slice) -> Tensor:
+    return tensor if rows.stop - rows.start == tensor.shape[0] else tensor[rows]
 
 
 def _batched(tensors: tuple[Tensor, ...], repeats: int, added: Tensor | None) -> list[Tensor]:

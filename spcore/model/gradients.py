@@ -16,14 +16,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from operator import itemgetter
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from spcore.compat import deepspeed
-from spcore.compat.fsdp import never_gathered, reduction_method, units, whole_parameters
+from spcore.compat.fsdp import never_gathered, reduction_method, units
 from spcore.compat.torch import (
     after_backward,
     backward_fills_all_gradients,
@@ -37,7 +36,7 @@ from spcore.compat.torch import (
     running_ddp,
     view_base,
 )
-from spcore.distributed.agreement import agree, describe
+from spcore.distributed.agreement import agree
 from spcore.distributed.collectives import mean_over_ranks
 from spcore.distributed.first_order import depending_on, first_order
 from spcore.distributed.group import Group
@@ -49,9 +48,9 @@ from spcore.model.stacks import ddp, fsdp, zero
 from spcore.model.stacks.averaging import average_parameters, status_of
 from spcore.model.stacks.graph import CallGraph, reached_from
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
+from spcore.model.stacks.outside import agree_on_outside_weights
 from spcore.model.stacks.overlap import Boundaries, Overlap
 from spcore.model.stacks.survey import Survey
-from spcore.model.weights import has_values
 
 Named = dict[str, Any]  # parameters, and tensors that are used as such
 
@@ -149,7 +148,13 @@ class GradientSync:
             return output
         self._wrapped |= duties.wrapped
         if self.group.size > 1:
-            self._settle(duties, graph, found, boundaries, compares_values)
+            outside = agree_on_outside_weights(
+                graph, found, boundaries, averages=bool(self.mode), compares_values=compares_values
+            )
+            duties.sources += outside.values()
+            if self.mode:
+                duties.trainable.update(outside)
+                duties.early.update(outside)
         if duties.trainable or found.states or duties.engine is not None:
             if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
                 output = map_tensors(output, lambda t: t.clone() if t.requires_grad and view_base(t) is not None else t)
@@ -164,31 +169,6 @@ class GradientSync:
             self._boundaries = None
         self._claimed |= boundaries.claimed
         return output
-
-    def _settle(
-        self, duties: _Duties, graph: CallGraph, found: Survey, boundaries: Boundaries | None, compares_values: bool
-    ) -> None:
-        """Take on the weights from outside the model. All ranks compare their graphs, whatever each has found."""
-        own = [*found.parameters.values(), *found.buffers.values(), *whole_parameters(found.shards.values())]
-        weights = graph.outside_weights(own)
-        described = (
-            (describe(weight, contents=compares_values and _is_readable(weight)), weight) for weight in weights
-        )
-        outside = sorted(described, key=itemgetter(0))
-        facts = {
-            "the list of tensors from outside the model that take a gradient": str(
-                [text for text, _ in outside if self.mode]
-            ),
-            "the number of exchanges in the backward pass": str(graph.exchanges),
-            "the list of layers whose input takes a gradient": str(boundaries and boundaries.marked),
-        }
-        remedy = "Use the same hooks on every rank, with the same tensors in them, whatever tokens a shard holds."
-        agree(self.group, facts, what="graphs", remedy=remedy)
-        duties.sources += weights
-        if self.mode:
-            named = {f"outside weight {text}, number {index}": weight for index, (text, weight) in enumerate(outside)}
-            duties.trainable.update(named)
-            duties.early.update(named)
 
     def layer_input(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         """Each split layer's hidden states pass through here."""
@@ -334,11 +314,6 @@ def _watch(on_backward: Callable[[Any], None], output: Tensor) -> Tensor:
 
 def _first_order(sources: Tensor, grad: Tensor | None) -> Tensor | None:
     return first_order(grad, sources)
-
-
-def _is_readable(weight: Tensor) -> bool:
-    """FSDP2 frees the memory of a gathered weight after its module has run."""
-    return has_values(weight) and weight.untyped_storage().nbytes() > 0
 
 
 def _hook_first(parameter: nn.Parameter, hook: Callable[..., Any]) -> Any:

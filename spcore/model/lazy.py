@@ -165,6 +165,8 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     """Apply `function` to the tensors in nested containers. A container in which nothing changes is kept."""
     if isinstance(value, Tensor):
         return function(value)
+    if value is None or isinstance(value, int):
+        return value
     if isinstance(value, list | tuple):
         items = [map_tensors(item, function) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):

@@ -25,7 +25,7 @@ from spcore.testing import run_ranks
 
 CHECKS = [
     (call, "compare_ranks"),  # the batch, the mode, the weights, and the fingerprint of the generators
-    (gradients.GradientSync, "_settle"),  # the walk of the graph, and its comparison
+    (gradients, "agree_on_outside_weights"),  # the walk of the graph, and its comparison
     (randomness, "_set_host_states"),
 ]
 

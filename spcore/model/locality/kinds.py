@@ -16,6 +16,7 @@ from spcore.model.overrides import Override, submodules
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", compat.INITIALIZED_FLAG}
 _LIBRARIES = ("torch.", "transformers.")  # their layers have numbers only to find their place in a cache
 _NUMBERS = (int, float)
+_PLAIN_LINEAR = ("training", "in_features", "out_features")
 _LAYER_NUMBER = re.compile(r"(.*layer_|block_)?(idx|id|index|number)")
 
 
@@ -31,8 +32,11 @@ def overrides_of(module: nn.Module) -> list[Override]:
 def _describe(module: nn.Module) -> Hashable:
     cls: Any = type(module)
     attributes = vars(module)
+    names = _setting_names(tuple(attributes))
+    if cls is nn.Linear and names == _PLAIN_LINEAR:  # half of a layer's modules, which every call describes
+        return cls.forward
     settings: list[Hashable] = [name for name, weight in dict.items(own_parameters(module)) if weight is not None]
-    for name in _setting_names(tuple(attributes)):
+    for name in names:
         value = attributes[name]
         if isinstance(value, _NUMBERS):
             settings.append((name, _number(cls, name, value)))

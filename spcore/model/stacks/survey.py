@@ -45,19 +45,20 @@ def survey(root: nn.Module, group: Group) -> Survey:
     states = fsdp.find_states(modules)
     sharded = {id(getattr(owner_module(s), parameter_name(s))): s for s in fsdp.shards(*states)}
     parameters, buffers, shards, seen = {}, {}, {}, set()
-    for prefix, module in named.items():
+    for path, module in named.items():
+        prefix = path and f"{path}."
         # ZeRO-3's dict gathers a parameter that is looked up by name, but not one that is iterated over.
         for name, parameter in own_parameters(module).items():
             if parameter is None or id(parameter) in seen:
                 continue
             seen.add(id(parameter))
             if id(parameter) in sharded:
-                shards[f"{prefix}.{name}".lstrip(".")] = sharded[id(parameter)]
+                shards[prefix + name] = sharded[id(parameter)]
             else:
-                parameters[f"{prefix}.{name}".lstrip(".")] = parameter
+                parameters[prefix + name] = parameter
         for name, buffer in own_buffers(module).items():
             if buffer is not None:
-                buffers[f"{prefix}.{name}".lstrip(".")] = buffer
+                buffers[prefix + name] = buffer
     found = Survey(states, parameters, buffers, shards, find_engine(modules))
     if group.size > 1:
         _refuse_inexact(found, modules)
