@@ -21,6 +21,7 @@ from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.model import documents
 from spcore.model.cache import SplitCache
+from spcore.model.detect import mixers
 from spcore.model.generation import new_cache
 from spcore.model.memory import is_checkpointed
 
@@ -131,7 +132,9 @@ def _reason_to_withhold(parallel: Parallel, module: nn.Module, arguments: Mappin
 
 def _stock_returns_one(tower: SplitTower) -> bool:
     config = tower.spec.module.config
-    decodes = tower.spec.kind == "text" and getattr(config, "is_decoder", True)
+    # Some decoders never read `is_decoder`, and leave it False.
+    is_causal = any(getattr(mixer, "is_causal", False) for _, mixer in mixers(tower.spec, tower.layers[0]))
+    decodes = tower.spec.kind == "text" and (is_causal or getattr(config, "is_decoder", True))
     return decodes and getattr(config, "use_cache", False) and not _checkpointing_drops_it(tower.spec.module)
 
 

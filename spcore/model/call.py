@@ -20,7 +20,7 @@ from spcore.model.cache import SplitCache
 from spcore.model.cache_choice import DefaultCache, WithheldCache, cache_of, choose_cache, with_cache
 from spcore.model.cached import CachedCut
 from spcore.model.cut import Cut
-from spcore.model.filling import FillingCut, can_fill
+from spcore.model.filling import WHY_WHOLE, FillingCut
 from spcore.model.lazy import Lazy, Sharded, map_tensors
 from spcore.model.overrides import by_name, by_position, parameter_names, shadowed
 from spcore.model.placement import compute_device
@@ -29,7 +29,7 @@ from spcore.model.scope import scope
 from spcore.model.stacks import fsdp
 from spcore.model.stacks.graph import CallGraph
 from spcore.model.stacks.survey import Survey, survey
-from spcore.model.start import Draws, compare_ranks
+from spcore.model.start import Start, compare_ranks
 from spcore.model.state import Parallel, SplitTower
 
 
@@ -39,9 +39,9 @@ class Call:
     filled: the caller's own cache, if the call fills it.
     """
 
-    def __init__(self, parallel: Parallel, split: bool, draws: Draws, device: torch.device) -> None:
-        self.parallel, self.split, self.draws = parallel, split, draws
-        self.randomness = Randomness(draws.seed if split else None, parallel.group.rank, device)
+    def __init__(self, parallel: Parallel, split: bool, start: Start, device: torch.device) -> None:
+        self.parallel, self.split, self.start = parallel, split, start
+        self.randomness = Randomness(start.seed if split else None, parallel.group.rank, device)
         self.tracks_gradients = torch.is_grad_enabled()
         self.graph = CallGraph(parallel.group)
         self.masks: list[Mask] = []
@@ -87,7 +87,7 @@ class Entry:
         if generation is not None and generation.found is not None and _only_decodes(module, arguments):
             # The ranks have compared this generation's arguments and first call, and they share every token since.
             found = generation.found
-            call = Call(parallel, True, Draws(), generation.device)
+            call = Call(parallel, True, Start(), generation.device)
         else:
             found = None if parallel.alone else survey(parallel.root, parallel.group)
             call = self._begin(module, arguments, found)
@@ -98,7 +98,7 @@ class Entry:
         with ExitStack() as stack:
             stack.callback(call.graph.close)
             stack.enter_context(scope.bound(call=call, parallel=parallel if call.split else None, shard=None))
-            stack.enter_context(first_ranks_host_draws(parallel.group, call.draws.host))
+            stack.enter_context(first_ranks_host_draws(parallel.group, call.start.host))
             if call.split:
                 stack.enter_context(parallel.patches.applied())
                 stack.enter_context(call.randomness.shared())
@@ -107,7 +107,9 @@ class Entry:
             if found is None:
                 return forward()
             towers, compares = [tower.spec for tower in parallel.towers], parallel.weights.enabled
-            return parallel.gradients.run(forward, arguments, towers, found, call.graph, compares)
+            output = parallel.gradients.run(forward, arguments, towers, found, call.graph, compares)
+            parallel.weights.check_suspects(parallel.root)
+            return output
 
     def _begin(self, module: nn.Module, arguments: Mapping[str, Any], found: Survey | None) -> Call:
         parallel, group, cache = self.parallel, self.parallel.group, cache_of(arguments)
@@ -120,15 +122,14 @@ class Entry:
             else compute_device(module, arguments.values())
         )
         group.follow(device)
-        draws, fills = Draws(), False
+        start = Start()
         if found is not None and group.size > 1:
-            draws = compare_ranks(parallel, module, self.method, arguments, cache, found, device)
-            fills = can_fill(parallel, module, cache, arguments)
-        call = Call(parallel, not parallel.alone and (fills or isinstance(cache, SplitCache | None)), draws, device)
-        call.filled = cache if fills else None
+            start = compare_ranks(parallel, module, self.method, arguments, cache, found, device)
+        split = not parallel.alone and (start.fills or isinstance(cache, SplitCache | None))
+        call = Call(parallel, split, start, device)
+        call.filled = cache if start.fills else None
         if not call.split and not parallel.alone:
-            why = "Such a cache holds every token's keys. Leave it out, and pass back the one that the model returns."
-            parallel.whole.note(f"a call with a {type(cache).__name__}", why)
+            parallel.whole.note(f"a call with a {type(cache).__name__}", WHY_WHOLE)
         if not call.split and torch.is_grad_enabled():
             parallel.note_unsplit_graph()
         return call

@@ -22,7 +22,7 @@ from spcore.model.overrides import StandIn, by_name, by_position, locate, parame
 from spcore.model.placeholder import carried_mask, carrier
 from spcore.model.scope import scope
 from spcore.model.shard import Shard
-from spcore.model.stacks.graph import own_leaf
+from spcore.model.stacks.origins import own_leaf
 from spcore.model.wrap import Forward
 
 if TYPE_CHECKING:

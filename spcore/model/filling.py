@@ -9,23 +9,31 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from spcore.compat.torch import in_backward
 from spcore.model import custom_attention
 from spcore.model.cut import Cut
 from spcore.model.lazy import Sharded
+from spcore.model.locality.hooks import user_hooks
 from spcore.model.shard import Shard
 
 if TYPE_CHECKING:
     from spcore.model.call import Call
     from spcore.model.state import Parallel, SplitTower
 
+WHY_WHOLE = (
+    "Such a cache holds every token's keys. At most the filling of an empty DynamicCache is split, without gradients "
+    "and hooks. Leave the cache out, and pass back the one that the model returns."
+)
+
 
 def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether a call with this cache is sure to work split. One that is not runs whole, and is never refused."""
     if type(cache) is not DynamicCache or any(map(cache.get_seq_length, range(len(cache.layers)))):
+        return False
+    if torch.is_grad_enabled() or any(True for _ in user_hooks(module)):
         return False
     if arguments.get("output_attentions") or arguments.get("cu_seq_lens_q") is not None:
         return False
@@ -63,8 +71,7 @@ class _Gathering:
         self._cache, self._cut = cache, cut
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if not in_backward():  # a checkpoint's recomputation finds them stored
-            self._cache.update(self._whole(keys), self._whole(values), *args, **kwargs)
+        self._cache.update(self._whole(keys), self._whole(values), *args, **kwargs)
         return keys, values
 
     def _whole(self, local: Tensor) -> Tensor:

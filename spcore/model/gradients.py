@@ -46,7 +46,7 @@ from spcore.model.lazy import map_tensors
 from spcore.model.overrides import Override, locate
 from spcore.model.stacks import ddp, fsdp, zero
 from spcore.model.stacks.averaging import average_parameters, status_of
-from spcore.model.stacks.graph import CallGraph, reached_from
+from spcore.model.stacks.graph import CallGraph, Reach, reached_from
 from spcore.model.stacks.lockstep import Lockstep, batches_differ
 from spcore.model.stacks.outside import agree_on_outside_weights
 from spcore.model.stacks.overlap import Boundaries, Overlap
@@ -128,7 +128,9 @@ class GradientSync:
         duties = self._duties(found) if torch.is_grad_enabled() else None
         if duties is not None:
             duties.sources = [parameter for parameter in found.parameters.values() if parameter.requires_grad]
-        graph.on_backward = self._refuse_backward if duties is None else partial(self._on_backward, duties, graph)
+            graph.on_backward = partial(self._on_backward, duties, graph.reach)
+        else:
+            graph.on_backward = self._refuse_backward
         for unit in (unit for state in found.states for unit in units(state)):
             self._attach(unit)
         optional = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
@@ -210,7 +212,7 @@ class GradientSync:
                 "to average them. Call it under torch.enable_grad()."
             )
 
-    def _on_backward(self, duties: _Duties, graph: CallGraph, grads: Any) -> None:
+    def _on_backward(self, duties: _Duties, reach: Reach, grads: Any) -> None:
         task = backward_pass_id()
         if task == duties.task:
             return
@@ -238,7 +240,7 @@ class GradientSync:
             if id(parameter) not in current.hooked and parameter.requires_grad:
                 current.hooked.add(id(parameter))
                 current.hooks.enter_context(_hook_first(parameter, self._mean))
-        if graph.is_split and torch.is_grad_enabled():  # `create_graph`
+        if reach.is_split and torch.is_grad_enabled():  # `create_graph`
             refuse = partial(_first_order, depending_on(duties.sources))
             for weight in (weight for weight in duties.sources if weight.requires_grad):
                 current.hooks.enter_context(weight.register_hook(refuse))

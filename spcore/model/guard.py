@@ -66,6 +66,9 @@ def tokenwise(
     parallel: Parallel, module: nn.Module, local: Tensor, merge: int = 1, forward: Callable[..., Any] | None = None
 ) -> AbstractContextManager[None]:
     """Around each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
+    assert scope.call is not None
+    *batch, rows = local.shape[:-1]
+    scope.call.graph.leading |= {local.shape[:-1], torch.Size([*batch, rows // merge])}
     return _guarded(
         parallel, module, Inputs({"input": local}, merge=merge), partial(Probe, parallel, module, forward=forward)
     )

@@ -48,7 +48,7 @@ def head_changes(call: Call, module: Any, name: str, arguments: Mapping[str, Any
 
 def _drops_logits(call: Call, module: nn.Module, arguments: Mapping[str, Any]) -> bool:
     wanted = arguments.get("labels") is None or call.parallel.options.keep_logits
-    return call.split and not wanted and isinstance(module, GenerationMixin)
+    return call.split and call.filled is None and not wanted and isinstance(module, GenerationMixin)
 
 
 def _with_whole_logits(call: Call, loss_function: Any, /, *args: Any, **kwargs: Any) -> Any:

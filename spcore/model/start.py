@@ -11,19 +11,24 @@ from transformers import Cache
 
 from spcore.attention.kernel import autocast_dtype
 from spcore.distributed.agreement import agree, describe
+from spcore.model.filling import can_fill
 from spcore.model.randomness import host_fingerprint, offer_seed
 from spcore.model.stacks.survey import Survey
 from spcore.model.state import Parallel
-from spcore.model.weights import Fingerprint
+from spcore.model.weights import Fingerprint, describe_weights
 
 _METHOD, _MODE, _CACHE, _TRAINABLE = "the method", "the mode", "the cache's length", "the set of trainable weights"
 
 
-class Draws(NamedTuple):
-    """seed: for torch's generators, from the first rank. host: each rank's fingerprint of Python's and NumPy's."""
+class Start(NamedTuple):
+    """seed: for torch's generators, from the first rank. host: each rank's fingerprint of Python's and NumPy's.
+
+    fills: whether all ranks can fill the caller's cache in a split pass.
+    """
 
     seed: int | None = None
     host: tuple[int, ...] = ()
+    fills: bool = False
 
 
 def compare_ranks(
@@ -34,7 +39,7 @@ def compare_ranks(
     cache: Any,
     found: Survey,
     device: torch.device,
-) -> Draws:
+) -> Start:
     """Raises `RankMismatchError` on every rank if they differ."""
     contents = parallel.options.check_inputs
     past = cache.get_seq_length() if isinstance(cache, Cache) else 0
@@ -42,12 +47,14 @@ def compare_ranks(
     facts[_METHOD] = f"{type(module).__name__}.{method}"
     facts[_CACHE] = str(past)
     facts[_MODE] = _mode(module, parallel, device.type)
-    facts[_TRAINABLE] = parallel.weights.describe(found)
+    facts[_TRAINABLE] = describe_weights(found)
     sliced = not past or torch.is_grad_enabled()  # a decoding step is too short to read a share of the weights
-    numbers = [offer_seed(), host_fingerprint(), *parallel.weights.fingerprint(found, sliced=sliced)]
+    fills = can_fill(parallel, module, cache, arguments)
+    numbers = [offer_seed(), host_fingerprint(), fills, *parallel.weights.fingerprint(found, sliced=sliced)]
     rows = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers)
-    parallel.weights.check(found, [Fingerprint(*row[2:]) for row in rows], sliced=sliced)
-    return Draws(rows[0][0], tuple(row[1] for row in rows))
+    seeds, host, fillers, *fingerprints = zip(*rows, strict=True)
+    parallel.weights.check(found, list(map(Fingerprint, *fingerprints)), sliced=sliced)
+    return Start(seeds[0], host, all(fillers))
 
 
 def _remedy(differing: list[str]) -> str:

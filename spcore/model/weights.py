@@ -6,8 +6,9 @@ the slices take turns. Their fingerprint travels with the batch's.
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -19,7 +20,7 @@ from spcore.distributed.agreement import checksum, describe, digest, joint_check
 from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError
 from spcore.model.stacks import fsdp
-from spcore.model.stacks.survey import Survey
+from spcore.model.stacks.survey import Survey, survey
 
 _SLICES = 16
 _SMALL = 4096  # values, up to which a tensor is its own slice
@@ -40,9 +41,18 @@ class Held(NamedTuple):
 
 class Fingerprint(NamedTuple):
     loaded: int = 0
+    has_new: int = 0
     whole: int = 0
     parts: int = 0
     shards: int = 0
+
+
+def describe_weights(found: Survey) -> str:
+    """For the ranks to compare at each call: which weights there are, and which of them train."""
+    shards = {name: sharded_parameter(shard) for name, shard in found.shards.items()}
+    tensors = {**found.parameters, **found.buffers, **shards}
+    flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
+    return f"{sum(flag[1] for flag in flags)} of {len(flags)} tensors #{digest(repr(flags)):014x}"
 
 
 class WeightCheck:
@@ -50,68 +60,78 @@ class WeightCheck:
 
     def __init__(self, group: Group, compared: Survey | None, *, enabled: bool) -> None:
         self.group, self.enabled = group, enabled and group.size > 1
-        self._identities = {} if compared is None else _identities(compared)
+        self._compared = {} if compared is None else _identities(compared)
         self._has_copies: dict[str, bool] = {}  # for each of FSDP2's shards: whether two ranks hold the same part
         self._turn = 0
         self._loaded = False
-        self._suspects: set[str] = set()
+        self._has_suspects = False
 
     def note_load(self, module: nn.Module, incompatible_keys: Any) -> None:
         """The hook that runs after `load_state_dict`."""
         self._loaded = True
 
-    def describe(self, found: Survey) -> str:
-        """For the ranks to compare at each call: which weights there are, which of them train, and which are new."""
-        shards = {name: sharded_parameter(shard) for name, shard in found.shards.items()}
-        tensors = {**found.parameters, **found.buffers, **shards}
-        flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
-        new = self._new(found) if self.enabled else []
-        trained = sum(flag[1] for flag in flags)
-        return f"{trained} of {len(flags)} tensors, {len(new)} new #{digest(repr((flags, new))):014x}"
-
     def fingerprint(self, found: Survey, *, sliced: bool) -> Fingerprint:
-        """Without `sliced`, it tells only of a load."""
-        if not self.enabled or not sliced:
-            return Fingerprint(self.enabled and self._loaded)
+        """Without `sliced`, it tells only of a load and of new weights."""
+        if not self.enabled:
+            return Fingerprint()
+        has_new = bool(self._new(found))
+        if not sliced:
+            return Fingerprint(self._loaded, has_new)
         held = self._slices(found).values()
         whole = joint_checksum([values for part, values in held if part is None])
         shards = joint_checksum([values for part, values in held if part is not None])
-        return Fingerprint(self._loaded, whole, digest(repr([part for part, _ in held])), shards)
+        return Fingerprint(self._loaded, has_new, whole, digest(repr([part for part, _ in held])), shards)
 
     def check(self, found: Survey, everyone: Sequence[Fingerprint], *, sliced: bool) -> None:
         """Raise on all ranks, or on none. A fault is found again at each call until it is mended."""
+        self._has_suspects = False
         if not self.enabled:
             return
-        if any(theirs.loaded for theirs in everyone):
-            self._identities, self._has_copies, self._loaded = {}, {}, False
-        self._compare_new(found)
+        loaded = any(theirs.loaded for theirs in everyone)
+        if loaded:
+            self._compared, self._has_copies, self._loaded = {}, {}, False
+        if loaded or any(theirs.has_new for theirs in everyone):
+            self._compare_new(found)
         if not sliced:
             return
         by_parts = defaultdict(set)
         for theirs in everyone:
             by_parts[theirs.parts].add(theirs.shards)
-        differ = len({theirs.whole for theirs in everyone}) > 1 or any(len(sums) > 1 for sums in by_parts.values())
-        self._suspects = self._examine(found) if differ else set()
-        if not self._suspects:
+        if len({theirs.whole for theirs in everyone}) > 1 or any(len(sums) > 1 for sums in by_parts.values()):
+            self._has_suspects = self._examine(found, excused=found.buffers)
+        if not self._has_suspects:
+            self._turn = (self._turn + 1) % _SLICES
+
+    def check_suspects(self, root: nn.Module) -> None:
+        """At the end of a call: the buffers that differed at its start.
+
+        A model may have set those itself since, as with rotary frequencies that one rank had rescaled.
+        """
+        if self._has_suspects:
+            self._has_suspects = False
+            self._examine(survey(root, self.group), excused=())
             self._turn = (self._turn + 1) % _SLICES
 
     def _new(self, found: Survey) -> list[str]:
-        return [name for name, identity in _identities(found).items() if self._identities.get(name) != identity]
+        """Those that the ranks have yet to compare: added, resized, replaced, sharded or moved off the meta device."""
+        new = [name for name in found.shards if name not in self._has_copies]
+        for name, tensor in _whole_tensors(found).items():
+            shape, reference = self._compared.get(name, (None, None))
+            if shape != tensor.shape or (reference is not None and reference() is not tensor):
+                new.append(name)
+        return new
 
     def _compare_new(self, found: Survey) -> None:
-        """Those that `parallelize` could not compare: new since, still on the meta device then, or sharded."""
-        tensors = {**found.parameters, **found.buffers}
-        mine = {name: Held(None, tensors[name].detach()) for name in self._new(found)}
-        new_shards = [name for name in found.shards if name not in self._has_copies]
-        mine.update({name: Held(*fsdp.local_part(found.shards[name])) for name in new_shards})
-        if not mine:
-            return
+        names = {name for theirs in self.group.gather_objects(self._new(found)) for name in theirs}
+        mine = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(found).items() if name in names}
+        shards = [name for name in found.shards if name in names]
+        mine.update({name: Held(*fsdp.local_part(found.shards[name])) for name in shards})
         everyone = self.group.gather_objects({name: (part, describe(values)) for name, (part, values) in mine.items()})
         for name, first, other in _differences(everyone):
             here, there = everyone[first][name][1], everyone[other][name][1]
             _refuse(f"{name} is {here} on rank {first} but {there} on rank {other}", _OF_NEW)
-        self._identities = _identities(found)
-        for name in new_shards:
+        self._compared = _identities(found)
+        for name in shards:
             self._has_copies[name] = len({theirs[name][0] for theirs in everyone}) < self.group.size
 
     def _slices(self, found: Survey) -> dict[str, Held]:
@@ -125,22 +145,19 @@ class WeightCheck:
         size = flat.numel()
         return flat if size <= _SMALL else flat[size * self._turn // _SLICES : size * (self._turn + 1) // _SLICES]
 
-    def _examine(self, found: Survey) -> set[str]:
-        """Raises for a slice that differs by more than rounding. Returns the buffers that get one more call.
-
-        A model may reset a buffer itself at its next call, as with rotary frequencies that one rank has rescaled.
-        """
+    def _examine(self, found: Survey, excused: Collection[str]) -> bool:
+        """Raises for a slice that differs by more than rounding, unless it is `excused`. Returns whether one is."""
         mine = self._slices(found)
         everyone = self.group.gather_objects({name: (part, checksum(values)) for name, (part, values) in mine.items()})
-        suspects = set()
+        has_suspects = False
         for name, first, other in _differences(everyone):
             values = self.group.gather_objects(mine[name].values.cpu().clone())
             if _equal_up_to_rounding(values[first], values[other]):
                 continue
-            if name not in found.buffers or name in self._suspects:
+            if name not in excused:
                 _refuse(f"{name} has come to differ between ranks {first} and {other}", _OF_DRIFT)
-            suspects.add(name)
-        return suspects
+            has_suspects = True
+        return has_suspects
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -183,4 +200,4 @@ def has_values(tensor: Tensor) -> bool:
 def _identities(found: Survey) -> dict[str, Any]:
     """What changes when a weight is resized or replaced. Models replace their own buffers, so those go by shape."""
     whole = _whole_tensors(found).items()
-    return {name: (tensor.shape, id(tensor) if name in found.parameters else 0) for name, tensor in whole}
+    return {name: (tensor.shape, weakref.ref(tensor) if name in found.parameters else None) for name, tensor in whole}

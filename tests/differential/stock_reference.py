@@ -20,9 +20,13 @@ _NOISE_FLOOR = 1e-3  # as in `assert_same_step`: a share of the largest gradient
 _TIE = 1e-6  # a relative gap of a few float32 roundings
 
 
-def stock_step(case: Case, model: nn.Module, batch: Batch, dtype: torch.dtype = torch.float32) -> Step:
+def stock_step(
+    case: Case, model: nn.Module, batch: Batch, dtype: torch.dtype = torch.float32, unfrozen: bool = False
+) -> Step:
     setup = Setup(case, copy.deepcopy(model), batch)
     setup.adapt()
+    if unfrozen:
+        setup.model.requires_grad_()
     if dtype != torch.float32:  # after `adapt`, so that its random values are the same
         setup.model.to(dtype)
         setup.base.set_experts_implementation("eager")  # the grouped product has no float64
@@ -47,23 +51,26 @@ def why_ill_conditioned(case: Case, model: nn.Module, batch: Batch, steps: list[
     if gaps.smallest < _TIE:
         return f"stock chooses a top k between scores that are {gaps.smallest:.1g} apart"
     double = stock_step(case, model, batch, torch.float64)
-    stock_errors, zero, reason = _errors(single, double), _zero_gradients(double), None
+    stock_errors, reason = _errors(single, double), None
+    # If only such weights train, the largest gradient is among those that are frozen.
+    unfrozen = stock_step(case, model, batch, torch.float64, unfrozen=True)
+    scale = max(_size(gradient, 1.0) for gradient in unfrozen.gradients.values() if gradient is not None)
+    zero = {f"grad {name}" for name, gradient in double.gradients.items() if _size(gradient, scale) < 1e-12}
     for step in steps:
         errors = _errors(step, double)
         for name in (name for name, error in _errors(step, single).items() if not error < TOLERANCE):
             limit = 4 * stock_errors[name] if TOLERANCE < stock_errors[name] < math.inf else TOLERANCE
             if errors[name] < limit:
                 reason = f"float32 stock is itself {stock_errors[name]:.1g} from float64 stock"
-            elif name in zero and errors[name] * _NOISE_FLOOR < _TIE:
-                reason = f"{name} is zero in theory, and {errors[name] * _NOISE_FLOOR:.1g} of the largest gradient"
+            elif name in zero and (size := _size(step.gradients[name.removeprefix("grad ")], scale)) < _TIE:
+                reason = f"{name} is zero in theory, and {size:.1g} of the largest gradient"
             else:
                 return None
     return reason
 
 
-def _zero_gradients(double: Step) -> set[str]:
-    norms = {name: float(gradient.norm()) for name, gradient in double.gradients.items() if gradient is not None}
-    return {f"grad {name}" for name, norm in norms.items() if norm < 1e-12 * max(norms.values())}
+def _size(gradient: Tensor | None, scale: float) -> float:
+    return math.inf if gradient is None else float(gradient.norm()) / scale
 
 
 def _errors(actual: Step, expected: Step) -> dict[str, float]:

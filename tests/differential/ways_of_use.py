@@ -133,8 +133,8 @@ class Setup:
         outputs = self._outputs(batch)
         objective = sum(tensor if tensor.ndim == 0 else _weigh(tensor) for tensor in outputs.values())
         gradients: dict[str, Tensor | None] = {}
-        if objective.requires_grad and self.case.use.autograd_grad:
-            wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+        if objective.requires_grad and wanted and self.case.use.autograd_grad:
             found = torch.autograd.grad(objective, list(wanted.values()), allow_unused=True)
             gradients = {f"{name} (returned)": gradient for name, gradient in zip(wanted, found, strict=True)}
         elif objective.requires_grad:

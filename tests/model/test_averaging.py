@@ -1,6 +1,8 @@
 """Averaging follows the graph: what `forward` returns, and where a loss or a weight comes from, does not matter."""
 
 import copy
+import gc
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -130,6 +132,112 @@ def test_tensors_that_hooks_bring_in(tokens, checkpointing):
         return perturbation.grad, seen[-1].grad, table.grad, scale.grad
 
     same(program)
+
+
+@pytest.mark.parametrize("rows", [5, 48])  # of a shard. 48 is the vectors' length too.
+def test_weights_that_a_hook_makes_on_first_use(tokens, rows):
+    def program(model):
+        made, earlier = [], torch.zeros(48)
+
+        def steer(module, args, output):
+            if not made:
+                made.extend([torch.zeros(48, requires_grad=True), output.new_zeros(1, 1, 48, requires_grad=True)])
+                made.extend([nn.Parameter(torch.zeros(1, rows, 48)), earlier.requires_grad_()])
+            return output + made[0] + made[1] + made[2].sum(1) + made[3]
+
+        model.model.layers[0].mlp.register_forward_hook(steer)
+        loss(model, tokens(1, 3 * rows)).backward()
+        return [weight.grad for weight in made]
+
+    same(program)
+
+
+def test_the_gradient_of_a_computed_steering_vector(tokens):
+    def program(model):
+        vector = 0.1 * torch.ones(48, requires_grad=True)
+        model.model.layers[0].mlp.register_forward_hook(lambda *args: args[2] + vector)
+        return torch.autograd.grad(loss(model, tokens()), vector)
+
+    same(program)
+
+
+@pytest.mark.parametrize("length", [16, 17])
+def test_a_leaf_for_each_token_stays_its_ranks_own(tokens, length):
+    def gradient(model, gather):
+        probes, gathers = [], []
+
+        def add_probe(module, args, output):
+            probes.append(torch.zeros_like(output, requires_grad=True))
+            return output + probes[-1]
+
+        model.model.layers[0].mlp.register_forward_hook(add_probe)
+        model.model.layers[1].register_forward_hook(lambda *args: gathers.append(gather()))
+        loss(model, tokens(1, length)).backward(inputs=probes[:1])
+        return gathers[0](probes[0].grad)
+
+    expected = gradient(example_model("llama"), lambda: torch.clone)
+
+    def main():
+        whole = gradient(spcore.parallelize(example_model("llama")), lambda: spcore.current_shard().gather)
+        torch.testing.assert_close(whole / 2, expected)  # the mean over the ranks, of which one has each token
+
+    run_ranks(main, 2, timeout=60)
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+def test_a_leaf_that_a_replaced_forward_makes_from_the_shard(tokens, reentrant):
+    def program(model):
+        if reentrant:
+            enable_checkpointing(model, reentrant=True)
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda hidden: type(mlp).forward(mlp, hidden).detach().requires_grad_()
+        loss(model, tokens()).backward()
+
+    same(program)
+
+
+def test_a_tensor_that_could_be_a_weight_or_a_shard_is_refused(tokens):
+    def main():
+        model, matrix = spcore.parallelize(example_model("llama")), torch.ones(8, 48, requires_grad=True)
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda hidden: hidden + matrix.sum(0)
+        with pytest.raises(SpcoreError, match=r"\[8, 48\].*nn\.Parameter"):
+            loss(model, tokens(1, 16))
+        matrix = nn.Parameter(matrix)
+        loss(model, tokens(1, 16)).backward()
+
+    run_ranks(main, 2, timeout=60)
+
+
+def halve(grad):
+    return grad / 2
+
+
+def watch_gradients(module, args, output):
+    output.retain_grad()
+    output.register_hook(halve)
+
+
+def test_a_hook_that_only_touches_gradients(tokens):
+    def program(model):
+        model.model.layers[0].register_forward_hook(watch_gradients)
+        loss(model, tokens()).backward()
+
+    same(program)
+
+
+def test_computed_weights_are_freed_after_each_step(tokens):
+    def main():
+        model, ids = spcore.parallelize(example_model("llama")), tokens()
+        gc.disable()
+        for _ in range(6):
+            weights = {name: 0.9 * weight for name, weight in model.named_parameters()}
+            head = weakref.ref(weights["lm_head.weight"])
+            torch.func.functional_call(model, weights, (ids,), {"labels": ids}).loss.backward()
+            del weights
+            assert head() is None
+
+    run_ranks(main, 2, timeout=60)
 
 
 def test_a_weight_in_a_replaced_forward_is_averaged_or_refused(tokens):

@@ -87,10 +87,13 @@ def test_what_is_no_drift(tokens):
         stock.register_buffer("statistic", torch.ones(3))
         model, batch = spcore.parallelize(copy.deepcopy(stock)), labelled(tokens())
         if dist.get_rank() == 0:
-            model.statistic *= 1 + 2e-7
-            with spcore.unsplit(model):
-                model(tokens(1, 40))  # rescales the frequencies, until the next short call
+            model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        model(**batch)
+        model.statistic *= 1 + 2e-7 * dist.get_rank()
         for _ in range(3):
+            if dist.get_rank() == 0:
+                with spcore.unsplit(model):
+                    model(tokens(1, 40))  # rescales the frequencies, until the next short call
             assert_same_step(run_step(model, batch), run_step(stock, batch))
 
     run_ranks(main, 2)

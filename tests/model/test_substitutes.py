@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, LlamaForCausalLM, LlamaModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -116,7 +117,7 @@ def decoded(model, ids, steps=4, **first):
     return torch.stack(logits).detach()
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mpt", "qwen2_vl", "idefics3"])
+@pytest.mark.parametrize("model_type", ["llama", "mpt", "qwen2_vl", "idefics3", "gpt_neox"])
 def test_a_decoding_loop_without_use_cache(tokens, model_type):
     stock = example_model(model_type).eval()
     stock.config.get_text_config().use_cache = True
@@ -188,16 +189,30 @@ def test_an_empty_dynamic_cache_is_filled_by_a_split_pass_and_stays_ordinary(tok
         return text, cache
 
     def main():
-        model, counts = spcore.parallelize(copy.deepcopy(stock)), []
-        model.model.layers[0].register_forward_pre_hook(lambda layer, args: counts.append(args[0].shape[:2].numel()))
+        model = spcore.parallelize(copy.deepcopy(stock))
         for with_config in (True, False):
             (text, cache), (expected_text, expected) = chat(model, with_config), chat(stock, with_config)
             assert torch.equal(text, expected_text) and type(cache) is DynamicCache
             for layer, theirs in zip(cache.layers, expected.layers, strict=True):
                 torch.testing.assert_close((layer.keys, layer.values), (theirs.keys, theirs.values))
-        assert counts[0] < 38 / 2 and "DynamicCache" in repr(spcore.explain(model))
+        plan = spcore.explain(model)
+        assert sum(plan.towers[0].tokens) == 38 > 2 * max(plan.towers[0].tokens) and "DynamicCache" in repr(plan)
 
     run_ranks(main, 3)
+
+
+def test_a_dynamic_cache_keeps_the_logits_and_whole_tensors_for_a_hook_on_one_rank(tokens):
+    @torch.no_grad()
+    def main():
+        stock, model, ids, seen = example_model("llama"), spcore.parallelize(example_model("llama")), tokens(2, 19), []
+        torch.testing.assert_close(model(**labelled(ids), past_key_values=DynamicCache()).logits, stock(ids).logits)
+        assert not spcore.explain(model).whole
+        if dist.get_rank() == 0:
+            model.model.layers[0].register_forward_hook(lambda *args: seen.append(args[2].shape))
+        model(ids, past_key_values=DynamicCache())
+        assert spcore.explain(model).whole and seen == [(2, 19, 48)] * (dist.get_rank() == 0)
+
+    run_ranks(main, 2, timeout=60)
 
 
 def test_gradients_flow_through_a_filled_cache(tokens):

@@ -215,6 +215,25 @@ def test_meta_device_initialisation(kit):
     run_ranks(rank, 4)
 
 
+@pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="torch 2.11 cannot reset FSDP2")
+def test_the_step_after_a_failed_backward_pass(kit):
+    def fail(module, grad_output):
+        raise MemoryError
+
+    def rank():
+        stock = example_model("llama")
+        for over in (kit.world(), kit.mesh(1, 3)["dp"]):
+            model = kit.shard(spcore.parallelize(copy.deepcopy(stock)), over)
+            with model.model.layers[0].mlp.register_full_backward_pre_hook(fail), pytest.raises(MemoryError):
+                kit.loss(model, 0).backward()
+            model.zero_grad()
+            model.reset_iter_state()
+            model.zero_grad()
+            kit.check(model, kit.expected(stock))
+
+    run_ranks(rank, 3)
+
+
 class Routed(nn.Module):
     """Experts of one size, of which a rank may use any: the third sees no token, the second those of one rank."""
 

@@ -142,6 +142,8 @@ class Probe:
         with ExitStack() as stack:
             stack.enter_context(sandbox.quiet(inputs.hidden.device))
             stack.enter_context(sandbox.isolated(self.module, hooks))
+            if hooks:
+                stack.enter_context(sandbox.GradientHooksIgnored())
             sandbox.replace_weights(self.module, inputs.hidden, every=every_weight)
             stack.enter_context(shadowed(compat.routed_configs(self.module.modules())))
             stack.enter_context(scope.bound(parallel=self.parallel))

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from spcore.compat.deepspeed import is_partitioned, whole_shape
 from spcore.compat.torch import (
@@ -74,6 +75,15 @@ _CHECKPOINTING_OFF: dict[str, Any] = {
     "gradient_checkpointing": False,
     CHECKPOINT_FUNCTION: lambda function, /, *args, **kwargs: function(*args, **kwargs),
 }
+
+
+class GradientHooksIgnored(TorchFunctionMode):
+    """A probe's tensors take no gradient, which a hook that watches gradients does not expect."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.retain_grad, Tensor.register_hook):
+            args = torch.empty(0, device="cpu", requires_grad=True), *args[1:]
+        return function(*args, **(kwargs or {}))
 
 
 def python_modules(root: nn.Module) -> list[nn.Module]:

@@ -8,27 +8,32 @@ backward pass that comes near them, wherever its loss came from.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
-from spcore.compat.torch import RECOMPUTED_FUNCTION, function_of, leaf_node_class, tree_leaves
+from spcore.compat.torch import RECOMPUTED_FUNCTION, function_of, leaf_node_class
 from spcore.distributed.collectives import Collective, mean_over_ranks
 from spcore.distributed.first_order import first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.locality import hooks as user_hooks
+from spcore.model.stacks.origins import Origin, origins, run_hook, tensors_in
 
 Node = Any
-# Leaves that were made from a shard, such as a hook's `output.detach().requires_grad_()`. Each is its rank's own.
-_activations = WeakTensorKeyDictionary()
+
+
+@dataclass
+class Reach:
+    """Apart from the `CallGraph`, whose hooks would form a cycle with it if they held it."""
+
+    is_split: bool = False  # whether any result on a shard takes a gradient
 
 
 class CallGraph:
@@ -37,7 +42,8 @@ class CallGraph:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.on_backward: Callable[[Any], None] = lambda grads: None
-        self.is_split = False  # whether any result on a shard takes a gradient
+        self.reach = Reach()
+        self.leading: set[torch.Size] = set()  # of the shards: the dimensions before the features
         self.exchanges = 0  # nodes found so far whose backward pass may communicate
         self._is_open = True
         self._results: dict[Node, None] = {}
@@ -50,15 +56,16 @@ class CallGraph:
         """A tensor that was computed on a shard."""
         node = result.grad_fn
         if node is not None and node not in self._results:
-            self.is_split = True
+            self.reach.is_split = True
             node.register_prehook(self.on_backward)
             if self._is_open:
                 self._results[node] = None
 
     def note_argument(self, local: Tensor) -> None:
         """A shard that is given to a layer, whose code may make it a leaf."""
+        self.leading.add(local.shape[:-1])
         if local.grad_fn is None:
-            _activations[local] = None
+            origins[local] = Origin.SHARD
 
     def with_true_gradient(self, whole: Tensor) -> Tensor:
         """A view of an input of the call, through which it gets the mean of the ranks' gradients."""
@@ -85,24 +92,23 @@ class CallGraph:
         if self.group.size == 1 or not torch.is_grad_enabled():
             return nullcontext()
         self._hooks += hooks
-        return user_hooks.wrapped(hooks, partial(_run_hook, self._touched))
+        return user_hooks.wrapped(hooks, partial(run_hook, self._touched))
 
-    def outside_weights(self, weights: Collection[Tensor]) -> list[Tensor]:
-        """The leaves, other than the model's `weights`, that the shards have used since the last call of this."""
+    def outside_tensors(self, weights: Collection[Tensor], *, averages: bool) -> list[Tensor]:
+        """What the shards have used that takes a gradient, and is neither among `weights` nor computed here."""
         self._seen.update(weight.grad_fn for weight in weights if weight.grad_fn is not None)
         known = set(map(id, weights))
         touched = [tensor for reference in self._touched if (tensor := reference()) is not None]
-        self._touched.clear()
-        found = [tensor for tensor in touched if tensor.is_leaf]
+        found = [tensor for tensor in touched if tensor.is_leaf or _is_brought(tensor)]
         for node, leaves in _walk([*self._results, *(tensor.grad_fn for tensor in touched)], self._seen):
             found += leaves
             if node not in self._results:
                 node.register_prehook(self.on_backward)
             if isinstance(node, BackwardCFunction):
                 self.exchanges += issubclass(function_of(node), Collective)
-                if (function := getattr(node, RECOMPUTED_FUNCTION, None)) is not None:
+                if averages and (function := getattr(node, RECOMPUTED_FUNCTION, None)) is not None:
                     setattr(node, RECOMPUTED_FUNCTION, partial(_recompute, function, known, self._hooks))
-        outside = {id(leaf): leaf for leaf in found if id(leaf) not in known and leaf not in _activations}
+        outside = {id(t): t for t in found if id(t) not in known and origins.get(t) is not Origin.SHARD}
         known.update(outside)
         return list(outside.values())
 
@@ -112,11 +118,8 @@ class CallGraph:
         self._results, self._seen, self._averaged = {}, set(), set()
 
 
-def own_leaf(local: Tensor) -> Tensor:
-    """`local` as a leaf that takes a gradient, and is not taken for a weight."""
-    leaf = local.detach().requires_grad_()
-    _activations[leaf] = None
-    return leaf
+def _is_brought(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and origins.get(tensor) is Origin.BROUGHT
 
 
 def reached_from(node: Node) -> Callable[[Tensor], bool]:
@@ -151,52 +154,17 @@ def _true_gradient(group: Group, grad: Tensor | None) -> Tensor | None:
 
 def _recompute(function: Callable[..., Any], known: set[int], hooks: list[user_hooks.Hook], *inputs: Any) -> Any:
     """A re-entrant checkpoint builds its graph only now, too late for the ranks to agree on a new weight."""
-    with user_hooks.wrapped(hooks, partial(_run_hook, [])):
+    with user_hooks.wrapped(hooks, partial(run_hook, [])):
         output = function(*inputs)
-    given = set(map(id, inputs))
-    for _, leaves in _walk([tensor.grad_fn for tensor in _tensors(output)], set()):
+    allowed = known.union(map(id, inputs))
+    leading = {tensor.shape[:-1] for tensor in tensors_in(inputs) if tensor.ndim > 2}
+    for _, leaves in _walk([tensor.grad_fn for tensor in tensors_in(output)], set()):
         for leaf in leaves:
-            if id(leaf) not in known and id(leaf) not in given and leaf not in _activations:
+            is_made_here = origins.get(leaf, Origin.BROUGHT) is not Origin.BROUGHT or leaf.shape[:-1] in leading
+            if id(leaf) not in allowed and (isinstance(leaf, nn.Parameter) or not is_made_here):
                 raise SpcoreError(
                     f"A layer under a re-entrant checkpoint uses a tensor of shape {list(leaf.shape)} that takes a "
                     "gradient and is not a parameter of the model, so spcore cannot average its gradient. Register "
                     "it on the model, or checkpoint with use_reentrant=False."
                 )
     return output
-
-
-@torch.compiler.disable
-def _run_hook(touched: list[weakref.ref[Tensor]], hook: Callable[..., Any], /, *args: Any) -> Any:
-    with _HookTensors(touched):
-        return hook(*args)
-
-
-class _HookTensors(TorchFunctionMode):
-    """Notes the leaves that a hook makes, and the other tensors with a gradient that it computes."""
-
-    def __init__(self, touched: list[weakref.ref[Tensor]]) -> None:
-        super().__init__()
-        self._touched = touched
-        self._builds_graph = torch.is_grad_enabled()
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        given = _tensors((args, kwargs))
-        trained = [tensor for tensor in given if tensor.requires_grad]
-        result = function(*args, **kwargs)
-        for tensor in (*given, *_tensors(result)):
-            if not tensor.requires_grad:
-                continue
-            was_given = any(tensor is other for other in trained)
-            if was_given:
-                if not self._builds_graph:  # as in a re-entrant checkpoint, so no graph will lead to it
-                    self._touched.append(weakref.ref(tensor))
-            elif tensor.grad_fn is not None:
-                self._touched.append(weakref.ref(tensor))
-            elif not trained:
-                _activations[tensor] = None
-        return result
-
-
-def _tensors(value: Any) -> Iterable[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
