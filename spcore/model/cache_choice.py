@@ -8,9 +8,8 @@ its context.
 from __future__ import annotations
 
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -24,30 +23,11 @@ from spcore.model.cache import SplitCache
 from spcore.model.detect import mixers
 from spcore.model.generation import new_cache
 from spcore.model.memory import is_checkpointed
+from spcore.model.withheld import WithheldCache, withhold
 
 if TYPE_CHECKING:
     from spcore.model.call import Call
     from spcore.model.state import Parallel, SplitTower
-
-
-class WithheldCache(Cache):
-    def __init__(self, reason: str) -> None:
-        super().__init__(layers=[])
-        self.reason = reason
-
-    def __repr__(self) -> str:
-        return f"WithheldCache({self.reason!r})"
-
-    def __bool__(self) -> bool:
-        return True
-
-    def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise SpcoreError(
-            f"The call that returned this cache stored nothing in it, because {self.reason}. "
-            "To go on from that call, give it use_cache=True."
-        )
-
-    get_seq_length = get_mask_sizes = get_query_offset = update = crop = reorder_cache = __iter__ = refuse
 
 
 @dataclasses.dataclass
@@ -147,20 +127,18 @@ def _decoders_reason_to_withhold(tower: SplitTower, given: Mapping[str, Any]) ->
 
 
 def with_cache(output: Any, cache: Cache) -> Any:
-    """`output` with the cache, if the model has left it out. A withheld one is only an attribute, and not an item."""
-    is_withheld = isinstance(cache, WithheldCache)
+    """`output` with the cache, if the model has left it out. A withheld one has no slot in a tuple."""
     if type(output) is tuple:
-        return tuple(item for item in output if item is not cache) if is_withheld else output
+        return tuple(item for item in output if not isinstance(item, WithheldCache))
     fields = [field.name for field in dataclasses.fields(output)] if isinstance(output, ModelOutput) else []
     name = next((name for name in fields if name in compat.CACHE_ARGUMENTS), None)
-    if name is None or getattr(output, name) not in (None, cache):
+    if name is None or not isinstance(getattr(output, name), WithheldCache | None):
         return output
-    later = [key for key in output if key not in fields[: fields.index(name) + 1]]
-    was_missing = getattr(output, name) is None
-    setattr(output, name, cache)
-    if is_withheld:
-        OrderedDict.__delitem__(output, name)
-    elif was_missing:
+    if isinstance(cache, WithheldCache):
+        withhold(output, name, cache)
+    else:
+        later = [key for key in output if key not in fields[: fields.index(name)]]
+        setattr(output, name, cache)
         for key in later:
             output.move_to_end(key)
     return output

@@ -17,7 +17,7 @@ from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.model import documents, guard, head
 from spcore.model.cache import SplitCache
-from spcore.model.cache_choice import DefaultCache, WithheldCache, cache_of, choose_cache, with_cache
+from spcore.model.cache_choice import DefaultCache, cache_of, choose_cache, with_cache
 from spcore.model.cached import CachedCut
 from spcore.model.cut import Cut
 from spcore.model.filling import WHY_WHOLE, FillingCut
@@ -31,6 +31,7 @@ from spcore.model.stacks.graph import CallGraph
 from spcore.model.stacks.survey import Survey, survey
 from spcore.model.start import Start, compare_ranks
 from spcore.model.state import Parallel, SplitTower
+from spcore.model.withheld import WithheldCache
 
 
 class Call:

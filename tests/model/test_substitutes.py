@@ -1,11 +1,13 @@
 """The mask placeholder, spcore's attention and the withheld cache never pass for the real thing."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch.nn.parallel import DistributedDataParallel
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, LlamaForCausalLM, LlamaModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import create_causal_mask, sdpa_mask
@@ -149,6 +151,27 @@ def test_calls_with_labels_or_packing_build_no_cache_and_say_so_if_it_is_used(to
         torch.testing.assert_close(decoded(model, ids, labels=ids, use_cache=True), decoded(stock, ids))
         model.config.use_cache = False
         assert model(ids).past_key_values is None
+
+    run_ranks(main, 2)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2_vl"])
+def test_the_withheld_cache_survives_wrappers_that_rebuild_the_output(tokens, model_type):
+    operations = pytest.importorskip("accelerate.utils.operations")
+
+    def main():
+        stock, batch = example_model(model_type), labelled(tokens() % 50 + 3)
+        stock.config.get_text_config().use_cache = True
+        model = spcore.parallelize(copy.deepcopy(stock), keep_logits=True)
+        in_float32 = operations.convert_outputs_to_fp32(model)
+        in_ddp = DistributedDataParallel(model, find_unused_parameters=True)
+        for wrapped in (model, in_float32, in_ddp):
+            output, expected = wrapped(**batch), stock(**batch, use_cache=False)
+            assert list(output) == list(expected) and isinstance(output, type(expected))
+            copied = pickle.loads(pickle.dumps(output))
+            for cache in (output.past_key_values, output.get("past_key_values"), copied.past_key_values):
+                with pytest.raises(SpcoreError, match=r"labels.*use_cache=True"):
+                    model(batch["input_ids"][:, :1], past_key_values=cache)
 
     run_ranks(main, 2)
 
