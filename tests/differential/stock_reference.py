@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from drawn_batches import Batch, unpacked
@@ -36,7 +39,26 @@ def stock_step(
     if case.shape.packed:
         batch = unpacked(batch)
         setup.perturbed_tokens = batch["attention_mask"].bool()
-    return setup.step(batch)
+    with _without_casts_to_float32() if dtype == torch.float64 else nullcontext():
+        return setup.step(batch)
+
+
+@contextmanager
+def _without_casts_to_float32() -> Iterator[None]:
+    """transformers computes norms and the delta rule in float32 even in a float64 model, which spoils a reference.
+
+    A `TorchFunctionMode` would not reach a checkpoint's second run.
+    """
+    to = Tensor.to
+
+    def widened(value: Any) -> Any:
+        return torch.float64 if value is torch.float32 else value
+
+    def wide_to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return to(tensor, *map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+
+    with patch.object(Tensor, "float", Tensor.double), patch.object(Tensor, "to", wide_to):
+        yield
 
 
 def why_ill_conditioned(case: Case, model: nn.Module, batch: Batch, steps: list[Step]) -> str | None:
