@@ -97,7 +97,16 @@ def random_cases(strategy, seeds=40):
 
 @pytest.mark.parametrize(
     ("ranks", "strategy"),
-    [(1, "auto"), (2, "ring"), (2, "ulysses"), (3, "ring"), (3, "ulysses"), (4, "hybrid"), (4, "auto"), (8, "hybrid")],
+    [
+        (1, "auto"),
+        (2, "ring"),
+        (2, "ulysses"),
+        (3, "ring"),
+        (4, "hybrid"),
+        pytest.param(3, "ulysses", marks=pytest.mark.slow),
+        pytest.param(4, "auto", marks=pytest.mark.slow),
+        pytest.param(8, "hybrid", marks=pytest.mark.slow),
+    ],
 )
 def test_matches_dense_attention(ranks, strategy):
     run_ranks(random_cases, ranks, strategy)
@@ -155,7 +164,8 @@ def test_a_narrow_latent_travels_in_place_of_the_heads():
     assert run_ranks(main, 2) == [True, True]
 
 
-@pytest.mark.parametrize("ranks", [4, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ranks", [4, 5])
+@pytest.mark.slow
 def test_ranks_that_skip_different_steps_keep_their_transfers_in_order(ranks):
     def main():
         engine = Engine(Group.of(None), "ring")

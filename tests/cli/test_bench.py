@@ -8,6 +8,7 @@ import torch
 from spcore.cli import timing
 
 
+@pytest.mark.slow
 def test_each_strategy_is_timed_and_drawn(report, tmp_path):
     result = report(f"bench llama --device cpu --length 128 --steps 2 --plot {tmp_path / 'plot.svg'}")
     runs = {run["strategy"]: run for run in result["runs"]}

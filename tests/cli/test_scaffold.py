@@ -49,6 +49,7 @@ def assert_tidy(folder):
         subprocess.run([sys.executable, "-m", "ruff", *command, "--isolated", "--line-length=120", folder], check=True)
 
 
+@pytest.mark.slow
 def test_a_family_passes_its_own_test(report, load):
     written = report("new-plugin olmo2 --model-type olmo2")
     assert written["name"] == "spcore-olmo2" and not written["notes"]
@@ -61,6 +62,7 @@ def test_a_family_passes_its_own_test(report, load):
     run_its_test("spcore-olmo2")
 
 
+@pytest.mark.slow
 def test_a_backend_passes_its_own_test_and_runs_a_model(report, load):
     assert report("new-plugin Spcore_My.Chip --backend")["name"] == "spcore-my-chip"
     assert_tidy("spcore-my-chip")

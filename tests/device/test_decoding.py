@@ -30,6 +30,7 @@ class LargestResult(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("kernels", "dtype"), [("cuda", torch.bfloat16), ("cuda", torch.float32), ("npu", torch.bfloat16)]
 )
+@pytest.mark.slow
 def test_a_step_waits_twice_and_copies_no_cache(kernels, dtype):
     stock = example_model("llama").eval().to(dtype)
 

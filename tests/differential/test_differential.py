@@ -22,6 +22,7 @@ def assert_all_pass(cases):
     assert not failures, "\n\n".join(failures)
 
 
+@pytest.mark.slow
 def test_the_sample_equals_stock():
     """Repeat a case with `python tests/differential/run.py --seed N`."""
     assert_all_pass([draw_case(seed) for seed in SAMPLE])

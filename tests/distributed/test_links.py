@@ -63,6 +63,7 @@ def test_all_ranks_use_the_process_group_if_one_is_out_of_reach(failing, monkeyp
 
 
 @pytest.mark.parametrize("fault", ["leaves", "stalls"])
+@pytest.mark.slow
 def test_a_missing_peer_is_an_error_within_the_groups_time_limit(fault):
     def main():
         group = Group.of(dist.new_group(timeout=timedelta(seconds=5)))

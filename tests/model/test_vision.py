@@ -199,6 +199,7 @@ def test_an_image_on_a_shard_edge_and_a_rank_with_none(model_type, exact):
     run_ranks(exact, 2, stock, across, inside)
 
 
+@pytest.mark.slow
 def test_an_image_with_fewer_tokens_than_ranks(exact):
     cases = [one_image(model_type, 3, side=1) for model_type in ("llava", "qwen2_5_vl", "qwen3_vl")]
 

@@ -30,6 +30,7 @@ def run(kernel, config, work, queries, keys=None):
     list(kernel.backward(grad, q, k, v, q, torch.zeros(q.shape[:2]), work))
 
 
+@pytest.mark.slow
 def test_every_accepted_config_is_exact(device, caplog):
     checked = check_kernel("cuda", device=device)
     assert {config.dtype for config in checked} == {torch.float16, torch.bfloat16, torch.float32}

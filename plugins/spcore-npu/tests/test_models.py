@@ -52,6 +52,7 @@ def launch(device, ranks_on_device):
 
 
 @pytest.mark.parametrize("model_type", ["qwen2", *VISION_MODELS])
+@pytest.mark.slow
 def test_a_model_matches_stock(launch, model_type):
     launch(matches_stock, model_type)
 
