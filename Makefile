@@ -76,7 +76,7 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/mypy spcore $(dir $(wildcard plugins/*/spcore_*/__init__.py))
 	$(BIN)/lint-imports
 
-catalog: $(READY) ## Regenerate spcore/catalog.py from the bundled plugins' examples
+catalog: $(READY) ## Regenerate spcore/host/catalog.py from the bundled plugins' examples
 	$(BIN)/python .ci/catalog.py
 
 sweep: $(READY) ## Check every causal LM type in transformers, and rewrite the table in docs/

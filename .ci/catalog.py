@@ -1,4 +1,4 @@
-"""Writes spcore/catalog.py from the `examples` of the plugins in this repository. `make catalog` runs it."""
+"""Writes spcore/host/catalog.py from the `examples` of the plugins in this repository. `make catalog` runs it."""
 
 import pkgutil
 import tomllib
@@ -33,4 +33,4 @@ def table(name: str, entries: dict[str, str]) -> str:
 
 
 if __name__ == "__main__":
-    (ROOT / "spcore" / "catalog.py").write_text(render(), encoding="utf-8")
+    (ROOT / "spcore" / "host" / "catalog.py").write_text(render(), encoding="utf-8")

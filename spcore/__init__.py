@@ -6,20 +6,30 @@ Names are imported on first use, so that a plugin can declare itself, and be lis
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from spcore._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from spcore.attention.batches import TileBatch as TileBatch
+    from spcore.api.attention import distributed_attention as distributed_attention
+    from spcore.api.attention import gather_tokens as gather_tokens
+    from spcore.api.attention import split_tokens as split_tokens
+    from spcore.api.autosp import auto_wrap_model_for_sp as auto_wrap_model_for_sp
+    from spcore.api.autosp import detect_model_sp_info as detect_model_sp_info
+    from spcore.api.explain import explain as explain
+    from spcore.api.logprobs import reduce_logits as reduce_logits
+    from spcore.api.logprobs import token_logprobs as token_logprobs
+    from spcore.api.parallelize import keep_logits as keep_logits
+    from spcore.api.parallelize import no_sync as no_sync
+    from spcore.api.parallelize import parallelize as parallelize
+    from spcore.api.parallelize import restore as restore
+    from spcore.api.parallelize import unsplit as unsplit
     from spcore.attention.config import AttentionConfig as AttentionConfig
     from spcore.attention.engine import Latent as Latent
-    from spcore.attention.kernel import Kernel as Kernel
-    from spcore.attention.kernel import Work as Work
+    from spcore.attention.kernels.batches import TileBatch as TileBatch
+    from spcore.attention.kernels.contract import Kernel as Kernel
+    from spcore.attention.kernels.contract import Work as Work
+    from spcore.attention.kernels.portable import portable_kernel as portable_kernel
+    from spcore.attention.kernels.rates import Rates as Rates
     from spcore.attention.mask import Mask as Mask
-    from spcore.attention.portable import portable_kernel as portable_kernel
-    from spcore.attention.rates import Rates as Rates
-    from spcore.attention.standalone import distributed_attention as distributed_attention
-    from spcore.attention.standalone import gather_tokens as gather_tokens
-    from spcore.attention.standalone import split_tokens as split_tokens
     from spcore.attention.tiles import Tile as Tile
     from spcore.distributed.layout import Layout as Layout
     from spcore.distributed.startup import init as init
@@ -27,60 +37,50 @@ if TYPE_CHECKING:
     from spcore.errors import RankMismatchError as RankMismatchError
     from spcore.errors import SpcoreError as SpcoreError
     from spcore.errors import UnsupportedModelError as UnsupportedModelError
-    from spcore.family import Example as Example
-    from spcore.family import Family as Family
-    from spcore.family import Projector as Projector
-    from spcore.family import Tower as Tower
-    from spcore.hookspecs import hookimpl as hookimpl
-    from spcore.model.api import keep_logits as keep_logits
-    from spcore.model.api import no_sync as no_sync
-    from spcore.model.api import parallelize as parallelize
-    from spcore.model.api import restore as restore
-    from spcore.model.api import unsplit as unsplit
-    from spcore.model.autosp import auto_wrap_model_for_sp as auto_wrap_model_for_sp
-    from spcore.model.autosp import detect_model_sp_info as detect_model_sp_info
-    from spcore.model.cached import LayerCache as LayerCache
-    from spcore.model.detect import Detection as Detection
-    from spcore.model.detect import detect as detect
-    from spcore.model.explain import explain as explain
-    from spcore.model.logprobs import reduce_logits as reduce_logits
-    from spcore.model.logprobs import token_logprobs as token_logprobs
+    from spcore.host.hookspecs import hookimpl as hookimpl
+    from spcore.host.registry import register_plugin as register_plugin
+    from spcore.host.registry import unregister_plugin as unregister_plugin
+    from spcore.kit.cache import LayerCache as LayerCache
+    from spcore.kit.family import Example as Example
+    from spcore.kit.family import Family as Family
+    from spcore.kit.family import Projector as Projector
+    from spcore.kit.family import Tower as Tower
+    from spcore.kit.patch import Patch as Patch
+    from spcore.kit.patch import PatchTable as PatchTable
+    from spcore.kit.patch import Template as Template
+    from spcore.kit.shard import Shard as Shard
+    from spcore.kit.wrap import Forward as Forward
+    from spcore.kit.wrap import Wrap as Wrap
+    from spcore.model.discovery.detect import Detection as Detection
+    from spcore.model.discovery.detect import detect as detect
     from spcore.model.scope import current_shard as current_shard
-    from spcore.model.shard import Shard as Shard
-    from spcore.model.wrap import Forward as Forward
-    from spcore.model.wrap import Wrap as Wrap
-    from spcore.patch import Patch as Patch
-    from spcore.patch import PatchTable as PatchTable
-    from spcore.patch import Template as Template
-    from spcore.registry import register_plugin as register_plugin
-    from spcore.registry import unregister_plugin as unregister_plugin
 
 _MODULES = {
-    "attention.batches": "TileBatch",
+    "attention.kernels.batches": "TileBatch",
     "attention.config": "AttentionConfig",
     "attention.engine": "Latent",
-    "attention.kernel": "Kernel Work",
+    "attention.kernels.contract": "Kernel Work",
     "attention.mask": "Mask",
-    "attention.portable": "portable_kernel",
-    "attention.rates": "Rates",
-    "attention.standalone": "distributed_attention gather_tokens split_tokens",
+    "attention.kernels.portable": "portable_kernel",
+    "attention.kernels.rates": "Rates",
+    "api.attention": "distributed_attention gather_tokens split_tokens",
     "attention.tiles": "Tile",
     "distributed.layout": "Layout",
     "distributed.startup": "init",
     "errors": "PluginError RankMismatchError SpcoreError UnsupportedModelError",
-    "family": "Example Family Projector Tower",
-    "hookspecs": "hookimpl",
-    "model.api": "keep_logits no_sync parallelize restore unsplit",
-    "model.autosp": "auto_wrap_model_for_sp detect_model_sp_info",
-    "model.cached": "LayerCache",
-    "model.detect": "Detection detect",
-    "model.explain": "explain",
-    "model.logprobs": "reduce_logits token_logprobs",
+    "kit.family": "Example Family Projector Tower",
+    "host.hookspecs": "hookimpl",
+    "api.parallelize": "keep_logits no_sync parallelize restore unsplit",
+    "api.autosp": "auto_wrap_model_for_sp detect_model_sp_info",
+    "kit.cache": "LayerCache",
+    "model.discovery.detect": "Detection detect",
+    "api.explain": "explain",
+    "api.logprobs": "reduce_logits token_logprobs",
     "model.scope": "current_shard",
-    "model.shard": "Shard",
-    "model.wrap": "Forward Wrap",
-    "patch": "Patch PatchTable Template",
-    "registry": "register_plugin unregister_plugin",
+    "kit.shard": "Shard",
+    "kit.wrap": "Forward Wrap",
+    "kit.patch": "Patch PatchTable Template",
+    "host.registry": "register_plugin unregister_plugin",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = sorted(_HOMES)

@@ -9,7 +9,7 @@ import pytest
 
 import spcore
 import spcore.testing
-from spcore import hookspecs
+from spcore.host import hookspecs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]

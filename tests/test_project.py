@@ -26,7 +26,7 @@ def requirements(folder):
 
 def test_the_catalog_is_current():
     rendered = runpy.run_path(str(ROOT / ".ci" / "catalog.py"))["render"]()
-    assert (ROOT / "spcore" / "catalog.py").read_text() == rendered, "Run `make catalog`."
+    assert (ROOT / "spcore" / "host" / "catalog.py").read_text() == rendered, "Run `make catalog`."
 
 
 def test_the_development_requirements_list_every_plugin():

@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import spcore
-from spcore import PluginError, registry
+from spcore import PluginError
+from spcore.host import registry
 
 WORKING = "import spcore\n@spcore.hookimpl\ndef spcore_wrap(tower):\n    return __name__\n"
 CORE = f"spcore=={spcore.__version__}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,17 +11,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spcore.attention import hybrid
-from spcore.attention.backends import find_backend, select_kernel
 from spcore.attention.config import AttentionConfig
-from spcore.attention.kernel import Kernel
+from spcore.attention.exchange import hybrid
+from spcore.attention.exchange.ring import Expand, Ring
+from spcore.attention.kernels.contract import Kernel
+from spcore.attention.kernels.rates import Rates
 from spcore.attention.mask import Mask
-from spcore.attention.planner import Plan, Planner
-from spcore.attention.rates import Rates
-from spcore.attention.ring import Expand, Ring
+from spcore.attention.planning.planner import Plan, Planner
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
 from spcore.distributed.selective import hidden_from_checkpoint
+
+# Chooses the kernel for a kind of layer. Two that compare equal must choose alike.
+SelectKernel = Callable[[AttentionConfig, torch.device], Kernel]
 
 # By group, not by engine: a rank may have dropped an engine that its peers have kept.
 _rates: WeakKeyDictionary[Group, dict[Any, Any]] = WeakKeyDictionary()
@@ -40,10 +43,10 @@ class Latent:
 
 class Engine:
     def __init__(
-        self, group: Group, strategy: str = "auto", ulysses_size: int | None = None, backend: str | None = None
+        self, group: Group, select_kernel: SelectKernel, strategy: str = "auto", ulysses_size: int | None = None
     ) -> None:
-        find_backend(backend)
-        self.group, self.backend = group, backend
+        self.group = group
+        self._select_kernel = select_kernel
         self.planner = Planner(group, strategy, ulysses_size)
         self._kernels: dict[tuple[AttentionConfig, torch.device], Kernel] = {}
 
@@ -53,7 +56,7 @@ class Engine:
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
         if (config, device) not in self._kernels:
             with hidden_from_checkpoint():  # a backend may try its ops out
-                self._kernels[config, device] = select_kernel(config, device, self.backend)
+                self._kernels[config, device] = self._select_kernel(config, device)
         return self._kernels[config, device]
 
     def attend(
@@ -96,7 +99,7 @@ class Engine:
         A collective, the first time that the group meets a kind of layer.
         """
         known = _rates.setdefault(self.group, {})
-        kind = (self.backend, device.type, config.dtype, config.head_size, config.value_size, config.needs)
+        kind = (self._select_kernel, device.type, config.dtype, config.head_size, config.value_size, config.needs)
         if kind not in known:
             with hidden_from_checkpoint():
                 known[kind] = self.group.gather_objects(getattr(kernel, "rates", None))[0]

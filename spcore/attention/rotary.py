@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
+from spcore.attention.kernels.merge import wide
 from spcore.attention.mask import Pointwise
-from spcore.attention.merge import wide
 
 
 def rotate(

@@ -9,14 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from spcore import __version__
-from spcore.cli.bench import bench
-from spcore.cli.check import check
+from spcore._version import __version__
+from spcore.cli.bench.command import bench
+from spcore.cli.check.command import check
 from spcore.cli.inspection import inspect
 from spcore.cli.listing import plugins
+from spcore.cli.new_plugin.command import new_plugin
 from spcore.cli.output import is_out_of_memory, say
-from spcore.cli.plan import plan
-from spcore.cli.scaffold import new_plugin
+from spcore.cli.plan.command import plan
 from spcore.errors import SpcoreError
 
 REFUSED = 2  # the exit status of a usage error too; 1 is kept for a check that ran and failed

@@ -33,7 +33,7 @@ def inspect(model: Model, as_json: Json = False) -> None:
 
 
 def _describe(model: Any) -> dict[str, Any]:
-    from spcore.model.detect import detect
+    from spcore.model.discovery.detect import detect
 
     found = detect(model)
     towers = [

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from spcore.cli.output import Json, guarding_stdout, print_json, print_table, say
-from spcore.registry import ALLOW_LIST, Plugin, get_registry
+from spcore.host.registry import ALLOW_LIST, Plugin, get_registry
 
 
 def plugins(

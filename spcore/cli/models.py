@@ -16,8 +16,8 @@ from torch import nn
 from spcore.cli.output import explained
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
-from spcore.family import Example
-from spcore.registry import get_registry
+from spcore.host.registry import get_registry
+from spcore.kit.family import Example
 from spcore.testing.examples import enlarge_weights
 from spcore.testing.shrink import shrink_config
 

@@ -61,7 +61,7 @@ class Workload:
         """One row of random tokens for a language model; its plugin's example for any other. On the host."""
         import torch
 
-        from spcore.model.lazy import map_tensors
+        from spcore.kit.lazy import map_tensors
         from spcore.testing.examples import example_batch
 
         if not takes_any_length(model):

@@ -1,1 +1,1 @@
-"""Cuts a model at its layers, and joins it to the attention engine."""
+"""Joins a transformers model to the attention engine. One folder for each job; docs/architecture.md has the order."""

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 from spcore.errors import SpcoreError
 
 if TYPE_CHECKING:
-    from spcore.model.call import Call
-    from spcore.model.shard import Shard
-    from spcore.model.state import Parallel
+    from spcore.kit.shard import Shard
+    from spcore.model.entry.entry import Call
+    from spcore.model.split.state import Parallel
 
 
 class Scope(threading.local):

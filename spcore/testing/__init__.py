@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from spcore.distributed.launch import run_ranks as run_ranks
     from spcore.testing.comparison import Step as Step
     from spcore.testing.comparison import assert_same_step as assert_same_step
     from spcore.testing.comparison import run_step as run_step
@@ -17,11 +16,12 @@ if TYPE_CHECKING:
     from spcore.testing.families import check_family as check_family
     from spcore.testing.generation import check_generation as check_generation
     from spcore.testing.kernels import check_kernel as check_kernel
+    from spcore.testing.launch import run_ranks as run_ranks
     from spcore.testing.shrink import shrink_config as shrink_config
     from spcore.testing.trial import passes_trial as passes_trial
 
 _HOMES = {
-    "run_ranks": "distributed.launch",
+    "run_ranks": "testing.launch",
     "Step": "testing.comparison",
     "assert_same_step": "testing.comparison",
     "run_step": "testing.comparison",

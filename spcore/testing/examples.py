@@ -10,11 +10,11 @@ import torch
 import transformers
 from torch import nn
 
-from spcore import catalog
 from spcore.compat import transformers as compat
 from spcore.errors import UnsupportedModelError
-from spcore.family import Example
-from spcore.registry import get_registry
+from spcore.host import catalog
+from spcore.host.registry import get_registry
+from spcore.kit.family import Example
 
 # With default initialisation, a leak between documents or a dropped window barely moves the results.
 WEIGHT_SCALE = 0.15

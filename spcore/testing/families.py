@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from spcore.distributed.launch import run_ranks
+from spcore.api.parallelize import keep_logits, parallelize, restore
 from spcore.errors import SpcoreError
-from spcore.model.api import keep_logits, parallelize, restore
-from spcore.model.head import head_name
+from spcore.model.loss.head import head_name
 from spcore.testing.comparison import Step, assert_same_step, batch_on, run_step
 from spcore.testing.examples import example_batch, example_model
+from spcore.testing.launch import run_ranks
 
 CASES = ("plain", "padded", "packed", "checkpointed", "reentrant")
 _NEEDS = {

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from spcore.api.parallelize import parallelize
 from spcore.compat import transformers as compat
-from spcore.distributed.launch import run_ranks
 from spcore.errors import SpcoreError
-from spcore.model.api import parallelize
-from spcore.model.cache import SplitCache
+from spcore.model.generation.split_cache import SplitCache
 from spcore.testing.comparison import TOLERANCE, batch_on, relative_error
 from spcore.testing.examples import example_batch, example_model
 from spcore.testing.families import group_sizes
+from spcore.testing.launch import run_ranks
 
 _SECOND_TURN = 19
 

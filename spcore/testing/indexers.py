@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from spcore.attention.config import AttentionConfig
-from spcore.attention.indexer import Indexer, Ranges
+from spcore.attention.kernels.indexer import Indexer, Ranges
 from spcore.attention.tiles import Tile
 
 

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spcore.attention.backends import find_backend, select_indexer, select_kernel
 from spcore.attention.config import AttentionConfig
-from spcore.attention.indexer import NoIndexer
-from spcore.attention.kernel import Kernel, Work, work_for
-from spcore.attention.merge import Softmax, Sum, wide
+from spcore.attention.kernels.contract import Kernel, Work, work_for
+from spcore.attention.kernels.indexer import NoIndexer
+from spcore.attention.kernels.merge import Softmax, Sum, wide
 from spcore.attention.tiles import Tile
 from spcore.compat.torch import disable_current_modes
 from spcore.distributed.runs import Rows
 from spcore.errors import SpcoreError
-from spcore.registry import get_registry
+from spcore.host.registry import get_registry
+from spcore.model.discovery.backends import find_backend, select_indexer, select_kernel
 from spcore.testing.indexers import check_indexer
 
 # The largest error, as a share of the largest expected value (or of 1, if that is less).

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from spcore import Mask, Tile
-from spcore.attention.batches import TileBatch
+from spcore.attention.kernels.batches import TileBatch
 
 CPU = torch.device("cpu")
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from spcore import AttentionConfig, Latent, Mask, Rates, portable_kernel
-from spcore.attention import cost, planner
 from spcore.attention.engine import Engine
+from spcore.attention.planning import cost, planner
 from spcore.distributed.group import Group
-from spcore.distributed.launch import run_ranks
+from spcore.model.discovery.backends import Backends
+from spcore.testing.launch import run_ranks
 
 
 def random_mask(rng, total):
@@ -75,7 +76,7 @@ def compare(engine, mask, config, *, latent=False):
 
 
 def random_cases(strategy, seeds=40):
-    engine, plans = Engine(Group.of(None), strategy), []
+    engine, plans = Engine(Group.of(None), Backends(), strategy), []
     for seed in range(seeds if engine.group.size < 8 else 15):
         planner._CHUNK_BYTES = 1 if seed % 4 else 1 << 18  # this process ends with the test
         rng = np.random.default_rng(seed)
@@ -132,7 +133,7 @@ def test_ulysses_in_one_collective(monkeypatch):
 
 def test_ranks_whose_kernels_differ_plan_with_the_same_rates():
     def main():
-        engine = Engine(Group.of(None))
+        engine = Engine(Group.of(None), Backends())
         portable_kernel.rates = Rates(10.0 + engine.group.rank)
         return engine._shared_rates(portable_kernel, AttentionConfig(2, 8), torch.device("meta"))
 
@@ -147,7 +148,7 @@ def test_long_enough_for_strips_and_chunks(strategy, causal, window):
         config = AttentionConfig(4, 16, dtype=torch.float64)
         mask = Mask.sequences([2400 if window == 2100 else 900, 200], causal=causal, window=window)
         compare(
-            Engine(Group.of(None), strategy),
+            Engine(Group.of(None), Backends(), strategy),
             mask,
             AttentionConfig(1, 8, dtype=torch.float64) if window == 2100 else config,
         )
@@ -159,7 +160,9 @@ def test_a_narrow_latent_travels_in_place_of_the_heads():
     def main():
         torch.manual_seed(0)
         config = AttentionConfig(8, 16, dtype=torch.float64)
-        return compare(Engine(Group.of(None)), Mask.sequences([64], causal=True), config, latent=True).estimate.latent
+        return compare(
+            Engine(Group.of(None), Backends()), Mask.sequences([64], causal=True), config, latent=True
+        ).estimate.latent
 
     assert run_ranks(main, 2) == [True, True]
 
@@ -168,7 +171,7 @@ def test_a_narrow_latent_travels_in_place_of_the_heads():
 @pytest.mark.slow
 def test_ranks_that_skip_different_steps_keep_their_transfers_in_order(ranks):
     def main():
-        engine = Engine(Group.of(None), "ring")
+        engine = Engine(Group.of(None), Backends(), "ring")
         for seed in range(40):
             rng = np.random.default_rng(seed)
             torch.manual_seed(seed)

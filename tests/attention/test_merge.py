@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from spcore.attention.merge import Softmax, Sum
+from spcore.attention.kernels.merge import Softmax, Sum
 from spcore.distributed import runs
 
 ROWS = 24

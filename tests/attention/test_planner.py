@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from spcore import AttentionConfig, Mask, Rates, SpcoreError
-from spcore.attention.balance import balance
-from spcore.attention.planner import Planner
+from spcore.attention.planning.balance import balance
+from spcore.attention.planning.planner import Planner
+from spcore.cli.plan.simulate import ImaginaryGroup
 from spcore.distributed import runs
-from spcore.testing.rehearsal import ImaginaryGroup
 
 LLAMA_8B = AttentionConfig(32, 128, kv_heads=8, dtype=torch.bfloat16)
 

@@ -5,9 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from spcore import AttentionConfig, SpcoreError
-from spcore.attention import sparse
-from spcore.attention.backends import select_kernel
-from spcore.attention.sparse import attend_sparse, sparse_config, sparse_kernel
+from spcore.attention.kernels import sparse
+from spcore.attention.kernels.sparse import attend_sparse, sparse_config, sparse_kernel
+from spcore.model.discovery.backends import select_kernel
 from spcore.testing import check_kernel
 
 

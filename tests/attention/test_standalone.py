@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from spcore import AttentionConfig, RankMismatchError, SpcoreError, distributed_attention, gather_tokens, split_tokens
-from spcore.attention import planner
+from spcore.attention.planning import planner
 from spcore.testing import run_ranks
 
 MASKINGS = ("none", "causal", "local", "symmetric", "asymmetric")

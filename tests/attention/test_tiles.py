@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from spcore import Mask, SpcoreError
-from spcore.attention import portable
-from spcore.attention.schedule import tiles_between
+from spcore.attention.exchange.schedule import tiles_between
+from spcore.attention.kernels import portable
 from spcore.attention.tiles import Tile
 from spcore.distributed import runs
 

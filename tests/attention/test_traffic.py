@@ -8,11 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from spcore import AttentionConfig, Mask
 from spcore.attention.engine import Engine
-from spcore.attention.portable import PortableKernel
+from spcore.attention.kernels.portable import PortableKernel
+from spcore.cli.plan.simulate import ImaginaryGroup
 from spcore.distributed import runs
 from spcore.distributed.group import Group
-from spcore.distributed.launch import run_ranks
-from spcore.testing.rehearsal import ImaginaryGroup
+from spcore.model.discovery.backends import Backends
+from spcore.testing.launch import run_ranks
 
 CONFIG = AttentionConfig(4, 8, kv_heads=2)
 
@@ -56,7 +57,7 @@ def sent_to(events, peer):
 
 
 def check_ring_sends_only_touched_keys(events):
-    engine = Engine(Group.of(None), "ring")
+    engine = Engine(Group.of(None), Backends(), "ring")
     me, key_bytes = engine.group.rank, 2 * CONFIG.kv_heads * CONFIG.head_size * 4
     for seed in range(12):
         rng = np.random.default_rng(seed)
@@ -77,12 +78,12 @@ def check_ring_sends_only_touched_keys(events):
 
 def check_whole_documents_cost_nothing(events):
     events.clear()
-    layer(Engine(Group.of(None)), Mask.sequences([16] * 8, causal=True))
+    layer(Engine(Group.of(None), Backends()), Mask.sequences([16] * 8, causal=True))
     assert [kind for kind, _, _ in events] == ["compute"] * 2
 
 
 def check_ulysses_sends_each_head_once(events):
-    engine = Engine(Group.of(None), "ulysses")
+    engine = Engine(Group.of(None), Backends(), "ulysses")
     events.clear()
     layout, _ = layer(engine, Mask.sequences([64], causal=True))
     for peer in set(range(4)) - {engine.group.rank}:  # one query head with its one KV head, the output, and gradients
@@ -97,13 +98,13 @@ def exposed(events):
 
 def check_ring_transfers_run_behind_computation(events):
     events.clear()
-    layer(Engine(Group.of(None), "ring"), Mask.sequences([256], causal=True))
+    layer(Engine(Group.of(None), Backends(), "ring"), Mask.sequences([256], causal=True))
     assert sum(kind == "start" for kind, _, _ in events) == 9
     assert exposed(events) == []
 
 
 def check_ulysses_exposes_only_its_first_and_last_chunk(events):
-    engine, mask = Engine(Group.of(None), "ulysses"), Mask.sequences([16] * 32, causal=True)
+    engine, mask = Engine(Group.of(None), Backends(), "ulysses"), Mask.sequences([16] * 32, causal=True)
     for kv_heads in (16, 4):
         events.clear()
         layer(engine, mask, AttentionConfig(16, 128, kv_heads=kv_heads))
@@ -135,7 +136,7 @@ class NoHostTraffic(TorchDispatchMode):
 def test_a_layer_never_synchronises_with_the_host(strategy, monkeypatch):
     """A tensor on the meta device has no values, so any attempt to read one raises."""
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: torch.no_grad())  # it rejects the meta device
-    engine = Engine(ImaginaryGroup(1, 4), strategy)
+    engine = Engine(ImaginaryGroup(1, 4), Backends(), strategy)
     mask = Mask.sequences([70, 9, 21], causal=True, window=40).with_bias(lambda head, query, key: key - query)
     layer(engine, mask, device="meta")
     with NoHostTraffic():  # the first layer has left the plan's indices on the device

@@ -22,9 +22,10 @@ from torch.utils._pytree import tree_leaves
 
 from spcore import AttentionConfig, Mask
 from spcore.attention.engine import Engine
+from spcore.cli.plan.simulate import ImaginaryGroup
 from spcore.distributed import runs
 from spcore.distributed.group import Transfer
-from spcore.testing.rehearsal import ImaginaryGroup
+from spcore.model.discovery.backends import Backends
 
 CUDNN_FLOPS, FLASH_FLOPS, MEMORY_BYTES = 552e12, 325e12, 2.5e12
 WIRE_BYTES, WIRE_LATENCY = 1.5e11, 3e-5
@@ -138,7 +139,7 @@ class Wire(ImaginaryGroup):
 
 def one_rank(mask, rank, ranks, config, strategy, cudnn):
     cost = Cost()
-    engine = Engine(Wire(rank, ranks, cost), strategy)
+    engine = Engine(Wire(rank, ranks, cost), Backends(), strategy)
     kernel = WithCudnn(PricedFlash(cost)) if cudnn else PricedFlash(cost)
     engine.kernel = lambda config, device: kernel
     layout = engine.planner.layout([mask])

@@ -20,8 +20,9 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from spcore import AttentionConfig, Mask
 from spcore.attention.engine import Engine
+from spcore.cli.measuring import measure
 from spcore.distributed.group import Group
-from spcore.testing.measuring import measure
+from spcore.model.discovery.backends import Backends
 
 
 def seconds(attend, rows, config, device, steps):
@@ -35,7 +36,7 @@ def seconds(attend, rows, config, device, steps):
 
 
 def with_engine(mask, config, strategy, *timing):
-    engine = Engine(Group.of(None), strategy)
+    engine = Engine(Group.of(None), Backends(), strategy)
     layout = engine.planner.layout([mask])
     return seconds(lambda q, k, v: engine.attend(q, (k, v), layout, mask, config)[0], layout.rows, config, *timing)
 

@@ -20,7 +20,9 @@ from cases import CASES
 
 import spcore
 from spcore.distributed.agreement import checksum
-from spcore.model import call, gradients, randomness
+from spcore.model.entry import entry as call
+from spcore.model.gradients import sync as gradients
+from spcore.model.replicas import randomness
 from spcore.testing import run_ranks
 
 CHECKS = [

@@ -25,9 +25,9 @@ from cases import CASES, CPU_CASES, GPU_CASES
 from contenders import CONTENDERS, is_installed
 from report import tables
 
-from spcore.distributed.launch import run_ranks
+from spcore.cli.measuring import measure, synchronize, worst
 from spcore.testing.comparison import TOLERANCE, Step, step_errors
-from spcore.testing.measuring import measure, synchronize, worst
+from spcore.testing.launch import run_ranks
 
 SAMPLED = 1 << 16  # values of each gradient that are compared
 TOLERANCES = {torch.float32: TOLERANCE, torch.bfloat16: 0.05}

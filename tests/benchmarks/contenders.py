@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import spcore
-from spcore.testing.measuring import train_step
+from spcore.cli.measuring import train_step
 
 
 def stock(model, case):
@@ -113,7 +113,7 @@ def is_installed(name, device):
     """Import a contender here, so that forked ranks do not each pay for it."""
     os.environ.setdefault("DS_ACCELERATOR", device)
     try:
-        import_module(_MODULES.get(name, "spcore.model.api"))
+        import_module(_MODULES.get(name, "spcore.api.parallelize"))
     except ImportError:
         return False
     return True

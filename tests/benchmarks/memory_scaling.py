@@ -17,8 +17,8 @@ import spcore_moe
 import torch
 
 import spcore
+from spcore.cli.measuring import measure, train_step
 from spcore.testing import example_model, run_ranks
-from spcore.testing.measuring import measure, train_step
 
 LIMIT = 11
 _M_MMAP_THRESHOLD = -3

@@ -19,9 +19,10 @@ import torch
 
 from spcore import AttentionConfig, Mask
 from spcore.attention.engine import Engine
+from spcore.cli.measuring import measure, worst
 from spcore.distributed.group import Group
-from spcore.distributed.launch import run_ranks
-from spcore.testing.measuring import measure, worst
+from spcore.model.discovery.backends import Backends
+from spcore.testing.launch import run_ranks
 
 CONFIG = AttentionConfig(8, 32)
 INSIDE = "SPCORE_OWN_NETWORK"
@@ -35,7 +36,7 @@ class BlockingGroup(Group):
 
 
 def layer(strategy, blocking, length, steps):
-    engine = Engine((BlockingGroup if blocking else Group).of(None), strategy)
+    engine = Engine((BlockingGroup if blocking else Group).of(None), Backends(), strategy)
     mask = Mask.sequences([length], causal=True)
     layout = engine.planner.layout([mask])
     q, k, v = (torch.randn(layout.rows, CONFIG.heads, CONFIG.head_size, requires_grad=True) for _ in range(3))

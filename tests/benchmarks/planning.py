@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from spcore import AttentionConfig, Mask
-from spcore.attention.planner import Planner
-from spcore.testing.rehearsal import ImaginaryGroup
+from spcore.attention.planning.planner import Planner
+from spcore.cli.plan.simulate import ImaginaryGroup
 
 LLAMA_8B = AttentionConfig(32, 128, kv_heads=8, dtype=torch.bfloat16)
 

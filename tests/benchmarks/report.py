@@ -91,7 +91,7 @@ def _generation(case):
 
 def plot(results, path):
     """Speed and memory relative to stock. A peer that is wrong or refuses gets that word in place of a bar."""
-    from spcore.cli.chart import draw_bars
+    from spcore.cli.bench.chart import draw_bars
 
     cases = [c for c in results["cases"].values() if "seconds" in c["entries"].get("stock", {}) and not _generates(c)]
 

@@ -4,8 +4,8 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
-from spcore import registry
 from spcore.cli import app
+from spcore.host import registry
 
 
 @pytest.fixture

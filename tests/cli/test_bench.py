@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from spcore.cli import timing
+from spcore.cli.bench import timing
 
 
 @pytest.mark.slow

@@ -16,9 +16,9 @@ from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import spcore
-from spcore.cli.inputs import Inputs, make_batch
+from spcore.cli.check.inputs import Inputs, make_batch
+from spcore.cli.check.run import Trial
 from spcore.cli.models import find_source
-from spcore.cli.trial import Trial
 from spcore.testing import example_model
 
 WORDS = ["[UNK]", "[PAD]", "[EOS]", "the", "ferry", "left"]

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from spcore import SpcoreError
-from spcore.cli.files import read_image, read_text
+from spcore.cli.check.files import read_image, read_text
 
 
 @pytest.mark.parametrize("data", ["café\nau lait".encode(), "café\r\nau lait".encode("utf-8-sig")])

@@ -3,11 +3,12 @@ import resource
 import pytest
 import torch
 
-from spcore.cli import limits, trial
-from spcore.cli.inputs import text_length
+from spcore.cli import limits
+from spcore.cli.check import run as trial
+from spcore.cli.check.inputs import text_length
 from spcore.cli.models import find_source
+from spcore.cli.plan import simulate as rehearsal
 from spcore.cli.workload import Workload
-from spcore.testing import rehearsal
 
 HUGE = 10**400  # beyond a float
 NUMBERS = {

@@ -58,7 +58,7 @@ def test_listing_help_and_typos_import_no_torch(arguments, status):
     result = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == status and "Traceback" not in result.stderr
-    assert "spcore.registry" in imported and not imported & {"torch", "transformers", "numpy", "matplotlib"}
+    assert "spcore.host.registry" in imported and not imported & {"torch", "transformers", "numpy", "matplotlib"}
     if "--json" in arguments:
         assert not [plugin for plugin in json.loads(result.stdout) if plugin["error"]]
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import transformers
 
-from spcore.cli.plan import longest, parse_size
+from spcore.cli.plan.command import longest, parse_size
 from spcore.cli.workload import MAX_LENGTH
 
 SHAPE = dict(hidden_size=128, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=1024)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import spcore
-from spcore.registry import get_registry
+from spcore.host.registry import get_registry
 
 FOLLOWER = runpy.run_path(str(Path(__file__).parents[2] / ".ci" / "tutorial.py"))
 

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from spcore import catalog
+from spcore.host import catalog
 from spcore.testing import enlarge_weights, example_model, shrink_config
 
 DECODERS = (

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from accelerate import cpu_offload
 
 import spcore
-from spcore import catalog
+from spcore.host import catalog
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
 
 

@@ -10,6 +10,7 @@ from simulated.ordering import Batch, Collective, Group, Message, find_deadlock
 from spcore import AttentionConfig, Layout, Mask
 from spcore.attention.engine import Engine
 from spcore.distributed.group import Group as Ranks
+from spcore.model.discovery.backends import Backends
 
 PAIR, SAME_PAIR, TRIO = Group("a", (0, 1)), Group("b", (0, 1)), Group("c", (0, 1, 2))
 THERE, BACK, LONGER = Message(0, 1, 8), Message(1, 0, 8), Message(0, 1, 16)
@@ -66,7 +67,9 @@ def test_a_run_that_gloo_finishes_fails_if_nccl_would_not():
 
 
 def two_layers(strategy, mask, config):
-    engine = Engine(Ranks.of(dist.new_group()), strategy)  # a new group, since the first call has a rule of its own
+    engine = Engine(
+        Ranks.of(dist.new_group()), Backends(), strategy
+    )  # a new group, since the first call has a rule of its own
     layout = engine.planner.layout([mask])
     heads = (config.heads, config.kv_heads, config.kv_heads)
     out, k, v = (torch.randn(layout.rows, count, 8, device=DEVICE, requires_grad=True) for count in heads)

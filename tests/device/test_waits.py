@@ -10,8 +10,8 @@ from layer_waits import layers_must_not_wait
 from simulated import DEVICE
 
 import spcore
-from spcore import catalog
 from spcore.attention.engine import Engine
+from spcore.host import catalog
 from spcore.testing import example_batch, example_model, run_step
 from spcore.testing.comparison import batch_on
 

@@ -22,8 +22,8 @@ from stock_reference import TOLERANCE, stock_step, why_ill_conditioned
 from ways_of_use import Setup
 
 import spcore
-from spcore.distributed.launch import RankFailure, report, run_ranks
 from spcore.testing import Step, assert_same_step
+from spcore.testing.launch import RankFailure, report, run_ranks
 
 PASSING = ("exact", "ill-conditioned")
 KINDS = (*PASSING, "wrong", "out of order", "hung", "refused", "crashed")

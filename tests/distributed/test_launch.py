@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from spcore import SpcoreError
-from spcore.distributed.launch import RankFailure, report, run_ranks
+from spcore.testing.launch import RankFailure, report, run_ranks
 
 
 def alive(pids, patience=5.0):

@@ -6,9 +6,9 @@ import torch
 
 from spcore.distributed import runs
 from spcore.distributed.group import Group
-from spcore.distributed.launch import run_ranks
 from spcore.distributed.layout import Layout
-from spcore.model.stacks.graph import CallGraph
+from spcore.model.gradients.graph import CallGraph
+from spcore.testing.launch import run_ranks
 
 
 def random_runs(rng, total):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from spcore import SpcoreError
 from spcore.distributed.group import Group
-from spcore.distributed.launch import run_ranks
+from spcore.testing.launch import run_ranks
 
 
 def samples(rank):

@@ -13,12 +13,12 @@ import torch.distributed as dist
 import transformers
 
 import spcore
-from spcore.attention.decoding import Turn
+from spcore.attention.cache.decoding import Turn
 from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
 from spcore.distributed.links import Links
-from spcore.model.cache import SplitCache
-from spcore.model.overrides import parameter_names
+from spcore.model.generation.split_cache import SplitCache
+from spcore.model.patching.overrides import parameter_names
 from spcore.testing import assert_same_step, check_generation, example_model, run_ranks, run_step
 from spcore.testing.comparison import relative_error
 from spcore.testing.families import enable_checkpointing
@@ -48,7 +48,7 @@ def test_ranks_on_different_hosts(monkeypatch):
 
 
 def test_turns_of_any_length_and_holes_in_the_mask(tokens, monkeypatch):
-    monkeypatch.setattr("spcore.attention.decoding._QUERIES_AT_ONCE", 12)
+    monkeypatch.setattr("spcore.attention.cache.decoding._QUERIES_AT_ONCE", 12)
 
     @torch.no_grad()
     def main():
@@ -132,7 +132,9 @@ def test_generation_works_again_after_a_refusal(tokens, monkeypatch):
     def main():
         (stock, model), late = pair(), dist.get_rank() == 1
         with monkeypatch.context() as patch, pytest.raises(spcore.SpcoreError, match="declines"):
-            patch.setattr("spcore.attention.engine.select_kernel", Mock(side_effect=spcore.SpcoreError("declines")))
+            patch.setattr(
+                "spcore.model.discovery.backends.select_kernel", Mock(side_effect=spcore.SpcoreError("declines"))
+            )
             with model.model.embed_tokens.register_forward_hook(lambda *_: time.sleep(0.5 * late)):
                 model.generate(tokens(1, 64), **LENGTH)
         with torch.no_grad():

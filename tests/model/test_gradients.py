@@ -8,7 +8,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import Checkpoi
 from torch.nn.parallel import DistributedDataParallel
 
 import spcore
-from spcore.model.stacks import averaging
+from spcore.distributed import averaging
 from spcore.testing import Step, assert_same_step, example_model, run_ranks
 
 

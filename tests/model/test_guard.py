@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import spcore
-from spcore.model.locality.probe import Probe
+from spcore.model.guard.probe import Probe
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
 
 WIDTH = 48

@@ -8,9 +8,9 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import spcore
+from spcore.cli.measuring import train_step
+from spcore.cli.plan.fake_tensors import LiveBytes
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
-from spcore.testing.hollow import LiveBytes
-from spcore.testing.measuring import train_step
 
 BOTH = {"tile_mlp": True, "offload_activations": True}
 LENGTH = 131  # two rows of it give each rank several uneven tiles

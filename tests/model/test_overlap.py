@@ -13,8 +13,9 @@ from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel
 
 import spcore
+from spcore.distributed import averaging
 from spcore.distributed.group import Group
-from spcore.model.stacks import averaging, overlap
+from spcore.model.gradients import overlap
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
 
 LAYERS = 3

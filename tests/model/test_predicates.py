@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import masking_utils as mu
 
-from spcore.model.predicates import mask_from_predicate
+from spcore.model.hf.predicates import mask_from_predicate
 
 ROWS, LENGTH = 2, 19
 

@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import spcore
-from spcore.attention import merge, ring
+from spcore.attention.exchange import ring
+from spcore.attention.kernels import merge
 from spcore.testing import assert_same_step, example_model, run_ranks, run_step
 
 aten = torch.ops.aten

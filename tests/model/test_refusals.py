@@ -10,7 +10,7 @@ from torch import nn
 
 import spcore
 from spcore import PluginError, RankMismatchError, SpcoreError, UnsupportedModelError
-from spcore.registry import get_registry
+from spcore.host.registry import get_registry
 from spcore.testing import assert_same_step, example_model, run_ranks, run_step
 
 
@@ -54,7 +54,7 @@ def test_bad_calls(tokens, usable):
         with pytest.raises(SpcoreError, match="already parallel"):
             spcore.parallelize(model.model)
         with pytest.raises(SpcoreError, match="state_dict"):
-            pickle.dumps(spcore.model.state.parallel_of(model).group)
+            pickle.dumps(spcore.model.split.state.parallel_of(model).group)
         usable(model)
 
     run_ranks(main, 2)

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-import spcore.model.api  # noqa: F401
+import spcore.api.parallelize  # noqa: F401
 from spcore.testing import Step, assert_same_step
 from spcore.testing.generation import generate_step
 

@@ -6,8 +6,8 @@ import torch
 from spcore import SpcoreError
 from spcore.attention.config import AttentionConfig
 from spcore.attention.tiles import Tile
+from spcore.cli.measuring import measure
 from spcore.testing import Step, assert_same_step, check_family, check_generation, check_kernel, families, passes_trial
-from spcore.testing.measuring import measure
 
 CONFIG, CPU = AttentionConfig(2, 8), torch.device("cpu")
 CALLS = {

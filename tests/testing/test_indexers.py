@@ -7,7 +7,7 @@ import torch
 
 import spcore
 from spcore import AttentionConfig, Tile, portable_kernel
-from spcore.attention.indexer import indexer_config
+from spcore.attention.kernels.indexer import indexer_config
 from spcore.testing import check_kernel, passes_trial
 
 CONFIG = AttentionConfig(8, 16, kv_heads=1, top_k=6, indexer=True)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
 
 import spcore
-from spcore.attention.sparse import sparse_kernel
+from spcore.attention.kernels.sparse import sparse_kernel
 from spcore.testing import (
     assert_same_step,
     check_family,

@@ -8,7 +8,7 @@ import torch
 
 from simulated import build
 from simulated.waits import note_wait
-from spcore.testing import measuring
+from spcore.cli import measuring
 
 DEVICE = "simulated"
 _HOST = torch.device("cpu")

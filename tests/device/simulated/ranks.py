@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from simulated import backend, build, device, doubles
 from simulated.ordering import find_deadlock
-from spcore.distributed import launch
+from spcore.testing import launch
 
 
 def run_ranks(function, ranks, *args, kernels=None, join=True, timeout=240.0, **options):

@@ -1,0 +1,76 @@
+"""Per-token values from the logits, with no tensor of length times vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from spcore.distributed.agreement import describe
+from spcore.errors import SpcoreError
+from spcore.model.loss.head import head_name
+from spcore.model.loss.logits import Reduce
+from spcore.model.split.state import parallel_of
+
+
+@contextmanager
+def reduce_logits(model: nn.Module, function: Reduce) -> Iterator[None]:
+    """Inside, a causal LM returns `function`'s values, as `[B, S, ...]`, in the place of its logits.
+
+    `function(logits [n, vocabulary], tokens [n])` gives `[n, ...]` for one tile. `tokens` are the rows' numbers,
+    `b * S + s`. It may run again in the backward pass.
+    """
+    parallel = parallel_of(model)
+    if not any(head_name(module) for module in parallel.root.modules()):
+        raise SpcoreError(f"{type(model).__name__} has no LM head. Use the model's causal LM class.")
+    before, parallel.reducer = parallel.reducer, function
+    try:
+        yield
+    finally:
+        parallel.reducer = before
+
+
+def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) -> Tensor:
+    """`[B, S - 1]`, differentiable: the log-probability of each next token of `input_ids`.
+
+    With `inputs_embeds`, the tokens are taken from `labels`, and a negative label gives 0. Pass the outermost
+    wrapper (DDP, a DeepSpeed engine), since it is `model` that gets called.
+    """
+    labels = batch.pop("labels", None)
+    tokens = labels if batch.get("input_ids") is None else batch["input_ids"]
+    if tokens is None:
+        raise SpcoreError("token_logprobs needs the tokens to score. Pass input_ids, or labels beside inputs_embeds.")
+    if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_floating_point() or not tokens.numel():
+        raise SpcoreError(
+            f"The tokens to score are {describe(tokens, contents=False)}. Pass integers as [rows, length]."
+        )
+    if not temperature > 0:
+        raise SpcoreError(f"temperature must be positive, not {temperature}.")
+    keep = batch.get("logits_to_keep")
+    if isinstance(keep, Tensor) or keep:
+        raise SpcoreError("token_logprobs scores every position. Leave logits_to_keep out, and slice the result.")
+    targets = F.pad(tokens[:, 1:], (0, 1)).flatten().long()
+    largest = int(targets.max())
+
+    def pick(logits: Tensor, numbers: Tensor) -> Tensor:
+        if largest >= logits.shape[-1]:
+            raise SpcoreError(
+                f"Token {largest} is outside the head's vocabulary of {logits.shape[-1]}. Check the batch."
+            )
+        wanted = targets.to(logits.device)[numbers % len(targets)]  # surplus positions are refused below
+        scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
+        return -F.cross_entropy(scaled, wanted.clamp_min(-1), ignore_index=-1, reduction="none")
+
+    with reduce_logits(model, pick):
+        output = model(**batch)
+    values = output["logits"] if isinstance(output, Mapping) else next(item for item in output if item.ndim)
+    if values.shape != tokens.shape:
+        raise SpcoreError(
+            f"The model gives logits at {list(values.shape)} positions for {list(tokens.shape)} tokens, as when prompt "
+            "tuning adds some. Use spcore.reduce_logits, with targets that allow for them."
+        )
+    return values[:, :-1]

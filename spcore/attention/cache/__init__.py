@@ -1,0 +1,1 @@
+"""Cached keys that are sharded over the ranks, and attention to them."""

@@ -1,0 +1,1 @@
+"""How queries and keys move between ranks: Ulysses, the ring, and their hybrid."""

@@ -1,0 +1,1 @@
+"""`spcore bench`: measures a step."""

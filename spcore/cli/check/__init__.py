@@ -1,0 +1,1 @@
+"""`spcore check`: compares a split model with the stock one."""

@@ -1,0 +1,1 @@
+"""`spcore new-plugin`: writes a plugin's first files."""

@@ -1,0 +1,1 @@
+"""`spcore plan`: predicts a step's memory and traffic without running it."""

@@ -1,0 +1,63 @@
+"""Patches as data. The core resolves, applies and undoes them; nothing here imports torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from spcore.kit.family import Tower
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Replace `target` with `replacement` while a tower runs split.
+
+    target: `(module_class, "method")`, or the dotted path of a function or of a module class's method. In a path,
+        `{model_type}` stands for the tower's folder in `transformers.models`, and a class name may hold `*`.
+    replacement: a callable, or `"module:name"` to import it late. It is called as
+        `replacement(original, *args, **kwargs)`, where a method's `args` start with the module. The parameters it
+        names must be the target's, which is how a changed signature is noticed. If a subclass or another library has
+        changed a module's method, a replacement that does not call `original` is refused.
+    device: for backends: apply only when the first tensor argument is on this type of device.
+    """
+
+    target: str | tuple[type, str]
+    replacement: Callable[..., Any] | str
+    _: KW_ONLY
+    device: str | None = None
+
+
+@dataclass(frozen=True)
+class Template:
+    """Patches that a group of models shares. Import another plugin's template to reuse it."""
+
+    name: str
+    patches: Iterable[Patch]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "patches", tuple(self.patches))
+
+
+@dataclass(frozen=True)
+class TemplatePatch(Patch):
+    """A patch that came from a template, and so yields to a model's own patch of the same target."""
+
+    template: str = ""
+
+
+class PatchTable:
+    """Templates and patches by model type: `PatchTable({"a": [TEMPLATE], "b": [TEMPLATE, Patch(...)]})`."""
+
+    def __init__(self, models: Mapping[str, Iterable[Patch | Template]]) -> None:
+        self.models = {model_type: tuple(entries) for model_type, entries in models.items()}
+
+    def patches(self, tower: Tower) -> list[Patch]:
+        """The answer to `spcore_patch` for this tower."""
+        found: list[Patch] = []
+        for entry in self.models.get(tower.model_type, ()):
+            if isinstance(entry, Template):
+                found += [TemplatePatch(p.target, p.replacement, entry.name, device=p.device) for p in entry.patches]
+            else:
+                found.append(entry)
+        return found

@@ -1,0 +1,1 @@
+"""Asks the plugins about a model: its towers, its patches, and the kernel for each layer."""

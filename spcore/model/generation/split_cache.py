@@ -1,0 +1,125 @@
+"""A transformers cache of which each rank holds a share."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import Cache, CacheLayerMixin, DynamicCache
+
+from spcore.attention.cache.store import Store
+from spcore.errors import SpcoreError
+
+
+class SplitLayer(CacheLayerMixin):
+    """One layer's stores, and the state that every rank holds whole. `keys` and `values` are this rank's entries."""
+
+    is_sliding = False  # masks always cover every position; the window only decides what is dropped
+    is_croppable = False
+
+    def __init__(self, window: int | None) -> None:
+        self.window, self.length = window, 0
+        self.stores: dict[Hashable, Store] = {}
+        self.state: dict[str, Tensor] = {}
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self._live(0)
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._live(1)
+
+    @property
+    def is_initialized(self) -> bool:
+        return self.length > 0 and bool(self.stores or self.state)
+
+    def _live(self, index: int) -> Tensor | None:
+        stores = list(self.stores.values())
+        return stores[index].live if index < len(stores) else None
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SpcoreError(
+            "This cache holds one rank's share, so only a split call of the model that made it can extend it. "
+            "For an ordinary cache, run the model inside spcore.unsplit(model) from the first token."
+        )
+
+    lazy_initialization = update
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    get_max_cache_shape = get_max_length
+
+    def reset(self) -> None:
+        self.length, self.stores, self.state = 0, {}, {}
+
+    def length_after_crop(self, tokens: int) -> int:
+        """A crop keeps `tokens` positions, or, if that is negative, removes so many."""
+        length = min(tokens, self.length) if tokens > 0 else max(self.length + tokens, 0)
+        if length < self.length and (self.state or any(store.start for store in self.stores.values())):
+            raise SpcoreError(
+                "A recurrent state or a full window cannot be rolled back. Deep-copy the cache beforehand."
+            )
+        return length
+
+    def crop(self, tokens: int) -> None:
+        self.length = self.length_after_crop(tokens)
+        for store in self.stores.values():
+            store.stop = self.length
+
+    def reorder_cache(self, rows: Tensor) -> None:
+        for store in self.stores.values():
+            store.select_rows(rows)
+        self.state = {name: tensor[rows.to(tensor.device)] for name, tensor in self.state.items()}
+
+
+class SplitCache(Cache):
+    """Returned by a split model for `use_cache=True` and by `generate`. Pass it back on the same rank."""
+
+    max_cache_len = -1  # PEFT reads this from any cache but a `DynamicCache`
+
+    def __init__(self, config: Any, layers: int, rank: int, ranks: int) -> None:
+        windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
+        super().__init__(layers=[SplitLayer(windows[i] if i < len(windows) else None) for i in range(layers)])
+        self.rank, self.ranks, self.rows = rank, ranks, 0
+        self.intact = True
+        self.uncached: str | None = None  # a token mixer that has stored nothing
+
+    def __repr__(self) -> str:
+        return f"SplitCache(tokens={self.get_seq_length()}, rows={self.rows}, ranks={self.ranks})"
+
+    def __iter__(self) -> NoReturn:
+        raise SpcoreError("A split cache has no whole keys and values. `cache.layers[i].keys` are this rank's entries.")
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
+        return self.get_seq_length() > 0
+
+    def crop(self, *args: int, **kwargs: int) -> None:
+        (tokens,) = (*args, *kwargs.values())  # transformers' versions name it differently
+        layers: list[Any] = self.layers
+        for layer in layers:  # a refusal must leave every layer as it was
+            layer.length_after_crop(tokens)
+        for layer in layers:
+            layer.crop(tokens)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        rows = torch.arange(self.rows)[beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx]
+        super().reorder_cache(rows)
+        self.rows = len(rows)
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(self.rows).repeat_interleave(repeats))
+
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SpcoreError("Assisted decoding cannot continue from a split cache. Call generate without the cache.")

@@ -1,0 +1,1 @@
+"""Averages each gradient over the group, unless a wrapper does so."""

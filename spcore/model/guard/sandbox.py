@@ -1,0 +1,127 @@
+"""Runs modules so that nothing remains of it: no state, no random draw, no collective, no call of a user's hook."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from spcore.compat.deepspeed import is_partitioned, whole_shape
+from spcore.compat.torch import (
+    BUFFERS,
+    CHECKPOINT_FUNCTION,
+    FORWARD_HOOK_TABLES,
+    PARAMETERS,
+    disable_current_modes,
+    own_parameters,
+)
+from spcore.model.replicas.randomness import host_draws_undone
+
+_SAMPLE = 4099  # a prime, so that a repeated pattern lines up with no row length
+_CONTAINERS = (dict, OrderedDict, list, set)
+
+
+@contextmanager
+def quiet(device: torch.device) -> Iterator[None]:
+    """No graph, no compiling, no warnings; the generators are put back, and the caller's profilers see nothing."""
+    accelerator = device.type not in ("cpu", "meta")
+    with ExitStack() as stack:
+        stack.enter_context(disable_current_modes())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(
+            torch.random.fork_rng([device] * accelerator, device_type=device.type if accelerator else "cpu")
+        )
+        stack.enter_context(host_draws_undone())
+        # A weight that autocast cached here would have no gradient in the real call.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+@contextmanager
+def isolated(root: nn.Module, hooks: Collection[int], *, idle: Collection[nn.Module] = ()) -> Iterator[None]:
+    """Give the modules copies of their attributes and buffers, and only the hooks with these keys.
+
+    The modules stay the same objects, since a closure that wraps a `forward` refers to them. `idle` ones will not run.
+    """
+    saved = [(vars(module), dict(vars(module)), module in idle) for module in python_modules(root)]
+    try:
+        for attributes, before, is_idle in saved:
+            attributes.update({name: value.copy() for name, value in before.items() if type(value) in _CONTAINERS})
+            attributes[PARAMETERS] = dict(dict.items(before[PARAMETERS]))  # ZeRO-3's own dict gathers on access
+            for name in FORWARD_HOOK_TABLES:
+                attributes[name] = OrderedDict(item for item in before[name].items() if item[0] in hooks)
+            for tensors in () if is_idle else (attributes, attributes[BUFFERS]):
+                tensors.update({name: value.clone() for name, value in tensors.items() if type(value) is Tensor})
+            attributes.update({name: off for name, off in _CHECKPOINTING_OFF.items() if name in before})
+        yield
+    finally:
+        for attributes, before, _ in saved:
+            attributes.clear()
+            attributes.update(before)
+
+
+_CHECKPOINTING_OFF: dict[str, Any] = {
+    "gradient_checkpointing": False,
+    CHECKPOINT_FUNCTION: lambda function, /, *args, **kwargs: function(*args, **kwargs),
+}
+
+
+class GradientHooksIgnored(TorchFunctionMode):
+    """A probe's tensors take no gradient, which a hook that watches gradients does not expect."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.retain_grad, Tensor.register_hook):
+            args = torch.empty(0, device="cpu", requires_grad=True), *args[1:]
+        return function(*args, **(kwargs or {}))
+
+
+def python_modules(root: nn.Module) -> list[nn.Module]:
+    return [module for module in root.modules() if not isinstance(module, torch.jit.ScriptModule)]
+
+
+def is_absent(weight: Tensor) -> bool:
+    """Whether this rank lacks the whole weight: it is on the meta device, or sharded by FSDP2 or ZeRO-3."""
+    return weight.is_meta or hasattr(weight, "placements") or is_partitioned(weight)
+
+
+def replace_weights(root: nn.Module, like: Tensor, *, every: bool) -> None:
+    """Inside `isolated`: put made-up weights in the place of those that are absent, or that would hide their effect."""
+    made: dict[Any, nn.Parameter] = {}
+    for module in python_modules(root):
+        for name, weight in own_parameters(module).items():
+            if weight is None:
+                continue
+            absent = is_absent(weight) or (every and weight.is_floating_point())
+            if absent or _is_blank(weight):
+                dtype = like.dtype if absent and weight.is_floating_point() else weight.dtype
+                key = whole_shape(weight), dtype, like.device if absent else weight.device
+                if key not in made:
+                    made[key] = _made_up(*key)
+                own_parameters(module)[name] = made[key]
+
+
+def _is_blank(weight: Tensor) -> bool:
+    """All zero, as adapters start, or not initialised."""
+    if type(weight) is not nn.Parameter or not weight.is_floating_point() or not weight.is_contiguous():
+        return False
+    return not 0 < float(weight.view(-1)[:: weight.numel() // _SAMPLE + 1].float().abs().sum()) < math.inf
+
+
+def _made_up(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> nn.Parameter:
+    count = math.prod(shape)
+    pattern = torch.randn(_SAMPLE, generator=torch.Generator().manual_seed(count), device="cpu")
+    finish: Callable[[Tensor], Tensor] = (lambda t: t * shape[-1] ** -0.5) if len(shape) > 1 else torch.sigmoid
+    pattern = finish(pattern) if dtype.is_floating_point and count else pattern.abs().ceil()
+    values = pattern.to(device, dtype).repeat(count // _SAMPLE + 1)[:count]
+    return nn.Parameter(values.view(shape), requires_grad=False)

@@ -1,0 +1,151 @@
+"""One run of a module with its attention cut out, and all that is noted about it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from spcore.attention.engine import Latent
+from spcore.compat.torch import TorchDispatchMode, tree_leaves
+from spcore.model.guard.sandbox import python_modules
+from spcore.model.scope import scope
+
+aten = torch.ops.aten
+_COUNTING = (aten.arange, aten.linspace)
+_CHOOSING = (aten.topk, aten.argmax, aten.sort, aten.max)
+
+
+class SplitAware(Exception):
+    """Some code has asked for the current shard: a plugin has taught it about the split."""
+
+
+class _NoShard:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise SplitAware
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise SplitAware
+
+
+class Place(NamedTuple):
+    """Where a tensor was seen. A `decisive` one leaves the proof: as a result, or into attention.
+
+    The others only say which module is to blame, since a module may sort tokens that its parent puts back.
+    """
+
+    module: nn.Module
+    decisive: bool
+    number: int
+
+
+@dataclass
+class Trace(TorchDispatchMode):
+    """draws: the shapes of random draws. counters: the modules that compute with the numbers of their tokens."""
+
+    tokens: int
+    stack: list[nn.Module]
+    detailed: bool
+    seen: dict[Place, Tensor] = field(default_factory=dict)
+    draws: dict[tuple[nn.Module, torch.Size], None] = field(default_factory=dict)
+    counters: dict[nn.Module, None] = field(default_factory=dict)
+    router: nn.Module | None = None
+    dtypes: set[torch.dtype] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._notes: Counter[Any] = Counter()
+        self._counted: dict[int, Tensor] = {}
+
+    def note(self, value: Any, *, decisive: bool) -> None:
+        for tensor in _tensors(value) if decisive or self.detailed else ():
+            key = self.stack[-1], decisive
+            self._notes[key] += 1
+            self.seen[Place(*key, self._notes[key])] = tensor.clone()
+
+    def attention(self, query: Tensor, key: Tensor | Latent, value: Tensor) -> Tensor:
+        """In the place of the attention function: each token sees itself alone."""
+        if isinstance(key, Latent):
+            key, value = (tensor.transpose(0, 1)[None] for tensor in key.expand(key.values, *key.weights))
+        self.note((query, key, value), decisive=True)
+        return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        packet, module = function.overloadpacket, self.stack[-1]
+        if packet is aten.native_dropout:
+            self.draws[module, args[0].shape] = None
+            return args[0].clone(), torch.ones_like(result[1])
+        if packet in _CHOOSING:
+            self.router = self.router or module
+        if not isinstance(result, Tensor):
+            return result
+        self.dtypes.add(result.dtype)
+        if torch.Tag.nondeterministic_seeded in function.tags and packet is not aten.randperm and result.numel():
+            self.draws[module, result.shape] = None
+            return result.fill_(1 if "bernoulli" in packet.__name__ else 0.5)  # so that runs can be compared
+        if (packet in _COUNTING and len(result) == self.tokens) or self._follows_count(function, args):
+            self._counted[id(result)] = result
+            if result.is_floating_point():
+                self.counters[module] = None
+        return result
+
+    def _follows_count(self, function: Any, args: Any) -> bool:
+        """Indexing with token numbers is how experts find their tokens. Arithmetic on them is a position."""
+        if not self._counted:
+            return False
+        counted = [id(value) in self._counted for value in args if isinstance(value, Tensor)]
+        return any(counted) and (all(counted) or torch.Tag.pointwise in function.tags)
+
+
+class Tracer:
+    """Made inside `isolated`, which takes its hooks off again. After an error, `stack` says where it was raised."""
+
+    trace: Trace
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root, self.stack = root, [root]
+        for module in python_modules(root):
+            if module is not root:
+                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
+                module.register_forward_hook(self._leave)
+
+    def run(self, function: Callable[[], Any], tokens: int, *, detailed: bool = True) -> Trace:
+        self.stack[:] = [self.root]
+        self.trace = Trace(tokens, self.stack, detailed)
+        with self._bound():
+            self.output = function()
+        self.trace.note(self.output, decisive=True)
+        return self.trace
+
+    def cut_out(self, extras: int) -> Callable[..., Any]:
+        """A `forward` that returns its hidden states, followed by `extras` times None."""
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            hidden = kwargs.get("hidden_states", next(t for t in _tensors((args, kwargs)) if t.is_floating_point()))
+            self.trace.note(hidden, decisive=True)
+            return (hidden.clone(), *[None] * extras) if extras else hidden.clone()
+
+        return forward
+
+    @contextmanager
+    def _bound(self) -> Iterator[None]:
+        with scope.bound(call=None, shard=_NoShard(), probe=self.trace.attention), self.trace:
+            yield
+
+    def _enter(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
+        self.trace.note(args[:1] or kwargs.get("hidden_states"), decisive=False)
+        self.stack.append(module)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.trace.note(output, decisive=False)
+        self.stack.pop()
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -1,0 +1,1 @@
+"""The attention function and the mask function that transformers calls in a split model."""

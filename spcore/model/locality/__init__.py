@@ -1,1 +1,0 @@
-"""The means by which `guard` finds out whether a module treats each token by itself."""

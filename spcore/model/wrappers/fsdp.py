@@ -1,0 +1,144 @@
+"""FSDP2's reductions. `spcore.compat.fsdp` explains states, units and shards.
+
+Just before a unit is reduced, its whole gradients are averaged over the group if its mesh lacks some of those ranks.
+The ranks' shards may differ, so that cannot be done afterwards. FSDP2 also takes for granted that all ranks have the
+same gradients: the missing ones are filled with zeros, and set to None again if no rank had them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from spcore.compat import fsdp as internals
+from spcore.compat.fsdp import sharded_parameter, shards_of, units, whole_gradient
+from spcore.distributed.averaging import average_
+from spcore.distributed.group import Group
+from spcore.errors import SpcoreError
+
+
+def find_states(modules: Sequence[nn.Module]) -> list[Any]:
+    """The states that shard these modules' parameters, in module order. One may belong to a module around them."""
+    states = internals.all_states(modules)
+    if not states:
+        return []
+    order = {module: index for index, module in enumerate(modules)}
+    places = {}
+    for state in states:
+        owners = [order[owner] for owner in map(internals.owner_module, shards(state)) if owner in order]
+        if owners:
+            places[state] = order.get(internals.first_module(state), -1), min(owners)
+    return sorted(places, key=places.__getitem__)
+
+
+def shards(*states: Any) -> Iterator[Any]:
+    return (shard for state in states for unit in units(state) for shard in shards_of(unit))
+
+
+def _mesh(unit: Any) -> DeviceMesh:
+    return sharded_parameter(shards_of(unit)[0]).device_mesh
+
+
+def _ranks(unit: Any) -> set[int]:
+    return set(_mesh(unit).mesh.flatten().tolist())
+
+
+def compute_device(state: Any) -> torch.device:
+    """Under CPU offload, the weights wait elsewhere."""
+    return _device(units(state)[0])
+
+
+def _device(unit: Any) -> torch.device:
+    kind = _mesh(unit).device_type
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
+
+
+def process_groups(unit: Any, *, replicas: bool = True) -> list[Any]:
+    """One for each dimension of the unit's mesh; without `replicas`, for those along which it is sharded."""
+    weight = sharded_parameter(shards_of(unit)[0])
+    dimensions = [dim for dim, placement in enumerate(weight.placements) if replicas or not placement.is_replicate()]
+    return [weight.device_mesh.get_group(dim) for dim in dimensions]
+
+
+def local_part(shard: Any) -> tuple[tuple[int, ...], Tensor]:
+    """Which part of the parameter this rank holds, and that part."""
+    weight = sharded_parameter(shard).detach()
+    places = zip(weight.device_mesh.get_coordinate(), weight.placements, strict=True)
+    return tuple(index for index, placement in places if not placement.is_replicate()), weight.to_local()
+
+
+def reduce_over_(tensor: Tensor, groups: Iterable[Any], operation: Any) -> Tensor:
+    """Over each distinct process group in turn, which for a minimum or maximum is over the whole mesh."""
+    for process_group in dict.fromkeys(groups):
+        if process_group.size() > 1:
+            dist.all_reduce(tensor, operation, group=process_group)
+    return tensor
+
+
+class Reductions:
+    """due: units that must be reduced even if this rank has no gradient for them."""
+
+    def __init__(self, group: Group, averages: bool) -> None:
+        self.group, self.averages = group, averages and group.size > 1
+        self.due: set[Any] = set()
+        self._covers: dict[Any, bool] = {}
+        self._seen: dict[Any, dict[Any, bool]] = {}  # unit -> shard -> whether this rank has had a gradient
+
+    def check(self, unit: Any) -> None:
+        factor = internals.divide_factor(unit)
+        if factor is None or not self.averages or not self._covered(unit) or factor == len(_ranks(unit)):
+            return
+        raise SpcoreError(
+            f"FSDP2 divides the sum of {len(_ranks(unit))} ranks' gradients by {factor:g}, but spcore needs the mean "
+            f"over each {self.group.size} that share a batch. Leave set_gradient_divide_factor out and scale the "
+            "loss, or allow for that mean in the factor and pass sync_gradients=False."
+        )
+
+    def _covered(self, unit: Any) -> bool:
+        if unit not in self._covers:
+            self._covers[unit] = set(dist.get_process_group_ranks(self.group.process_group)) <= _ranks(unit)
+        return self._covers[unit]
+
+    @torch.no_grad()
+    def prepare(self, unit: Any) -> None:
+        """Call just before FSDP2 reduces the unit."""
+        if not internals.reduces(unit):
+            return
+        trainable = [shard for shard in shards_of(unit) if sharded_parameter(shard).requires_grad]
+        present = [whole_gradient(shard) is not None for shard in trainable]
+        if not trainable or (not any(present) and unit not in self.due):
+            return
+        if internals.reduces_over_replicas(unit):
+            self.due.discard(unit)
+        seen = self._seen.setdefault(unit, {})
+        for shard, has_gradient in zip(trainable, present, strict=True):
+            seen[shard] = seen.get(shard, sharded_parameter(shard).grad is not None) or has_gradient
+            if not has_gradient:
+                internals.set_zero_gradient(shard)
+        averages = self.averages and not self._covered(unit)
+        internals.unify_gradients(trainable, widen=averages)
+        if averages:
+            average_([grad for grad in map(whole_gradient, trainable) if grad is not None], self.group)
+
+    def settle(self) -> None:
+        """Call once FSDP2 has reduced the units, as at the end of the backward pass."""
+        done = {unit: self._seen.pop(unit) for unit in list(self._seen) if internals.reduces_over_replicas(unit)}
+        seen = {
+            shard: had or internals.fills_unused(unit) for unit, flags in done.items() for shard, had in flags.items()
+        }
+        if not seen:
+            return
+        groups = [process_group for unit in done for process_group in process_groups(unit)]
+        if self.averages and not all(map(self._covered, done)):
+            groups.append(self.group.process_group)
+        mine = torch.tensor(list(seen.values()), dtype=torch.int32).to(_device(next(iter(done))), non_blocking=True)
+        anywhere = reduce_over_(mine, groups, dist.ReduceOp.MAX)
+        if not all(seen.values()):  # otherwise the host need not wait for the answer
+            for shard, had in zip(seen, anywhere.tolist(), strict=True):
+                if not had:
+                    sharded_parameter(shard).grad = None
