@@ -21,7 +21,7 @@ NEWEST_TESTS := tests/compat tests/stacks tests/model/test_overlap.py tests/exam
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup demo test test-slow test-all test-device test-oldest test-newest lint catalog sweep dist clean
+.PHONY: help setup demo test test-slow test-all test-device test-oldest test-newest lint docs catalog sweep dist clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -76,6 +76,9 @@ lint: $(READY) ## Run ruff, mypy and import-linter
 	$(BIN)/mypy spcore $(dir $(wildcard plugins/*/spcore_*/__init__.py))
 	$(BIN)/lint-imports
 
+docs: $(READY) ## Build the manual in site/; a broken link or anchor fails
+	$(BIN)/mkdocs build --strict
+
 catalog: $(READY) ## Regenerate spcore/host/catalog.py from the bundled plugins' examples
 	$(BIN)/python .ci/catalog.py
 
@@ -87,4 +90,4 @@ dist: $(READY) ## Build all wheels in dist/
 	$(BIN)/python -m pip wheel -q --no-deps --no-build-isolation -w dist . $(PLUGINS)
 
 clean: ## Remove the environment, the wheels and the tools' caches
-	rm -rf $(VENV) dist .*_cache .hypothesis
+	rm -rf $(VENV) dist site .*_cache .hypothesis

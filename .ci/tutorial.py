@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md in the current folder and the active environment, which it installs into.
+"""Follows docs/plugins/tutorial.md in the current folder and the active environment, which it installs into.
 
 A `bash` block is run. A block with `title="PATH"` is written to that file. Any other block is only for the reader.
 """
@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "tutorial.md"
+TUTORIAL = Path(__file__).resolve().parents[1] / "docs" / "plugins" / "tutorial.md"
 _BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
 
 

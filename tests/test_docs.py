@@ -12,8 +12,8 @@ import spcore.testing
 from spcore.host import hookspecs
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
-HOOKS = (ROOT / "docs/hooks.md").read_text()
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
+HOOKS = (ROOT / "docs/plugins/hooks.md").read_text()
 
 
 def test_each_hook_is_documented_with_its_signature():
@@ -44,7 +44,7 @@ def test_documented_members_exist_with_these_parameters(name):
 
 def test_every_field_of_a_tower_and_option_of_parallelize_is_documented():
     assert {member for member, _ in table("Tower")} == {field.name for field in dataclasses.fields(spcore.Tower)}
-    guide = (ROOT / "docs/guide.md").read_text()
+    guide = (ROOT / "docs/using/guide.md").read_text()
     assert [
         name for name in list(inspect.signature(spcore.parallelize).parameters)[1:] if f"`{name}`" not in guide
     ] == []
@@ -62,4 +62,4 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
         links = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text())
         assert [link for link in links if not (page.parent / link).exists()] == [], page
     readme = PAGES[0].read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in ROOT.glob("docs/**/*.md") if str(page.relative_to(ROOT)) not in readme] == []

@@ -60,11 +60,11 @@ def test_a_plugin_is_a_whole_package(folder):
 
 
 def test_every_command_and_option_is_documented():
-    page = (ROOT / "docs" / "cli.md").read_text()
+    page = (ROOT / "docs" / "reference" / "cli.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
         section = page.partition(f"## `spcore {name}`")[2].partition("\n## ")[0]
         if "(planner.md)" in section:
-            section += (ROOT / "docs" / "planner.md").read_text()
+            section += (ROOT / "docs" / "reference" / "planner.md").read_text()
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert section and "--json" in options, name
         assert not [option for option in options if option != "--json" and option not in section], name

@@ -1,6 +1,6 @@
 """Turns the results of compare.py into Markdown tables and a plot.
 
-python tests/benchmarks/report.py results.json --plot docs/benchmarks.png
+python tests/benchmarks/report.py results.json --plot docs/reference/benchmarks.png
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Checks a tiny twin of every causal LM type in the installed transformers on two ranks, and writes docs/models.md.
+"""Checks a tiny model of every causal LM type in transformers on two ranks, and writes docs/reference/models.md.
 
 python plugins/spcore-generic/tests/sweep.py             every type; writes the page
 python plugins/spcore-generic/tests/sweep.py --sample    a few types of each outcome; writes nothing
@@ -273,7 +273,7 @@ def main():
     problems = [f"{name} is {result.outcome}" for name, result in results.items() if result.outcome in FAILURES]
     problems += [f"{name} should be {outcome}" for name, outcome in sample.items() if results[name].outcome != outcome]
     if not options.types and not sample:
-        sweep_page.write(Path(__file__).parents[3] / "docs" / "models.md", results)
+        sweep_page.write(Path(__file__).parents[3] / "docs" / "reference" / "models.md", results)
         problems += [f"fewer than {GOAL} types are exact"] * (counts["exact"] < GOAL)
     return "; ".join(problems) or 0
 

@@ -19,7 +19,7 @@ _PAGE = """\
 {plugins}
 
 A composite model is supported when each of its towers is. `spcore-generic` takes any tower that no other plugin
-knows, if it passes the [guard](guard.md).
+knows, if it passes the [guard](../plugins/guard.md).
 
 ## Every causal LM type
 
@@ -64,7 +64,7 @@ def write(path, results):
     counts = Counter(result.outcome for result in results.values())
     exact = [(name, r.plugin, _use(r.loss), _use(r.packing), _use(r.generation)) for name, r in having("exact")]
     page = _PAGE.format(
-        plugins=_table(("Plugin", "Model types"), _bundled(path.parents[1] / "plugins")),
+        plugins=_table(("Plugin", "Model types"), _bundled(path.parents[2] / "plugins")),
         total=len(results),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
