@@ -68,7 +68,7 @@ def distributed_attention(
         if not isinstance(config, AttentionConfig):
             raise SpcoreError(f"`config` is a {type(config).__name__}. Pass a spcore.AttentionConfig.")
         batch = Batch.of("q", q, lengths, order)
-        ranks.check_serves(q.device, "`q`")
+        ranks.check_can_send(q.device, "`q`")
         _check_config(config, batch)
         _check_shards(q, k, v, config, batch)
         _check_extras(extras, config, q.device)
@@ -116,7 +116,7 @@ def gather_tokens(local: Tensor, group: Any = None, *, lengths: Lengths = None, 
 
     def examine() -> tuple[Batch, int, dict[str, str]]:
         batch = Batch.of("local", local, lengths, order)
-        ranks.check_serves(local.device, "`local`")
+        ranks.check_can_send(local.device, "`local`")
         return batch, local.shape[batch.dim], {"the shard": _outline(local, batch)}
 
     batch, shards = meet(ranks, examine)
@@ -142,7 +142,7 @@ def _first_order_inputs(*tensors: Tensor | None) -> list[Any]:
 
 def _follow(group: Group, given: Any) -> None:
     if isinstance(given, Tensor):  # anything else is refused once the ranks have met
-        group.follow(given.device)
+        group.use_device(given.device)
 
 
 def _engine(group: Group, strategy: str, ulysses_size: int | None, backend: str | None) -> Engine:

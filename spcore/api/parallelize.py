@@ -75,7 +75,7 @@ def parallelize(
     """
     ranks = Group.of(group)
     if isinstance(model, nn.Module):
-        ranks.follow(compute_device(model))
+        ranks.use_device(compute_device(model))
     options = Options(
         strategy=strategy,
         ulysses_size=ulysses_size,
@@ -167,16 +167,16 @@ def _failing_together(group: Group) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        group.gather_objects(f"{type(error).__name__}: {error}")
+        group.all_gather_objects(f"{type(error).__name__}: {error}")
         raise
-    for rank, error_text in enumerate(group.gather_objects(None)):
+    for rank, error_text in enumerate(group.all_gather_objects(None)):
         if error_text is not None:
             raise RankMismatchError(f"parallelize failed on rank {rank}, and so on all. {error_text}")
 
 
 def _check_ranks_agree(parallel: Parallel, found: Detection) -> None:
     group, options = parallel.group, parallel.options
-    _ = group.hosts  # a collective, made here so that planning needs none
+    _ = group.nodes  # a collective, made here so that planning needs none
     if group.size == 1:
         return
     facts = {name: repr(value) for name, value in asdict(options).items()}

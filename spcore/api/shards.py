@@ -147,7 +147,7 @@ def meet(group: Group, examine: Callable[[], tuple[Batch, int, dict[str, str]]])
         group.finish_transfers()
         facts = {"the problem": str(problem)} if problem else facts
         mine = torch.tensor([digest(repr(facts)), count, problem is not None], device="cpu")
-        fingerprints, counts, problems = zip(*group.stack(mine).tolist(), strict=True)
+        fingerprints, counts, problems = zip(*group.all_gather(mine).tolist(), strict=True)
         if len(set(fingerprints)) > 1:
             facts = {"the problem": str(problem)} if any(problems) else facts
             agree(group, facts, what="arguments", remedy="Only the shards' tokens may differ between the ranks.")

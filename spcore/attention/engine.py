@@ -102,5 +102,5 @@ class Engine:
         kind = (self._select_kernel, device.type, config.dtype, config.head_size, config.value_size, config.needs)
         if kind not in known:
             with hidden_from_checkpoint():
-                known[kind] = self.group.gather_objects(getattr(kernel, "rates", None))[0]
+                known[kind] = self.group.all_gather_objects(getattr(kernel, "rates", None))[0]
         return known[kind] if isinstance(known[kind], Rates) else None

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError
 
@@ -93,6 +94,7 @@ def agree(
     what: str,
     remedy: str | Callable[[list[str]], str],
     numbers: Sequence[int] = (),
+    channel: DecodingChannel | None = None,
 ) -> list[list[int]]:
     """Raise `RankMismatchError` on every rank unless all hold the same `facts`. Returns every rank's `numbers`.
 
@@ -100,10 +102,11 @@ def agree(
     """
     if group.size == 1:
         return [list(numbers)]
-    rows = group.meet(digest(repr(sorted(facts.items()))), *numbers)
+    group.finish_transfers()
+    rows = (channel or group).all_gather_ints([digest(repr(sorted(facts.items()))), *numbers])
     if len({row[0] for row in rows}) == 1:
         return [row[1:] for row in rows]
-    everyone = group.gather_objects(dict(facts))
+    everyone = group.all_gather_objects(dict(facts))
     rank = next(rank for rank, theirs in enumerate(everyone) if theirs != everyone[0])
     first, other = everyone[0], everyone[rank]
     names = [name for name in {**first, **other} if first.get(name) != other.get(name)]

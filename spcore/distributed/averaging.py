@@ -34,7 +34,9 @@ def average_parameters(statuses: Mapping[nn.Parameter, Status], group: Group) ->
         return
     mine = torch.tensor(list(statuses.values()), dtype=torch.int32, device="cpu")
     mine = mine.to(group.control_device, non_blocking=True)
-    anywhere = {parameter: Status(*row) for parameter, row in zip(statuses, group.sum_(mine).tolist(), strict=True)}
+    anywhere = {
+        parameter: Status(*row) for parameter, row in zip(statuses, group.all_reduce_(mine).tolist(), strict=True)
+    }
     waiting = [parameter for parameter, status in anywhere.items() if status.present and status.unaveraged]
     grads = [dense_gradient(parameter) for parameter in waiting]
     average_(grads, group)
@@ -60,7 +62,7 @@ def zero_gradient(parameter: nn.Parameter) -> Tensor:
 def average_(grads: Iterable[Tensor], group: Group) -> None:
     """In place, in buckets."""
     for bucket in buckets(grads):
-        flat = group.sum_(flatten(bucket)).div_(group.size)
+        flat = group.all_reduce_(flatten(bucket)).div_(group.size)
         for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
             grad.copy_(mean.view(grad.shape))
 

@@ -25,7 +25,7 @@ def connect(group: Group, device: torch.device) -> None:
     see to that where they travel on the host.
     """
     if device.type != "cpu" and device not in _connected.setdefault(group, set()):
-        group.sum_(torch.zeros(1, dtype=torch.int32, device=device))
+        group.all_reduce_(torch.zeros(1, dtype=torch.int32, device=device))
         _connected[group].add(device)
 
 
@@ -127,7 +127,7 @@ class _Sum(Collective):
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
         ctx.group = group
         with hidden_from_checkpoint():
-            return group.sum_(tensor.clone(memory_format=torch.contiguous_format))
+            return group.all_reduce_(tensor.clone(memory_format=torch.contiguous_format))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -1,14 +1,13 @@
-"""The ranks that share a sequence. All of spcore's traffic goes through `Group`."""
+"""The ranks that share a sequence, and the `torch.distributed` calls between them."""
 
 from __future__ import annotations
 
 import socket
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,25 +15,32 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from spcore.compat.torch import host_timeout
-from spcore.distributed.links import Links
 from spcore.distributed.startup import default_device
 from spcore.errors import SpcoreError
 
-_HOST = torch.device("cpu")
+Value = TypeVar("Value")
+_CPU = torch.device("cpu")
 _ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"  # before 2.13
 
 
 @dataclass(eq=False)
 class Transfer:
-    """Sends and receives in flight. It keeps their buffers alive, and stays among the `pending` until it has ended."""
+    """Communication that has been started, and must be waited for.
 
-    works: list[Any] = field(default_factory=list)
+    Attributes:
+        works: torch's handles.
+        sent: the buffers being sent, which must stay alive until the end.
+        staged: pairs of a target on a device, and the CPU buffer that receives in its place.
+        pending: the list of the group's unfinished transfers, while this one is in it.
+    """
+
+    works: list[dist.Work] = field(default_factory=list)
     sent: list[Tensor] = field(default_factory=list)
     staged: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     pending: list[Transfer] | None = field(default=None, repr=False)
 
     def wait(self) -> None:
+        """Finish the transfer and release its buffers. A second call does nothing."""
         if self.pending is not None:
             self.pending.remove(self)
             self.pending = None
@@ -45,34 +51,40 @@ class Transfer:
         self.works, self.sent, self.staged = [], [], []
 
 
-# By process group: its links are shared by all the models that use it.
+# Unfinished transfers are listed by process group, since all the models that use one share its connections.
 _pending: WeakKeyDictionary[dist.ProcessGroup, list[Transfer]] = WeakKeyDictionary()
 
 
 class Group:
-    """A process group, or a single rank without one. `sent_bytes` counts what `transfer` has sent.
+    """The ranks that share a sequence: a process group, or a single rank without one.
 
-    A thread holds `turn` for a whole call of a model: the call changes the model's modules while it runs, and two
-    calls' collectives would get mixed up.
+    A plugin gets one as `layout.group`, and passes it on to `Layout.contiguous`. Only `rank` and `size` are public.
+    Every other member is internal and may change: move data with the methods of `Layout`.
+
+    Attributes:
+        rank: This process's number within the group, from 0.
+        size: The number of ranks.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
         self.rank = 0 if process_group is None else dist.get_rank(process_group)
         self.size = 1 if process_group is None else dist.get_world_size(process_group)
-        self.sent_bytes = 0
-        self.turn = threading.RLock()
+        self.sent_bytes = 0  # by `transfer` and `all_to_all`, so far
+        # A thread holds this for a whole call of a model: the call changes the model's modules while it runs, and two
+        # calls' collectives would get mixed up.
+        self.call_lock = threading.RLock()
         self._pending = [] if process_group is None else _pending.setdefault(process_group, [])
-        self._generating = False
-        self._device: torch.device | None = None
+        self._compute_device: torch.device | None = None
 
     @classmethod
-    def of(cls, group: Any) -> Group:
-        """Accept a `ProcessGroup`, a 1-D `DeviceMesh`, or None for the world."""
+    def of(cls, group: Group | dist.ProcessGroup | DeviceMesh | None) -> Group:
+        """Wrap what a user has passed: a `ProcessGroup`, a 1-D `DeviceMesh`, or None for the world."""
         if isinstance(group, Group):
             return group
         if group is None:
-            return cls(dist.group.WORLD if dist.is_available() and dist.is_initialized() else None)
+            has_world = dist.is_available() and dist.is_initialized()
+            return cls(dist.group.WORLD if has_world else None)
         if isinstance(group, DeviceMesh):
             if group.ndim != 1:
                 raise SpcoreError(
@@ -85,173 +97,168 @@ class Group:
             )
         return cls(group)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Group:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self
 
     def __reduce__(self) -> NoReturn:
         raise SpcoreError("A parallel model cannot be pickled. Save its state_dict, or call spcore.restore first.")
 
+    # Devices and backends
+
     @cached_property
-    def _backends(self) -> dict[str, str]:
-        """Device type -> backend."""
+    def backends(self) -> dict[str, str]:
+        """The backend for each device type that the group can send from, as in `{"cuda": "nccl"}`."""
         if self.process_group is None:
             return {"cpu": ""}
-        pairs = (pair.split(":") for pair in dist.get_backend_config(self.process_group).split(","))
-        return {device: backend for device, backend in pairs}
+        backends = {}
+        for entry in dist.get_backend_config(self.process_group).split(","):
+            device_type, backend = entry.split(":")
+            backends[device_type] = backend
+        return backends
 
     @property
     def control_device(self) -> torch.device:
-        """Where small control messages live: the host if the backend can send from there, else the model's device."""
-        if self.process_group is None or "cpu" in self._backends:
-            return _HOST
-        return self._device or self.process_group.bound_device_id or default_device(next(iter(self._backends)))
+        """Where small control messages live: on the CPU if a backend can send from there, else with the model."""
+        if self.process_group is None or "cpu" in self.backends:
+            return _CPU
+        if self._compute_device is not None:
+            return self._compute_device
+        if self.process_group.bound_device_id is not None:
+            return self.process_group.bound_device_id
+        return default_device(next(iter(self.backends)))
 
-    def follow(self, device: torch.device) -> None:
-        """Send control messages from the device that this rank computes on, whichever one is current."""
-        if device.type in self._backends:
-            self._device = device
+    def use_device(self, device: torch.device) -> None:
+        """Note the device that this rank computes on, for `control_device`. It need not be the current one."""
+        if device.type in self.backends:
+            self._compute_device = device
 
-    def check_serves(self, device: torch.device, what: str) -> None:
-        if self.process_group is not None and self.size > 1 and device.type not in self._backends:
-            served = " or ".join(f"{kind} ({backend})" for kind, backend in self._backends.items())
+    def check_can_send(self, device: torch.device, what: str) -> None:
+        """Raise unless the group has a backend for `device`. `what` names the tensor or module that is on it."""
+        if self.process_group is not None and self.size > 1 and device.type not in self.backends:
+            served = " or ".join(f"{device_type} ({backend})" for device_type, backend in self.backends.items())
             raise SpcoreError(
                 f"{what} is on {device.type}, but the process group only sends tensors that are on {served}. "
                 "Move it to the device that spcore.init() returns, or use a group with a backend for its device."
             )
 
     @cached_property
-    def hosts(self) -> tuple[int, ...]:
-        """For each rank, the first rank on its host. The first use is a collective."""
-        names = self.gather_objects(socket.gethostname())
-        return tuple(names.index(name) for name in names) if None not in names else (0,) * self.size
+    def nodes(self) -> tuple[int, ...]:
+        """For each rank, the first rank on its node. The first use is a collective."""
+        names = self.all_gather_objects(socket.gethostname())
+        if None in names:  # torch's fake process group gathers nothing
+            return (0,) * self.size
+        return tuple(names.index(name) for name in names)
+
+    # Communication that overlaps with computation
 
     def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         """Start sending to and receiving from peers, by group rank. Empty tensors are left out on both sides.
 
         Two ranks must start the transfers between them in the same order. Receive buffers must be contiguous.
         """
-        transfer, operations = Transfer(), []
+        transfer = Transfer()
+        operations = []
         for peer, target in receives.items():
-            if target.numel():
-                buffer = torch.empty_like(target, device="cpu") if self._needs_staging(target) else target
-                if buffer is not target:
-                    transfer.staged.append((target, buffer))
-                operations.append(dist.P2POp(dist.irecv, buffer, group=self.process_group, group_peer=peer))
+            if target.numel() == 0:
+                continue
+            buffer = target
+            if self._needs_staging(target):
+                buffer = torch.empty_like(target, device="cpu")
+                transfer.staged.append((target, buffer))
+            operations.append(dist.P2POp(dist.irecv, buffer, group=self.process_group, group_peer=peer))
         for peer, source in sends.items():
-            if source.numel():
-                buffer = (source.cpu() if self._needs_staging(source) else source).detach().contiguous()
-                transfer.sent.append(buffer)
-                self.sent_bytes += buffer.nbytes
-                operations.append(dist.P2POp(dist.isend, buffer, group=self.process_group, group_peer=peer))
+            if source.numel() == 0:
+                continue
+            buffer = source.cpu() if self._needs_staging(source) else source
+            buffer = buffer.detach().contiguous()
+            transfer.sent.append(buffer)
+            self.sent_bytes += buffer.nbytes
+            operations.append(dist.P2POp(dist.isend, buffer, group=self.process_group, group_peer=peer))
         if not operations:
             return transfer
         transfer.works = dist.batch_isend_irecv(operations)
-        return self._started(transfer)
+        return self._track(transfer)
 
-    def _started(self, transfer: Transfer) -> Transfer:
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]) -> Transfer:
+        """Start an all-to-all. The flat buffers hold a part for each rank, in order, with these numbers of elements."""
+        self.sent_bytes += (len(sent) - sent_sizes[self.rank]) * sent.element_size()
+        work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.process_group, async_op=True)
+        return self._track(Transfer([work], [sent]))
+
+    def has_all_to_all(self, device: torch.device) -> bool:
+        """Whether to use `all_to_all` for tensors on `device`, and not `transfer`.
+
+        gloo would run several at once on its threads, and so delay the first, which the computation waits for.
+        """
+        return self.process_group is not None and self.backends.get(device.type, "gloo") != "gloo"
+
+    def start_all_reduce_(self, tensor: Tensor) -> Transfer:
+        """Start `all_reduce_`. Every rank must start it at the same point among its transfers and collectives."""
+        if self.size == 1:
+            return Transfer(sent=[tensor])
+        work = dist.all_reduce(tensor, group=self.process_group, async_op=True)
+        return Transfer([work], sent=[tensor])
+
+    def finish_transfers(self) -> None:
+        """Wait for those that an error has left in flight. One that was dropped would stall the next to its peer."""
+        while self._pending:
+            self._pending[0].wait()
+
+    def _track(self, transfer: Transfer) -> Transfer:
         transfer.pending = self._pending
         self._pending.append(transfer)
         return transfer
 
-    def finish_transfers(self) -> None:
-        """Wait for those that an error has left in flight. One that was dropped would stall the next on its link."""
-        while self._pending:
-            self._pending[0].wait()
-
-    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received: Tensor, received_sizes: list[int]) -> Transfer:
-        """Start an exchange in which every rank takes part. The flat buffers hold a part for each rank, in order."""
-        self.sent_bytes += (len(sent) - sent_sizes[self.rank]) * sent.element_size()
-        work = dist.all_to_all_single(received, sent, received_sizes, sent_sizes, self.process_group, async_op=True)
-        return self._started(Transfer([work], [sent]))
-
-    def has_all_to_all(self, device: torch.device) -> bool:
-        """gloo would run several at once on its threads, and so delay the first, which the computation waits for."""
-        return self.process_group is not None and self._backends.get(device.type, "gloo") != "gloo"
-
     def _needs_staging(self, tensor: Tensor) -> bool:
         # gloo's point-to-point calls crash on anything but host memory.
-        return tensor.device.type != "cpu" and self._backends.get(tensor.device.type, "gloo") == "gloo"
+        return tensor.device.type != "cpu" and self.backends.get(tensor.device.type, "gloo") == "gloo"
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    # Blocking collectives. None of them is differentiable.
+
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         """Sum a contiguous tensor over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self.process_group)
         return tensor
 
-    def start_sum_(self, tensor: Tensor) -> Transfer:
-        """Start `sum_`. Every rank must start it at the same point among its transfers and collectives."""
-        works = [dist.all_reduce(tensor, group=self.process_group, async_op=True)] if self.size > 1 else []
-        return Transfer(works, sent=[tensor])
-
     def broadcast_(self, tensor: Tensor) -> Tensor:
         """Overwrite a contiguous tensor with the first rank's."""
-        if self._generating and (links := self._links_for(tensor)) is not None:
-            return links.broadcast_(tensor)
         if self.size > 1:
-            buffer = self._within_reach(tensor)
+            buffer = self._sendable(tensor)
             dist.broadcast(buffer, group=self.process_group, group_src=0)
             tensor.copy_(buffer)
         return tensor
 
-    def stack(self, tensor: Tensor) -> Tensor:
-        """Every rank's tensor, of one shape, as `[size, ...]`. Not differentiable."""
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, of one shape, as `[size, ...]`."""
         if self.size == 1:
             return tensor[None]
-        mine = self._within_reach(tensor).ravel()
+        mine = self._sendable(tensor).ravel()
         result = mine.new_empty(self.size * mine.numel())
         getattr(dist, _ALL_GATHER)(result, mine, group=self.process_group)
         return result.view(self.size, *tensor.shape).to(tensor.device)
 
-    def _within_reach(self, tensor: Tensor) -> Tensor:
-        # `generate` keeps its tokens and scores where the caller put the prompt, which may be the host.
-        return tensor.to(self.control_device, non_blocking=True) if tensor.is_cpu else tensor
+    def all_gather_ints(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's numbers. All pass equally many."""
+        return self.all_gather(torch.tensor(numbers, device="cpu")).tolist()
 
-    def anywhere(self, flag: bool) -> bool:
-        """Whether it is true on any rank."""
-        return bool(self.stack(torch.tensor([flag], dtype=torch.uint8)).any())
-
-    def stack_now(self, tensor: Tensor) -> Tensor:
-        """`stack`, for a small tensor on which the next operation waits."""
-        links = self._links_for(tensor)
-        return self.stack(tensor) if links is None else links.stack(tensor)
-
-    def meet(self, *numbers: int) -> list[list[int]]:
-        """Every rank's numbers, at the start of a call. Links that any rank has cut connect again on next use."""
-        self.finish_transfers()
-        cut = getattr(vars(self).get("_links"), "broken", False)
-        mine = torch.tensor([*numbers, cut], device="cpu")
-        rows = (self.stack_now(mine) if self._generating else self.stack(mine)).tolist()
-        if any(row[-1] for row in rows):
-            vars(self).pop("_links", None)
-        return [row[:-1] for row in rows]
-
-    @contextmanager
-    def generating(self) -> Iterator[None]:
-        """Inside, `meet` and `broadcast_` use the links too and an error cuts them, so no peer is left waiting."""
-        before, self._generating = self._generating, True
-        try:
-            yield
-        except BaseException:
-            if (links := vars(self).get("_links")) is not None:
-                links.cut()
-            raise
-        finally:
-            self._generating = before
-
-    def _links_for(self, tensor: Tensor) -> Links | None:
-        return self._links if tensor.is_cpu and self.size > 1 and tensor.numel() else None
-
-    @cached_property
-    def _links(self) -> Links | None:
-        if self.process_group is None or self._backends.get("cpu") != "gloo":
-            return None
-        return Links.connect(self.rank, self.gather_objects, host_timeout(self.process_group))
-
-    def gather_objects(self, value: Any) -> list[Any]:
+    def all_gather_objects(self, value: Value) -> list[Value]:
+        """Every rank's value, which must be picklable."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size
-        device = self.control_device  # torch sends objects from the current device
-        with nullcontext() if device == _HOST else torch.get_device_module(device).device(device):
+        values: list = [None] * self.size
+        device = self.control_device
+        if device == _CPU:
             dist.all_gather_object(values, value, group=self.process_group)
+        else:
+            with torch.get_device_module(device).device(device):  # torch sends objects from the current device
+                dist.all_gather_object(values, value, group=self.process_group)
         return values
+
+    def any_rank(self, flag: bool) -> bool:
+        """Whether `flag` is true on any rank."""
+        return bool(self.all_gather(torch.tensor([flag], dtype=torch.uint8)).any())
+
+    def _sendable(self, tensor: Tensor) -> Tensor:
+        # `generate` keeps its tokens and scores where the caller put the prompt, which may be the CPU.
+        return tensor.to(self.control_device, non_blocking=True) if tensor.is_cpu else tensor

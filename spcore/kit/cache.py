@@ -46,4 +46,4 @@ class LayerCache:
 
     def stack(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, of one shape, as `[ranks, ...]`."""
-        return self._turn.group.stack_now(tensor.detach())
+        return self._turn.channel.all_gather(tensor.detach())

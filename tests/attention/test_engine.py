@@ -66,10 +66,10 @@ def compare(engine, mask, config, *, latent=False):
     before = group.sent_bytes
     local, plan = engine.attend(layout.split(q), keys, layout, mask, config, sinks)
     actual = torch.autograd.grad(local, inputs, layout.split(grad))
-    sent = sum(group.gather_objects(group.sent_bytes - before)) / group.size
+    sent = sum(group.all_gather_objects(group.sent_bytes - before)) / group.size
     torch.testing.assert_close(layout.gather(local), expected)
     for mine, reference in zip(actual, torch.autograd.grad(expected, inputs, grad), strict=True):
-        torch.testing.assert_close(group.sum_(mine.contiguous()), reference)
+        torch.testing.assert_close(group.all_reduce_(mine.contiguous()), reference)
     if total % group.size == 0:
         assert sent == pytest.approx(plan.estimate.sent_bytes)
     return plan

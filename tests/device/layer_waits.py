@@ -9,8 +9,8 @@ from simulated import DEVICE, count_waits
 from spcore.testing import run_step
 from spcore.testing.comparison import batch_on
 
-# A kernel's trial, and learning the ranks' hosts and kernel rates, happen on first use and never again.
-DONE_ONCE = {"passes_trial", "hosts", "_shared_rates"}
+# A kernel's trial, and learning the ranks' nodes and kernel rates, happen on first use and never again.
+DONE_ONCE = {"passes_trial", "nodes", "_shared_rates"}
 
 
 @contextlib.contextmanager

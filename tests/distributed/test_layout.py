@@ -50,7 +50,7 @@ def assert_adjoint(group, function, given):
     result = function(given)
     weights = torch.randn(result.shape, dtype=result.dtype, generator=torch.Generator().manual_seed(group.rank))
     (grad,) = torch.autograd.grad(result, given, weights)
-    sides = group.sum_(torch.stack([(result * weights).sum(), (given * grad).sum()]).detach())
+    sides = group.all_reduce_(torch.stack([(result * weights).sum(), (given * grad).sum()]).detach())
     torch.testing.assert_close(sides[0], sides[1])
     return result.detach()
 

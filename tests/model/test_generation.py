@@ -16,7 +16,7 @@ import spcore
 from spcore.attention.cache.decoding import Turn
 from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
-from spcore.distributed.links import Links
+from spcore.distributed.unix_sockets import UnixSockets
 from spcore.model.generation.split_cache import SplitCache
 from spcore.model.patching.overrides import parameter_names
 from spcore.testing import assert_same_step, check_generation, example_model, run_ranks, run_step
@@ -43,7 +43,7 @@ def test_every_strategy(ranks, strategy):
 
 
 def test_ranks_on_different_hosts(monkeypatch):
-    monkeypatch.setattr(Links, "connect", lambda *args: None)
+    monkeypatch.setattr(UnixSockets, "connect", lambda *args: None)
     check_generation("qwen2", ranks=2)
 
 
@@ -70,9 +70,9 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         _, model = pair(num_key_value_heads=1)
         output = model.generate(tokens(1, 300), **LENGTH, return_dict_in_generate=True)
         window, full = output[CACHE].layers
-        calls, gather, stack = [], Group.stack, Links.stack
-        Group.stack = lambda *args: calls.append(args[1].numel()) or gather(*args)
-        Links.stack = lambda *args: calls.append(args[1].numel()) or stack(*args)
+        calls, gather, stack = [], Group.all_gather, UnixSockets.all_gather
+        Group.all_gather = lambda *args: calls.append(args[1].numel()) or gather(*args)
+        UnixSockets.all_gather = lambda *args: calls.append(args[1].numel()) or stack(*args)
         sent = spcore.explain(model).sent_bytes
         with torch.no_grad():
             model(output.sequences[:, -1:], **{CACHE: output[CACHE]})
@@ -165,7 +165,9 @@ def test_one_ranks_interrupt_anywhere_in_a_step_ends_generate_on_all_and_the_nex
         (stock, model), chosen = pair(), dist.get_rank() == victim
         expected, twin = stock.generate(tokens(), **LENGTH), copy.deepcopy(model)
         model.generate(tokens(), **LENGTH)
-        places = [(Links, "_read", after) for after in range(2, 14)]  # from the end of the prompt through a whole step
+        places = [
+            (UnixSockets, "_read", after) for after in range(2, 14)
+        ]  # from the end of the prompt through a whole step
         for owner, name, after in [*places, (Turn, "attend", 5)]:
             with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt if chosen else spcore.SpcoreError):
                 if chosen:

@@ -26,7 +26,7 @@ class Traffic:
 
     def __init__(self):
         self.events, self.elements = [], 0
-        start_sum, plain_sum, transfer = Group.start_sum_, Group.sum_, Group.transfer
+        start_sum, plain_sum, transfer = Group.start_all_reduce_, Group.all_reduce_, Group.transfer
 
         def logged_start(group, tensor):
             self.events.append(("start", tensor.numel()))
@@ -44,7 +44,7 @@ class Traffic:
             self.events.append(("transfer", 0))
             return transfer(group, *args)
 
-        Group.start_sum_, Group.sum_, Group.transfer = logged_start, logged_sum, logged_transfer
+        Group.start_all_reduce_, Group.all_reduce_, Group.transfer = logged_start, logged_sum, logged_transfer
 
     def kinds(self):
         return [kind for kind, _ in self.events]
@@ -57,7 +57,7 @@ class Traffic:
         program(model)
         program(stock)
         assert_same_step(gradients(model), gradients(stock))
-        everyone = Group.of(None).gather_objects(self.events)
+        everyone = Group.of(None).all_gather_objects(self.events)
         assert all(events == self.events for events in everyone)
         reductions = [kind for kind in self.kinds() if kind != "transfer"]
         assert reductions == ["start", "wait"] * starts  # so one layer is in flight at most

@@ -18,6 +18,7 @@ from spcore.attention.kernels.merge import Softmax, fold_sinks
 from spcore.attention.mask import Mask, Pointwise
 from spcore.attention.tiles import Tile
 from spcore.distributed import runs
+from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
@@ -64,6 +65,7 @@ class Turn:
     """The new tokens of one call: `count` in each of `rows`, after `past` cached ones, held as `layout` says."""
 
     group: Group
+    channel: DecodingChannel
     layout: Layout
     rows: int
     past: int
@@ -118,7 +120,7 @@ class Turn:
             plan = plan_for(None, 0)
             out, lse = plan.compute(q, k, v, kernel)
             if group.size > 1:
-                parts = group.stack_now(_as_part(out, lse))
+                parts = self.channel.all_gather(_as_part(out, lse))
                 out, lse = _merge_parts(parts) if sinks is not None else (_merged_output(parts), lse)
             if sinks is None:
                 return plan.restore(out.to(q.dtype))
@@ -132,7 +134,7 @@ class Turn:
                     [np.pad(part := n[start : start + size], (0, size - len(part)), constant_values=-1) for n in owned]
                 )
                 mine = q[start : start + size]
-                queries = group.stack(F.pad(mine, (0, 0, 0, 0, 0, size - len(mine)))).flatten(0, 1)
+                queries = group.all_gather(F.pad(mine, (0, 0, 0, 0, 0, size - len(mine)))).flatten(0, 1)
                 plan = plan_for(new.ravel(), start)
                 parts = plan.restore(_as_part(*plan.compute(queries, k, v, kernel))).unflatten(0, (group.size, size))
                 arrived = parts.clone()

@@ -102,7 +102,7 @@ class Planner:
 
         def make() -> Plan:
             machine = cost.HOST if on_host else cost.ACCELERATOR
-            costs = cost.Costs(mask, layout.runs, self.group.hosts, replace(machine, rates=rates or machine.rates))
+            costs = cost.Costs(mask, layout.runs, self.group.nodes, replace(machine, rates=rates or machine.rates))
             queries = max(layout.counts) * config.heads
             chunks = min(queries * config.head_size * config.dtype.itemsize // _CHUNK_BYTES, _MAX_CHUNKS)
             chunks = max(chunks if on_host else min(chunks, queries // _CHUNK_QUERIES), 1)

@@ -85,13 +85,13 @@ def run_launched(job: Job, strategies: Sequence[str], show: Show) -> list[dict[s
     runs = []
     for name in strategies:
         if name != "stock":
-            runs.append(_summary(name, group.gather_objects(_run(job, name, show))))
+            runs.append(_summary(name, group.all_gather_objects(_run(job, name, show))))
             continue
         try:
             run = _summary(name, [_run(job, name, show)]) if group.rank == 0 else None
         except SpcoreError as error:
             run = {"strategy": name, "error": str(error)}
-        runs.append(group.gather_objects(run)[0])
+        runs.append(group.all_gather_objects(run)[0])
     dist.destroy_process_group()
     return runs
 

@@ -47,26 +47,26 @@ class ImaginaryGroup(Group):
     def __init__(self, rank: int, size: int, ranks_per_host: int | None = None) -> None:
         super().__init__(None)
         self.rank, self.size = rank, size
-        self.hosts = tuple(peer - peer % (ranks_per_host or size) for peer in range(size))
+        self.nodes = tuple(peer - peer % (ranks_per_host or size) for peer in range(size))
 
     def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         sent = [tensor.contiguous() for tensor in sends.values()]
         self.sent_bytes += sum(tensor.numel() * tensor.element_size() for tensor in sent)
         return Transfer(sent=sent)
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def start_sum_(self, tensor: Tensor) -> Transfer:
+    def start_all_reduce_(self, tensor: Tensor) -> Transfer:
         return Transfer(sent=[tensor])
 
     def broadcast_(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def stack(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         return torch.stack([tensor] * self.size)
 
-    def gather_objects(self, value: Any) -> list[Any]:
+    def all_gather_objects(self, value: Any) -> list[Any]:
         return [value] * self.size
 
 

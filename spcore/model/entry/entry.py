@@ -78,7 +78,7 @@ class Entry:
         arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
         if call is not None and call.parallel is parallel:
             return self._run(call, module, original, arguments, len(args))
-        with parallel.group.turn:
+        with parallel.group.call_lock:
             return self._enter(module, original, arguments, len(args))
 
     def _enter(
@@ -124,7 +124,7 @@ class Entry:
             if found is not None and found.states
             else compute_device(module, arguments.values())
         )
-        group.follow(device)
+        group.use_device(device)
         start = Start()
         if found is not None and group.size > 1:
             start = compare_ranks(parallel, module, self.method, arguments, cache, found, device)

@@ -51,7 +51,7 @@ def compare_ranks(
     sliced = not past or torch.is_grad_enabled()  # a decoding step is too short to read a share of the weights
     fills = can_fill(parallel, module, cache, arguments)
     numbers = [offer_seed(), host_fingerprint(), fills, *parallel.weights.fingerprint(found, sliced=sliced)]
-    rows = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers)
+    rows = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.channel)
     seeds, host, fillers, *fingerprints = zip(*rows, strict=True)
     parallel.weights.check(found, list(map(Fingerprint, *fingerprints)), sliced=sliced)
     return Start(seeds[0], host, all(fillers))

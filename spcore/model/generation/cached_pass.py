@@ -163,7 +163,7 @@ class CachedCut(Cut):
             self.started = True
         else:
             super()._lay_out(first, width)
-        self.turn = Turn(group, self.layout, rows, self.past, count)
+        self.turn = Turn(group, self.parallel.channel, self.layout, rows, self.past, count)
         self.cache.intact = False
 
     def _dense(self, value: Any) -> Mask:

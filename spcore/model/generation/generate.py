@@ -12,7 +12,7 @@ from transformers import DynamicCache, GenerationConfig, GenerationMixin, Stoppi
 
 from spcore.compat import transformers as compat
 from spcore.distributed.agreement import agree, describe
-from spcore.distributed.group import Group
+from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.errors import SpcoreError
 from spcore.model.generation.split_cache import SplitCache
 from spcore.model.patching.overrides import Override, by_name, by_position, parameter_names
@@ -54,7 +54,7 @@ class _UnlessAlone:
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.parallel.alone:
             return original(*args, **kwargs)
-        with self.parallel.group.turn:
+        with self.parallel.group.call_lock:
             return self.handler(self.parallel, module, original, args, kwargs)
 
 
@@ -68,15 +68,18 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
         if value is not None and name != "streamer"
     }
     device = compute_device(module, arguments.values())
-    group.follow(device)
+    group.use_device(device)
     facts["the device"] = device.type
     remedy = (
         "Call generate alike on every rank of the group. For different prompts on each, or on one rank alone, call "
         "it inside spcore.unsplit(model)."
     )
-    rows = agree(group, facts, what="arguments to generate", remedy=remedy, numbers=[host_fingerprint()])
-    if group.size > 1 and group.anywhere(streamer is not None):
-        args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, group)}, len(args))
+    channel = parallel.channel
+    rows = agree(
+        group, facts, what="arguments to generate", remedy=remedy, numbers=[host_fingerprint()], channel=channel
+    )
+    if group.size > 1 and group.any_rank(streamer is not None):
+        args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, channel)}, len(args))
     outer, parallel.generation = (
         parallel.generation,
         Generation(device, has_own_loop=arguments.get("custom_generate") is not None),
@@ -85,20 +88,21 @@ def _generate(parallel: Parallel, module: Any, original: Callable[..., Any], arg
         with (
             first_ranks_draws(group, device),
             first_ranks_host_draws(group, [row[0] for row in rows]),
-            group.generating(),
+            channel.generating(),
         ):
             output = original(*args, **kwargs)
-            _check_same_tokens(group, output)
+            _check_same_tokens(channel, output)
     finally:
         parallel.generation = outer
     return output
 
 
-def _check_same_tokens(group: Group, output: Any) -> None:
+def _check_same_tokens(channel: DecodingChannel, output: Any) -> None:
     """Once at the end: comparing the ranks' inputs in each decoding step would make the host wait for the device."""
-    if group.size > 1:
+    if channel.group.size > 1:
         remedy = "Something drew random numbers or changed tokens on some ranks only. Make it act alike on all."
-        agree(group, {"the text": describe(getattr(output, "sequences", output))}, what="results", remedy=remedy)
+        facts = {"the text": describe(getattr(output, "sequences", output))}
+        agree(channel.group, facts, what="results", remedy=remedy, channel=channel)
 
 
 def _prepare_cache(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -121,30 +125,30 @@ def _logits_processor(parallel: Parallel, module: Any, original: Callable[..., A
 
     def first_ranks_scores(input_ids: Tensor, scores: Tensor) -> Tensor:
         # Replicated code may round differently on each rank, and one flipped token would part them for good.
-        return group.broadcast_(scores.contiguous())
+        return parallel.channel.broadcast_(scores.contiguous())
 
     processors = original(*args, **kwargs)
     return type(processors)([*processors, first_ranks_scores]) if group.size > 1 else processors
 
 
 def _stopping_criteria(parallel: Parallel, module: Any, original: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    return _StopTogether(original(*args, **kwargs), parallel.group)
+    return _StopTogether(original(*args, **kwargs), parallel.channel)
 
 
 class _StreamTogether:
     """Given to all ranks if any has a streamer, so that what transformers or that streamer rejects fails on all."""
 
-    def __init__(self, streamer: Any, group: Group) -> None:
-        self.streamer, self.group = streamer, group
+    def __init__(self, streamer: Any, channel: DecodingChannel) -> None:
+        self.streamer, self.channel = streamer, channel
 
     def put(self, tokens: Tensor) -> None:
         try:
             if self.streamer is not None:
                 self.streamer.put(tokens)
         except Exception:
-            self.group.stack_now(torch.tensor([True]))
+            self.channel.all_gather(torch.tensor([True]))
             raise
-        if (failed := self.group.stack_now(torch.tensor([False]))).any():
+        if (failed := self.channel.all_gather(torch.tensor([False]))).any():
             raise SpcoreError(f"The streamer of rank {int(failed.int().argmax())} failed. See that rank's own error.")
 
     def end(self) -> None:
@@ -155,9 +159,9 @@ class _StreamTogether:
 class _StopTogether(StoppingCriteriaList):
     """A row ends when any rank says so: a clock, or a flag set by the user's program, differs between ranks."""
 
-    def __init__(self, criteria: Any, group: Group) -> None:
+    def __init__(self, criteria: Any, channel: DecodingChannel) -> None:
         super().__init__(criteria)
-        self.group = group
+        self.channel = channel
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
-        return self.group.stack_now(super().__call__(*args, **kwargs)).any(0)
+        return self.channel.all_gather(super().__call__(*args, **kwargs)).any(0)

@@ -46,7 +46,7 @@ def agree_on_outside_weights(
     if not averages or not any(count for (count,) in counts):
         return {f"outside weight {index}": tensor for index, tensor in enumerate(tensors)}
     claims = [_claim(tensor, graph, compares_values) for tensor in tensors]
-    shared = _shared(graph.group.gather_objects(claims))
+    shared = _shared(graph.group.all_gather_objects(claims))
     weights = [
         (claim.text, tensor)
         for claim, tensor in zip(claims, tensors, strict=True)

@@ -85,7 +85,7 @@ class Overlap:
             for bucket in buckets(parameters):
                 flat = flatten([dense_gradient(parameter) for parameter in bucket], copy=True)
                 sent: list[_Sent] = []
-                self._in_flight.append((self._group.start_sum_(flat), flat, sent))
+                self._in_flight.append((self._group.start_all_reduce_(flat), flat, sent))
                 sent.extend(map(self._clear, bucket))
         except BaseException:
             # The traceback keeps this pass alive, so the means would arrive after the caller has cleared `.grad`.

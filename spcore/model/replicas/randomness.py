@@ -36,7 +36,7 @@ def host_fingerprint() -> int:
 @contextmanager
 def first_ranks_host_draws(group: Group, fingerprints: Sequence[int]) -> Iterator[None]:
     """`fingerprints` are all ranks'. Afterwards, one whose generators were not the first's goes on with its own."""
-    first = group.gather_objects(_host_states())[0] if len(set(fingerprints)) > 1 else None
+    first = group.all_gather_objects(_host_states())[0] if len(set(fingerprints)) > 1 else None
     if first is None or fingerprints[group.rank] == fingerprints[0]:
         yield
         return

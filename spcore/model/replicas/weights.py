@@ -122,11 +122,13 @@ class WeightCheck:
         return new
 
     def _compare_new(self, found: Survey) -> None:
-        names = {name for theirs in self.group.gather_objects(self._new(found)) for name in theirs}
+        names = {name for theirs in self.group.all_gather_objects(self._new(found)) for name in theirs}
         mine = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(found).items() if name in names}
         shards = [name for name in found.shards if name in names]
         mine.update({name: Held(*fsdp.local_part(found.shards[name])) for name in shards})
-        everyone = self.group.gather_objects({name: (part, describe(values)) for name, (part, values) in mine.items()})
+        everyone = self.group.all_gather_objects(
+            {name: (part, describe(values)) for name, (part, values) in mine.items()}
+        )
         for name, first, other in _differences(everyone):
             here, there = everyone[first][name][1], everyone[other][name][1]
             _refuse(f"{name} is {here} on rank {first} but {there} on rank {other}", _OF_NEW)
@@ -148,10 +150,12 @@ class WeightCheck:
     def _examine(self, found: Survey, excused: Collection[str]) -> bool:
         """Raises for a slice that differs by more than rounding, unless it is `excused`. Returns whether one is."""
         mine = self._slices(found)
-        everyone = self.group.gather_objects({name: (part, checksum(values)) for name, (part, values) in mine.items()})
+        everyone = self.group.all_gather_objects(
+            {name: (part, checksum(values)) for name, (part, values) in mine.items()}
+        )
         has_suspects = False
         for name, first, other in _differences(everyone):
-            values = self.group.gather_objects(mine[name].values.cpu().clone())
+            values = self.group.all_gather_objects(mine[name].values.cpu().clone())
             if _equal_up_to_rounding(values[first], values[other]):
                 continue
             if name not in excused:

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from spcore.attention.engine import Engine
 from spcore.compat import transformers as compat
 from spcore.compat.torch import own_modules
+from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
@@ -98,6 +99,10 @@ class Parallel:
     reducer: Reduce | None = None
     alone: bool = False  # inside `unsplit`
     generation: Generation | None = None
+    channel: DecodingChannel = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.channel = DecodingChannel(self.group)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is made inside `unsplit`, `reduce_logits` or `generate` is not inside it."""

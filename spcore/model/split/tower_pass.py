@@ -157,7 +157,7 @@ class Cut:
 
     def _describe(self, hidden: Tensor) -> None:
         call, spec, past = self._call, self.tower.spec, self.past
-        self.parallel.group.check_serves(hidden.device, self.tower.label)
+        self.parallel.group.check_can_send(hidden.device, self.tower.label)
         if not past:
             custom_attention.check(self.tower, hidden.device)
         self.leading = tuple(hidden.shape[:-1])
