@@ -21,7 +21,7 @@ NEWEST_TESTS := tests/compat tests/stacks tests/model/test_overlap.py tests/exam
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: help setup demo test test-slow test-all test-device test-oldest test-newest lint docs catalog sweep dist clean
+.PHONY: help setup demo test test-slow test-all test-device test-oldest test-newest lint docs catalog snapshot sweep dist clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -81,6 +81,12 @@ docs: $(READY) ## Build the manual in site/; a broken link or anchor fails
 
 catalog: $(READY) ## Regenerate spcore/host/catalog.py from the bundled plugins' examples
 	$(BIN)/python .ci/catalog.py
+
+snapshot: $(READY) ## Record the public interface of the commit RELEASE in tests/released/VERSION.txt
+	$(if $(and $(RELEASE),$(VERSION)),,$(error Name both, as in `make snapshot RELEASE=HEAD VERSION=0.2.0`))
+	tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && git archive $(RELEASE) | tar -x -C "$$tree" && \
+	PYTHONPATH=$$tree$$(printf ':%s' "$$tree"/plugins/*) $(BIN)/python tests/released/interface.py \
+		"$$tree" $$(git rev-parse --short $(RELEASE)) > "$$tree/snapshot" && mv "$$tree/snapshot" tests/released/$(VERSION).txt
 
 sweep: $(READY) ## Check every causal LM type in transformers, and rewrite the table in docs/
 	$(BIN)/python plugins/spcore-generic/tests/sweep.py $(ARGS)
