@@ -12,19 +12,27 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Tower:
-    """One stack of layers that mix tokens only in their attention modules.
+    """A claim on one stack of layers that mix tokens only in their attention modules.
 
-    module: the module whose `forward` prepares and runs the stack. `Family` fills it in.
-    layers: dotted path from `module` to the `ModuleList` of layers.
-    attention: paths, from a layer, of its token mixers; each layer has at least one of them. By default, the
-        modules that call transformers' attention interface.
-    tokenwise: paths, from `module`, of token-wise modules (or lists of them) that follow a layer and run on the
-        shard, such as the final norm. One that comes before the first layer gets an even share of the tokens.
-    merge: how many consecutive tokens the `tokenwise` modules may join into one. Shards are cut at multiples of it.
-    replicated: the stack is small, and every rank runs it whole.
-    fallback: this claim yields to any other claim on the same layers.
-    note: what `spcore inspect` should tell the user, such as which layers use an exchange of their own.
-    name, plugin, model_type: filled in by `detect`.
+    A plugin may claim with a dataclass derived from this one. The later hooks then get that class, and its fields.
+
+    Attributes:
+        module: The module whose `forward` prepares and runs the stack. `Family` fills it in.
+        layers: The dotted path from `module` to the `ModuleList` of layers.
+        kind: `"text"` for a stack whose tokens are the batch's. `"vision"` for an encoder of any other signal: it is
+            never packed, attends in both directions by default, and keeps whole images on one rank where it can.
+        attention: The paths, from a layer, of its token mixers; each layer has at least one of them. By default, the
+            modules that call transformers' attention interface.
+        tokenwise: The paths, from `module`, of token-wise modules (or lists of them) that follow a layer and run on
+            the shard, such as the final norm. One that comes before the first layer gets an even share of the tokens.
+        merge: How many consecutive tokens the `tokenwise` modules may join into one. Shards end at multiples of it.
+        class_token: Whether each image has a class token. It is only reported, by `detect` and `spcore inspect`.
+        replicated: Whether the stack is so small that every rank runs it whole.
+        fallback: Whether this claim yields to any other claim on the same layers.
+        note: What `spcore inspect` should tell the user, such as which layers use an exchange of their own.
+        name: The name of `module` in the model. `detect` fills it in.
+        plugin: The plugin that made the claim. `detect` fills it in.
+        model_type: The key in a `PatchTable`. Unless it is given, `detect` takes it from the module's config.
     """
 
     module: Any = field(default=None, repr=False)
@@ -44,11 +52,15 @@ class Tower:
 
 @dataclass(frozen=True, kw_only=True)
 class Projector:
-    """The module that turns a vision tower's output into decoder tokens.
+    """A claim on the module that turns a vision tower's output into decoder tokens.
 
-    path: dotted path from `module` to the projector.
-    tokenwise: it maps `[..., features]` to `[..., features']` one token at a time, so ranks share its tokens.
-        Otherwise every rank runs it whole (or the tower lists it under its own `tokenwise`).
+    Attributes:
+        module: The module that holds the projector. `Family` fills it in.
+        path: The dotted path from `module` to the projector.
+        tokenwise: Whether it maps `[..., features]` to `[..., out_features]` one token at a time, so that the ranks
+            can share its tokens. Otherwise every rank runs it whole, unless a tower lists it in its own `tokenwise`.
+        name: The projector's name in the model. `detect` fills it in.
+        plugin: The plugin that made the claim. `detect` fills it in.
     """
 
     module: Any = field(default=None, repr=False)
@@ -62,10 +74,12 @@ class Projector:
 class Example:
     """A tiny model of one type, for `spcore check TYPE` and `spcore.testing`.
 
-    config: overrides of the type's default config. Sub-configs are nested dicts.
-    model_class: a name exported by transformers: an auto class or a model class.
-    batch: `batch(config, length)` returns the model's keyword arguments, labels included. By default, random tokens.
-    reference: the attention implementation that gives the stock model's true results, if not its default.
+    Attributes:
+        config: Overrides of the type's default config. Sub-configs are nested dicts.
+        model_class: A name exported by transformers: an auto class or a model class.
+        batch: `batch(config, length)` returns the model's keyword arguments, labels included. By default, random
+            tokens.
+        reference: The attention implementation that gives the stock model's true results, if not its default.
     """
 
     config: Mapping[str, Any] = field(default_factory=dict)
@@ -75,25 +89,49 @@ class Example:
 
 
 class Family:
-    """Claims by class name: `Family({"LlamaModel": Tower(tokenwise=("norm",))}).detect(model)`.
+    """A plugin's claims, by class name: `Family({"LlamaModel": Tower(tokenwise=("norm",))})`.
 
     A bare name matches a class of transformers and its subclasses, never remote code that reuses the name. Any
     other class is named in full, as in `"my_package.modeling.MyModel"`.
+
+    Args:
+        claims: For each class name, the claim on every module of that class.
     """
 
     def __init__(self, claims: Mapping[str, Tower | Projector]) -> None:
         self.claims = dict(claims)
 
     def detect(self, model: nn.Module) -> list[Tower | Projector]:
+        """The answer to `spcore_detect`: the claim on each matching module of `model`, with `module` filled in."""
         found: list[Tower | Projector] = []
         for module in model.modules():
-            name = next((name for name in _class_names(type(module)) if name in self.claims), None)
-            if name is not None:
-                found.append(replace(self.claims[name], module=module))
+            claim = self._claim_on(module)
+            if claim is not None:
+                found.append(replace(claim, module=module))
         return found
+
+    def owns(self, tower: Tower) -> bool:
+        """Whether `tower` is one that this family claims.
+
+        `spcore_wrap` and `spcore_patch` are called on every plugin for every tower, so they ask this first. A model
+        type alone would not tell, since remote code reuses those.
+
+        Returns:
+            True if the family has a `Tower` for the class of `tower.module`, with the same `layers` and `fallback`.
+                `spcore_detect` may have changed the claim's other fields.
+        """
+        claim = self._claim_on(tower.module)
+        return isinstance(claim, Tower) and claim.layers == tower.layers and claim.fallback == tower.fallback
+
+    def _claim_on(self, module: nn.Module) -> Tower | Projector | None:
+        for name in _class_names(type(module)):
+            if name in self.claims:
+                return self.claims[name]
+        return None
 
 
 def _class_names(cls: type) -> Iterator[str]:
+    """The names under which a class may be claimed, its own before those of its bases."""
     for base in cls.__mro__:
         yield f"{base.__module__}.{base.__name__}"
         if base.__module__.startswith("transformers."):

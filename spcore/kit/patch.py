@@ -11,15 +11,16 @@ from spcore.kit.family import Tower
 
 @dataclass(frozen=True)
 class Patch:
-    """Replace `target` with `replacement` while a tower runs split.
+    """A replacement for a function or a method, which acts while a tower runs split.
 
-    target: `(module_class, "method")`, or the dotted path of a function or of a module class's method. In a path,
-        `{model_type}` stands for the tower's folder in `transformers.models`, and a class name may hold `*`.
-    replacement: a callable, or `"module:name"` to import it late. It is called as
-        `replacement(original, *args, **kwargs)`, where a method's `args` start with the module. The parameters it
-        names must be the target's, which is how a changed signature is noticed. If a subclass or another library has
-        changed a module's method, a replacement that does not call `original` is refused.
-    device: for backends: apply only when the first tensor argument is on this type of device.
+    Attributes:
+        target: `(module_class, "method")`, or the dotted path of a function or of a module class's method. In a path,
+            `{model_type}` stands for the tower's folder in `transformers.models`, and a class name may hold `*`.
+        replacement: A callable, or `"module:name"` to import it late. It is called as
+            `replacement(original, *args, **kwargs)`, where a method's `args` start with the module. The parameters
+            that it names must be the target's, which is how a changed signature is noticed. If a subclass or another
+            library has changed a module's method, a replacement that does not call `original` is refused.
+        device: For backends: apply only when the first tensor argument is on this type of device.
     """
 
     target: str | tuple[type, str]
@@ -30,7 +31,12 @@ class Patch:
 
 @dataclass(frozen=True)
 class Template:
-    """Patches that a group of models shares. Import another plugin's template to reuse it."""
+    """Patches that a group of models shares. Import another plugin's template to reuse it.
+
+    Attributes:
+        name: For reports, such as that of `spcore inspect`.
+        patches: Each yields to a model's own patch of the same target.
+    """
 
     name: str
     patches: Iterable[Patch]
@@ -47,7 +53,11 @@ class TemplatePatch(Patch):
 
 
 class PatchTable:
-    """Templates and patches by model type: `PatchTable({"a": [TEMPLATE], "b": [TEMPLATE, Patch(...)]})`."""
+    """Templates and patches by model type: `PatchTable({"a": [TEMPLATE], "b": [TEMPLATE, Patch(...)]})`.
+
+    Args:
+        models: For each `Tower.model_type`, its templates and its own patches.
+    """
 
     def __init__(self, models: Mapping[str, Iterable[Patch | Template]]) -> None:
         self.models = {model_type: tuple(entries) for model_type, entries in models.items()}
@@ -57,7 +67,8 @@ class PatchTable:
         found: list[Patch] = []
         for entry in self.models.get(tower.model_type, ()):
             if isinstance(entry, Template):
-                found += [TemplatePatch(p.target, p.replacement, entry.name, device=p.device) for p in entry.patches]
+                for patch in entry.patches:
+                    found.append(TemplatePatch(patch.target, patch.replacement, entry.name, device=patch.device))
             else:
                 found.append(entry)
         return found

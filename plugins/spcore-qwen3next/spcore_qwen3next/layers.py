@@ -6,61 +6,62 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import spcore
 from spcore import Forward, Shard, SpcoreError, UnsupportedModelError, Wrap
-from spcore_qwen3next.convolution import Halos
-from spcore_qwen3next.rule import Documents, run_rule
+from spcore_qwen3next.rule import DeltaRule
+
+_CONVOLUTION = "convolution"
+_DELTA_RULE = "delta rule"
 
 
 @dataclass
-class _Visit:
-    """One call of a delta net. It reaches the two functions in the keyword arguments that `forward` passes on."""
+class _Call:
+    """One call of a delta net. It reaches the two functions in the keyword arguments that `forward` passes on.
+
+    Attributes:
+        wrapped: Which of the two have run so far.
+    """
 
     shard: Shard
-    module: Any
+    module: nn.Module
     wrapped: set[str] = field(default_factory=set)
-
-    @property
-    def documents(self) -> list[int]:
-        """Their lengths among this call's tokens."""
-        forward = self.shard.forward
-        return (forward.documents - forward.past).tolist()
-
-    @property
-    def home(self) -> str:
-        """The module of transformers that defines the delta net."""
-        return next(cls.__module__ for cls in type(self.module).__mro__ if cls.__module__.startswith("transformers."))
-
-    @property
-    def kept(self) -> dict[str, Tensor] | None:
-        return None if self.shard.cache is None else self.shard.cache.state
 
 
 class DeltaWrap(Wrap):
+    """Splits the arguments as the default does, and checks `seq_idx` once a pass."""
+
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> None:
-        """Stock's fused convolution takes the documents from `seq_idx`, so it must agree with the core's."""
-        numbers = arguments.get("seq_idx")
-        if numbers is None or DeltaWrap in forward.memo:
-            return
-        starts = numbers.diff(dim=-1, prepend=numbers[..., :1] - 1).expand(forward.shape[0], -1).flatten().nonzero()
-        if not np.isin(starts.cpu().numpy(), np.r_[0, np.cumsum(forward.documents - forward.past)]).all():
-            raise SpcoreError(
-                "seq_idx marks documents that neither position_ids nor cu_seq_lens_q marks. "
-                "Restart position_ids at each document."
-            )
-        forward.memo[DeltaWrap] = True
+        seq_idx = arguments.get("seq_idx")
+        if seq_idx is not None and DeltaWrap not in forward.memo:
+            _check_documents_agree(forward, seq_idx)
+            forward.memo[DeltaWrap] = True
 
 
-def delta_net(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs: Any) -> Tensor:
-    visit = _Visit(spcore.current_shard(), module)
-    out = original(module, *args, **kwargs, spcore_visit=visit)
-    if missed := {"convolution", "delta rule"} - visit.wrapped:
+def _check_documents_agree(forward: Forward, seq_idx: Tensor) -> None:
+    """Stock's fused convolution takes the documents from `seq_idx`, so it must mark none that spcore does not know."""
+    changes = seq_idx.diff(dim=-1, prepend=seq_idx[..., :1] - 1)  # not zero at the first token of a document
+    starts = changes.expand(forward.shape[0], -1).flatten().nonzero()
+    known_starts = np.concatenate([[0], np.cumsum(forward.documents - forward.past)])
+    if not np.isin(starts.cpu().numpy(), known_starts).all():
+        raise SpcoreError(
+            "seq_idx marks documents that neither position_ids nor cu_seq_lens_q marks. "
+            "Restart position_ids at each document."
+        )
+
+
+def delta_net(original: Callable[..., Tensor], module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Around the delta net's `forward`: makes sure that both of its token mixers were reached."""
+    call = _Call(spcore.current_shard(), module)
+    out = original(module, *args, **kwargs, spcore_call=call)
+    missed = {_CONVOLUTION, _DELTA_RULE} - call.wrapped
+    if missed:
         raise UnsupportedModelError(
             f"{type(module).__name__} ran its {' and '.join(sorted(missed))} without transformers' own function, so it "
             "saw one shard alone. Load the model without use_kernels, or undo the patch that replaced it."
@@ -72,35 +73,43 @@ def delta_net(original: Callable[..., Tensor], module: Any, *args: Any, **kwargs
 def convolution(
     original: Callable[..., Tensor], hidden_states: Tensor, weight: Tensor, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """`[1, channels, n]` in and out."""
-    visit = kwargs.pop("spcore_visit", None)
-    if visit is None:
+    """Around `causal_conv1d_fn`: `[1, channels, n]` in and out."""
+    call = kwargs.pop("spcore_call", None)
+    if call is None:
         return original(hidden_states, weight, *args, **kwargs)
-    visit.wrapped.add("convolution")
+    call.wrapped.add(_CONVOLUTION)
     kwargs.pop("seq_idx", None)  # the halos keep the documents apart
-    memo, key = visit.shard.forward.memo, (Halos, weight.shape[-1] - 1, hidden_states.device)
-    if key not in memo:
-        memo[key] = Halos(visit.shard.layout, visit.documents, *key[1:])
-    out = memo[key].convolve(lambda inputs: original(inputs, weight, *args, **kwargs), hidden_states[0].T, visit.kept)
+
+    def convolve(sequence: Tensor) -> Tensor:
+        return original(sequence, weight, *args, **kwargs)
+
+    out = spcore.causal_convolution(call.shard, convolve, hidden_states[0].T, halo=weight.shape[-1] - 1)
     return out.T[None]
 
 
 @torch.compiler.disable
 def delta_rule(
     original: Callable[..., Any], query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **kwargs: Any
-) -> Any:
-    """`[1, n, heads, ...]` in and out."""
-    visit = kwargs.pop("spcore_visit", None)
-    if visit is None:
+) -> tuple[Tensor, Tensor | None]:
+    """Around `torch_chunk_gated_delta_rule`: `[1, n, heads, ...]` in and out. The state stays in spcore's cache."""
+    call = kwargs.pop("spcore_call", None)
+    if call is None:
         return original(query, key, value, g=g, beta=beta, **kwargs)
-    visit.wrapped.add("delta rule")
-    memo = visit.shard.forward.memo
-    if (Documents, query.device) not in memo:
-        memo[Documents, query.device] = Documents(visit.documents, query.device)
-    documents = memo[Documents, query.device]
-    if visit.shard.forward.past and documents.lengths[0] == 1:
-        original = sys.modules[visit.home].torch_recurrent_gated_delta_rule
-    rule = partial(original, use_qk_l2norm_in_kernel=kwargs["use_qk_l2norm_in_kernel"])
-    copies = key.shape[2] // visit.module.num_k_heads  # 5.17 has repeated the key heads already; one copy travels
-    inputs = query[0, :, ::copies], key[0, :, ::copies], value[0], g[0], beta[0]
-    return run_rule(rule, visit.shard.layout, documents, inputs, visit.kept)[None], None
+    call.wrapped.add(_DELTA_RULE)
+
+    # The layer is given no cache, so it cannot tell a decoding step, for which stock has a rule of its own.
+    forward = call.shard.forward
+    is_decoding_step = forward.past > 0 and forward.shape[1] == forward.past + 1
+    function = _modeling(call.module).torch_recurrent_gated_delta_rule if is_decoding_step else original
+    rule = DeltaRule(partial(function, use_qk_l2norm_in_kernel=kwargs["use_qk_l2norm_in_kernel"]))
+
+    copies = key.shape[2] // call.module.num_k_heads  # 5.17 has repeated the key heads already; one copy travels
+    inputs = [query[0, :, ::copies], key[0, :, ::copies], value[0], g[0], beta[0]]
+    out = spcore.recurrent_scan(call.shard, rule.scan, inputs, scan_packed=rule.scan_packed)
+    return out[None], None
+
+
+def _modeling(module: nn.Module) -> ModuleType:
+    """The file of transformers that defines this delta net, or its base class."""
+    stock_class = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
+    return sys.modules[stock_class.__module__]

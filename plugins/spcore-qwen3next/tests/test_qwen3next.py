@@ -81,7 +81,7 @@ def test_generation_from_a_prompt_shorter_than_the_convolution_on_more_ranks_tha
 
 
 def test_awkward_shapes(monkeypatch):
-    monkeypatch.setattr(rule, "_PIECE", 16)
+    monkeypatch.setattr(rule, "_CHUNK_ON_CPU", 16)
     holes = torch.ones(2, 20, dtype=int)
     holes[0, :11] = holes[1, 7:10] = holes[1, 17:] = 0
     frozen = small(linear_num_key_heads=1, linear_num_value_heads=2).requires_grad_(False)

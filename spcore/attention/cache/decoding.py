@@ -1,17 +1,16 @@
-"""Attention to a split cache: the queries go to the keys, and the ranks' results merge by their log-sum-exp."""
+"""Attention to a split cache: the queries visit the keys, and the ranks' results merge by their log-sum-exp."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from spcore.attention.cache.store import Store
+from spcore.attention.cache.store import Numbers, Store
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, without_autocast, work_for
 from spcore.attention.kernels.merge import Softmax, fold_sinks
@@ -28,10 +27,12 @@ _QUERIES_AT_ONCE = 4096  # from all ranks together
 
 @dataclass(frozen=True)
 class _Plan:
-    """This rank's part for some queries, shared by the layers of a call.
+    """How this rank attends from some queries to its own entries. The layers of a call share it.
 
-    order: in which to take the queries. fold: so many query heads of one KV head become rows, to share a single read
-    of its keys.
+    Attributes:
+        work: What the kernel computes.
+        order: The order in which the kernel takes the queries; None if that is their own.
+        fold: So many query heads of one KV head become separate queries, which share a single read of its keys.
     """
 
     work: Work
@@ -39,13 +40,15 @@ class _Plan:
     fold: int
 
     def compute(self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
-        """`out` and `lse`, in the plan's order and fold."""
+        """`q [m, H, D]` -> `out [m * fold, H / fold, Dv]` and `lse [m * fold, H / fold]`, in the plan's order."""
         if self.order is not None:
             q = q[self.order]
         if self.fold > 1:
-            (queries, heads, size), (query, head, channel) = q.shape, q.stride()
-            groups = heads // self.fold
-            q = q.as_strided((queries, self.fold, groups, size), (query, head, self.fold * head, channel)).flatten(0, 1)
+            # `q.unflatten(1, (-1, fold)).transpose(1, 2)` as one op: a decoding step's time is in such calls.
+            queries, heads, size = q.shape
+            query_stride, head_stride, channel_stride = q.stride()
+            shape = (queries, self.fold, heads // self.fold, size)
+            q = q.as_strided(shape, (query_stride, head_stride, self.fold * head_stride, channel_stride)).flatten(0, 1)
         softmax = Softmax(q, v.shape[2])
         if self.work.tiles:
             with without_autocast(q):
@@ -54,15 +57,26 @@ class _Plan:
         return softmax.result()
 
     def restore(self, result: Tensor) -> Tensor:
-        """From the plan's order and fold to `[queries, H, ...]`."""
+        """From the plan's order and fold to `[m, H, ...]`."""
         if self.fold > 1:
             result = result.view(-1, self.fold, *result.shape[1:]).transpose(1, 2).flatten(1, 2)
-        return result if self.order is None else torch.empty_like(result).index_copy_(0, self.order, result)
+        if self.order is None:
+            return result
+        return torch.empty_like(result).index_copy_(0, self.order, result)
 
 
 @dataclass(frozen=True)
 class Turn:
-    """The new tokens of one call: `count` in each of `rows`, after `past` cached ones, held as `layout` says."""
+    """The new tokens of one call that fills or extends a cache.
+
+    Attributes:
+        group: The ranks that share the cache.
+        channel: Carries the small messages of a decoding step among them.
+        layout: Which rank holds which new token. It has one rank if every rank runs them all, as in a decoding step.
+        rows: The batch size.
+        past: How many tokens of each batch row are cached already.
+        count: How many tokens of each batch row are new.
+    """
 
     group: Group
     channel: DecodingChannel
@@ -70,11 +84,11 @@ class Turn:
     rows: int
     past: int
     count: int
-    _plans: dict[Any, Any] = field(default_factory=dict)
+    _plans: dict[Hashable, _Plan] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
-        """Of each batch row, cached tokens included."""
+        """The length of each batch row, cached tokens included."""
         return self.past + self.count
 
     def append(
@@ -84,16 +98,38 @@ class Turn:
         if name not in stores:
             stores[name] = Store(self.group.rank, self.group.size)
         store = stores[name]
-        if store.stop != self.past or (self.past and store.buffer.shape[::3] != local.shape[1:]):
+        if store.stop != self.past or (self.past and store.entry_shape != local.shape[1:]):
             raise SpcoreError(
                 "A layer's keys do not continue those in the cache: the model has changed, or it skips layers. "
                 "Call model.eval(), and start from a new cache."
             )
         return store, store.append(local, self.layout, self.rows, keep_from)
 
-    def numbers(self, new: np.ndarray) -> np.ndarray:
+    def numbers(self, new: Numbers) -> Numbers:
         """Token numbers among all tokens, from numbers among the new ones."""
-        return new + (new // self.count + 1) * self.past
+        row = new // self.count
+        return new + (row + 1) * self.past
+
+    def visit(
+        self, answer: Callable[..., Tensor], combine: Callable[[Tensor], Tensor], inputs: Sequence[Tensor], chunk: int
+    ) -> Tensor:
+        """Every rank answers every query, and the query's own rank combines the answers. See `LayerCache.visit`."""
+        layout, group = self.layout, self.group
+        if layout.size == 1:  # every rank holds all the queries, and needs all the answers
+            return combine(self.channel.all_gather(answer(self._queries[0], *inputs)))
+
+        results = []
+        longest = max(layout.counts)
+        step = max(chunk // group.size, 1)
+        for start in range(0, longest, step):
+            # All ranks send equally many queries. One that has run out repeats its last.
+            wanted = np.arange(start, min(start + step, longest))
+            tokens = np.concatenate([theirs.take(wanted, mode="clip") for theirs in self._queries])
+            rows = torch.arange(start, start + len(wanted), device=inputs[0].device).clamp_max(layout.rows - 1)
+            gathered = [group.all_gather(tensor[rows]).flatten(0, 1) for tensor in inputs]
+            answers = answer(tokens, *gathered).unflatten(0, (group.size, len(wanted)))
+            results.append(combine(_all_to_all(group, answers)))
+        return torch.cat(results)[: layout.rows]
 
     def attend(
         self,
@@ -106,93 +142,130 @@ class Turn:
         kernel: Kernel,
         sinks: Tensor | None,
     ) -> Tensor:
-        """`k` and `v` have a row for each slot of `store`, which already holds the new tokens."""
-        layout, group = self.layout, self.group
+        """Attention from the shard's `q [n, H, D]` to all ranks' entries: `[n, H, Dv]`.
 
-        def plan_for(new: np.ndarray | None, piece: int) -> _Plan:
-            key = (mask, config, piece, store.start, store.capacity, store.slot(0, 0))
-            if (plan := self._plans.get(key)) is None:
-                new = np.arange(layout.total) if new is None else new
-                plan = self._plans[key] = self._plan(new, store, mask, config, q.device)
-            return plan
+        `k` and `v` have a row for each slot of `store`, which already holds the new tokens.
+        """
+        if self.layout.size > 1:
 
-        if layout.size == 1:
-            plan = plan_for(None, 0)
-            out, lse = plan.compute(q, k, v, kernel)
-            if group.size > 1:
-                parts = self.channel.all_gather(_as_part(out, lse))
-                out, lse = _merge_parts(parts) if sinks is not None else (_merged_output(parts), lse)
-            if sinks is None:
-                return plan.restore(out.to(q.dtype))
-            out, lse = plan.restore(out), plan.restore(lse)
-        else:
-            pieces, step = [], max(_QUERIES_AT_ONCE // group.size, 1)
-            owned = [runs.numbers(theirs) for theirs in layout.runs]
-            for start in range(0, max(layout.counts), step):
-                size = min(step, max(layout.counts) - start)
-                new = np.stack(
-                    [np.pad(part := n[start : start + size], (0, size - len(part)), constant_values=-1) for n in owned]
-                )
-                mine = q[start : start + size]
-                queries = group.all_gather(F.pad(mine, (0, 0, 0, 0, 0, size - len(mine)))).flatten(0, 1)
-                plan = plan_for(new.ravel(), start)
-                parts = plan.restore(_as_part(*plan.compute(queries, k, v, kernel))).unflatten(0, (group.size, size))
-                arrived = parts.clone()
-                peers = [rank for rank in range(group.size) if rank != group.rank]
-                group.transfer({rank: parts[rank] for rank in peers}, {rank: arrived[rank] for rank in peers}).wait()
-                pieces.append(_merge_parts(arrived))
-            out, lse = (torch.cat(column)[: len(q)] for column in zip(*pieces, strict=True))
-        return (out if sinks is None else fold_sinks(out, lse, sinks)[0]).to(q.dtype)
+            def answer(tokens: np.ndarray, queries: Tensor) -> Tensor:
+                plan = self._plan(tokens, store, mask, config, q)
+                return plan.restore(pack_result(*plan.compute(queries, k, v, kernel)))
 
-    def _plan(self, new: np.ndarray, store: Store, mask: Mask, config: AttentionConfig, device: torch.device) -> _Plan:
-        """For these new tokens; -1 is none."""
-        length = self.past + self.count
-        # Among queries whose positions agree modulo the ranks, a range's ends move by one entry: a causal tile.
-        order = np.lexsort((new, new % self.count % store.ranks, new // self.count))
-        queries, real = self.numbers(np.maximum(new[order], 0)), new[order] >= 0
+            merged = self.visit(answer, _merge_results, [q], _QUERIES_AT_ONCE)
+            out, lse = merged[..., :-1], merged[..., -1]
+            return (out if sinks is None else fold_sinks(out, lse, sinks)[0]).to(q.dtype)
+
+        # A decoding step's time is in launching ops. So its visit merges before it restores, which then moves less,
+        # and merges the lse only for sinks.
+        plan = self._plan(None, store, mask, config, q)
+        out, lse = plan.compute(q, k, v, kernel)
+        if self.group.size > 1:
+            results = self.channel.all_gather(pack_result(out, lse))
+            out = merge_outputs(results)
+            if sinks is not None:
+                lse = _merge_lse(results)
+        if sinks is None:
+            return plan.restore(out.to(q.dtype))
+        return fold_sinks(plan.restore(out), plan.restore(lse), sinks)[0].to(q.dtype)
+
+    @cached_property
+    def _queries(self) -> list[np.ndarray]:
+        """For each rank of the layout, the mask's numbers of its tokens. A dummy row counts as the first new token."""
+        if self.layout.size == 1:
+            return [self.numbers(np.arange(self.layout.total))]
+        return [self.numbers(runs.numbers(owned or ((0, 1),))) for owned in self.layout.runs]
+
+    def _plan(self, tokens: np.ndarray | None, store: Store, mask: Mask, config: AttentionConfig, q: Tensor) -> _Plan:
+        """The plan for the queries with these numbers in the mask; None stands for all new tokens."""
+        which = None if tokens is None else tokens.tobytes()
+        key = (mask, config, which, store.start, store.capacity, store.slot(0, 0))
+        plan = self._plans.get(key)
+        if plan is None:
+            tokens = self._queries[0] if tokens is None else tokens
+            plan = self._plans[key] = self._make_plan(tokens, store, mask, config, q.device)
+        return plan
+
+    def _make_plan(
+        self, tokens: np.ndarray, store: Store, mask: Mask, config: AttentionConfig, device: torch.device
+    ) -> _Plan:
+        self._check_keys_are_kept(mask, store)
+        length = self.length
+
+        # Take together the queries of a batch row whose positions agree modulo the ranks. From one of them to the
+        # next, the ends of the key range move by one entry, so they form a causal tile.
+        residues = (tokens % length - self.past) % store.ranks
+        order = np.lexsort((tokens, residues, tokens // length))
+        is_reordered = (np.diff(order) != 1).any()
+        device_order = torch.from_numpy(order).to(device, non_blocking=True) if is_reordered else None
+        queries = tokens[order]
+
+        # Each query's range of keys: as positions in its batch row, and then as slots of the store.
         row = queries // length
-        lo, hi = mask.lo[queries] - row * length, mask.hi[queries] - row * length
-        if self._needs_dropped_keys(mask, store):
-            raise SpcoreError(
-                "The mask reaches tokens that a sliding-window layer has dropped. Start from a new cache."
-            )
-        first, stop = store.slot(row, lo), np.where(real & (hi > lo), store.slot(row, hi), 0)
-        moved = torch.from_numpy(order).to(device, non_blocking=True) if (np.diff(order) != 1).any() else None
+        lo = mask.lo[queries] - row * length
+        hi = mask.hi[queries] - row * length
+        first_slots = store.slot(row, lo)
+        stop_slots = np.where(hi > lo, store.slot(row, hi), 0)
+
         is_plain = mask.allow is None and mask.bias is None
         if is_plain and self.count == 1:  # the ranks merge folded results, so all must decide this alike
             fold = config.heads // config.kv_heads
-            ranges = enumerate(zip(first.tolist(), stop.tolist(), strict=True))
-            folded = tuple(Tile(query * fold, (query + 1) * fold, a, b) for query, (a, b) in ranges if a < b)
-            return _Plan(work_for(config, folded), moved, fold)
-        tiles = Mask(first, stop).tiles
+            folded = []
+            for query, (first, stop) in enumerate(zip(first_slots.tolist(), stop_slots.tolist(), strict=True)):
+                if first < stop:
+                    folded.append(Tile(query * fold, (query + 1) * fold, first, stop))
+            return _Plan(work_for(config, tuple(folded)), device_order, fold)
+
+        tiles = Mask(first_slots, stop_slots).tiles
         if is_plain:
-            return _Plan(work_for(config, tiles), moved, 1)
+            return _Plan(work_for(config, tiles), device_order, fold=1)
+
         query_numbers = torch.from_numpy(queries).to(device, non_blocking=True)
         key_numbers = store.numbers(length).clamp_min(0)
 
-        def local(function: Pointwise | None) -> Pointwise | None:
-            return function and (lambda head, query, key: function(head, query_numbers[query], key_numbers[key]))
+        def on_local_rows(function: Pointwise | None) -> Pointwise | None:
+            if function is None:
+                return None
+            return lambda head, query, key: function(head, query_numbers[query], key_numbers[key])
 
-        return _Plan(work_for(config, tiles, allow=local(mask.allow), bias=local(mask.bias)), moved, 1)
+        work = work_for(config, tiles, allow=on_local_rows(mask.allow), bias=on_local_rows(mask.bias))
+        return _Plan(work, device_order, fold=1)
 
-    def _needs_dropped_keys(self, mask: Mask, store: Store) -> bool:
+    def _check_keys_are_kept(self, mask: Mask, store: Store) -> None:
         if not store.start:
-            return False
+            return
         queries = self.numbers(np.arange(self.rows * self.count))
-        return bool(
-            ((mask.lo[queries] % (self.past + self.count) < store.start) & (mask.hi[queries] > mask.lo[queries])).any()
-        )
+        lo, hi = mask.lo[queries], mask.hi[queries]
+        if ((lo % self.length < store.start) & (hi > lo)).any():
+            raise SpcoreError(
+                "The mask reaches tokens that a sliding-window layer has dropped. Start from a new cache."
+            )
 
 
-def _merged_output(parts: Tensor) -> Tensor:
-    """`[ranks, n, H, Dv + 1]`, each with its lse last -> `[n, H, Dv]`."""
-    out, lse = parts.tensor_split([-1], dim=-1)
-    return (out * lse.softmax(0).nan_to_num_(0.0)).sum(0)
+def pack_result(out: Tensor, lse: Tensor) -> Tensor:
+    """`out [m, H, Dv]` and `lse [m, H]` as one message, `[m, H, Dv + 1]`, in the wider dtype of the two."""
+    return torch.cat([out, lse.unsqueeze(-1)], dim=-1)
 
 
-def _merge_parts(parts: Tensor) -> tuple[Tensor, Tensor]:
-    return _merged_output(parts), parts[..., -1].logsumexp(0)
+def merge_outputs(results: Tensor) -> Tensor:
+    """The ranks' packed results `[ranks, m, H, Dv + 1]` -> the output over all of their keys, `[m, H, Dv]`."""
+    out, lse = results.tensor_split([-1], dim=-1)
+    weights = lse.softmax(0).nan_to_num_(0.0)  # NaN where no rank has a key
+    return (out * weights).sum(0)
 
 
-def _as_part(out: Tensor, lse: Tensor) -> Tensor:
-    return torch.cat([out, lse.unsqueeze(-1)], dim=-1)  # in the dtype of `lse`, which is the wider
+def _merge_lse(results: Tensor) -> Tensor:
+    return results[..., -1].logsumexp(0)
+
+
+def _merge_results(results: Tensor) -> Tensor:
+    """`[ranks, m, H, Dv + 1]` -> `[m, H, Dv + 1]`."""
+    return pack_result(merge_outputs(results), _merge_lse(results))
+
+
+def _all_to_all(group: Group, parts: Tensor) -> Tensor:
+    """Send `parts[r]` to rank `r`. Returns what each rank has sent here, in the same shape."""
+    arrived = parts.clone(memory_format=torch.contiguous_format)
+    peers = [rank for rank in range(group.size) if rank != group.rank]
+    group.transfer({rank: parts[rank] for rank in peers}, {rank: arrived[rank] for rank in peers}).wait()
+    return arrived

@@ -1,13 +1,14 @@
-"""Cached tokens, dealt round-robin: position `p` of every batch row lives on rank `p % ranks`.
+"""Cached tokens, sharded round-robin: position `p` of every batch row lives on rank `p % ranks`.
 
 So the ranks stay level however the cache grows, inside a sliding window too, and a range of positions is a range of
-each rank's entries.
+each rank's entries. A position counts all tokens of a batch row, an entry counts this rank's alone, and a slot is a
+place in the buffer.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,131 +18,170 @@ from spcore.distributed import runs
 from spcore.distributed.collectives import connect
 from spcore.distributed.layout import Layout
 
-_SPARE = 32  # room for one more entry in this many, so that a decoding step seldom copies the store
-_LEAST_SPARE_ON_HOST, _LEAST_SPARE_ON_DEVICE = 16, 128  # entries
+Numbers = TypeVar("Numbers", int, np.ndarray, Tensor)
+
+# The buffer has spare slots, so that a decoding step seldom copies it: one for so many entries, or else the least.
+_ENTRIES_PER_SPARE = 32
+_LEAST_SPARE_ON_CPU = 16
+_LEAST_SPARE_ON_DEVICE = 128
 
 
 class Store:
-    """This rank's entries for positions `start .. stop`. Each entry is `[heads, size]`.
+    """This rank's entries for the positions `start .. stop` of every batch row. Each entry is `[heads, size]`.
 
-    buffer: `[heads, rows, capacity, size]`. flat: a view of it as `[rows * capacity, heads, size]`.
+    Attributes:
+        buffer: `[heads, batch, capacity, size]`.
+        flat: A view of the buffer as `[batch * capacity, heads, size]`, which kernels read.
+        capacity: The number of slots for each batch row.
     """
 
     def __init__(self, rank: int, ranks: int) -> None:
-        self.rank, self.ranks = rank, ranks
-        self.start = self.stop = 0
-        self._keep(torch.empty(0, 0, 0, 0))
+        self.rank = rank
+        self.ranks = ranks
+        self.start = 0
+        self.stop = 0
+        self._set_buffer(torch.empty(0, 0, 0, 0))
         self._base = 0  # the entry in the buffer's first slot
 
     def __getstate__(self) -> dict[str, Any]:
-        """Not every way of copying keeps a view and its base together."""
+        """Leave `flat` out: not every way of copying keeps a view and its base together."""
         return {name: value for name, value in vars(self).items() if name != "flat"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._keep(self.buffer)
+        self._set_buffer(self.buffer)
 
-    def before(self, position: Any) -> Any:
+    def before(self, position: Numbers) -> Numbers:
         """How many of the positions before `position` are this rank's."""
         return (position - self.rank + self.ranks - 1) // self.ranks
 
     @property
     def live(self) -> Tensor:
-        """`[rows, heads, entries, size]`."""
+        """The entries, without the spare slots: `[batch, heads, entries, size]`."""
         return self.buffer[:, :, self._slots(self.start, self.stop)].transpose(0, 1)
 
-    def slot(self, row: Any, position: Any) -> Any:
-        """Where in `flat` this rank's first entry at or after a position is."""
+    def slot(self, row: Numbers, position: Numbers) -> Numbers:
+        """Where in `flat` this rank's first entry at or after a position of a batch row is."""
         return row * self.capacity + self.before(position) - self._base
 
     def numbers(self, length: int) -> Tensor:
-        """The token number of each slot of `flat`, in rows of `length`; -1 for a spare slot."""
-        _, rows, capacity, _ = self.buffer.shape
-        positions = (torch.arange(capacity, device=self.buffer.device) + self._base) * self.ranks + self.rank
-        offsets = torch.arange(rows, device=self.buffer.device)[:, None] * length
-        return torch.where((self.start <= positions) & (positions < self.stop), positions + offsets, -1).flatten()
+        """The token number of each slot of `flat`, if batch rows have `length` tokens; -1 for a spare slot."""
+        _, batch_size, capacity, _ = self.buffer.shape
+        device = self.buffer.device
+        positions = (torch.arange(capacity, device=device) + self._base) * self.ranks + self.rank
+        row_starts = torch.arange(batch_size, device=device)[:, None] * length
+        is_live = (self.start <= positions) & (positions < self.stop)
+        return torch.where(is_live, positions + row_starts, -1).flatten()
 
-    def append(self, local: Tensor, layout: Layout, rows: int, keep_from: int = 0) -> Callable[[], None]:
-        """Take in new tokens `[layout.rows, heads, size]`, sending each to its rank. A collective, which the
-        returned function ends.
+    def append(self, local: Tensor, layout: Layout, batch_size: int, keep_from: int = 0) -> Callable[[], None]:
+        """Start to take in the shard's new tokens `[n, heads, size]`. A collective, which the returned function ends.
 
         A layout of one rank means that every rank holds all the new tokens. Positions before `keep_from` are dropped.
         """
-        count, past = layout.total // rows, self.stop
+        past = self.stop
+        count = layout.total // batch_size
         self.start = max(self.start, keep_from)
-        self._reserve(local, rows, past + count)
-        self.stop, first = past + count, max(past, self.start)
-        if layout.size == 1 and count == 1:
-            if past % self.ranks == self.rank and past >= self.start:
-                self.buffer.select(2, self.before(past) - self._base).copy_(local.detach().transpose(0, 1))
-            return lambda: None
-        local = local.detach()
-        if layout.size == 1:
-            mine = local.unflatten(0, (rows, count))[:, first - past + (self.rank - first) % self.ranks :: self.ranks]
-            self.buffer[:, :, self._slots(first, self.stop)] = mine.permute(2, 0, 1, 3)
-            return lambda: None
-        tokens = [np.divmod(runs.numbers(theirs), count) for theirs in layout.runs]
-        homes = [np.where(new + past >= first, (new + past) % self.ranks, -1) for _, new in tokens]
-        sends = {rank: local[_index(np.flatnonzero(homes[self.rank] == rank), local)] for rank in range(self.ranks)}
+        self._reserve(local, batch_size, past + count)
+        self.stop = past + count
+
+        if layout.size > 1:
+            return self._start_all_to_all(local.detach(), layout, past)
+        if count > 1:
+            self._copy_own_tokens(local.detach().unflatten(0, (batch_size, count)), past)
+        elif past % self.ranks == self.rank and past >= self.start:  # a decoding step, in as few ops as can be
+            self.buffer.select(2, self.before(past) - self._base).copy_(local.detach().transpose(0, 1))
+        return _nothing_to_wait_for
+
+    def forget(self, position: int) -> None:
+        """Drop the positions before this one, and free their slots once that is worth a copy."""
+        self.start = max(self.start, position)
+        dropped = self.before(self.start) - self._base
+        if dropped > _spare_slots(self.buffer, self.capacity):
+            self._reallocate(self.flat, self.buffer.shape[1], self.stop)
+
+    def select_rows(self, rows: Tensor) -> None:
+        """Keep these batch rows, in this order, as beam search asks."""
+        rows = rows.to(self.buffer.device, non_blocking=rows.is_cpu)
+        if self.buffer.is_cpu:
+            self._set_buffer(self.buffer.index_select(1, rows))
+        else:  # keep the order in memory that `_new_buffer` gives
+            self._set_buffer(self.buffer.permute(1, 2, 0, 3).index_select(0, rows).permute(2, 0, 1, 3))
+
+    def _copy_own_tokens(self, new: Tensor, past: int) -> None:
+        """Store this rank's share of all new tokens, `[batch, count, heads, size]`."""
+        first_kept = max(past, self.start)
+        first_own = first_kept + (self.rank - first_kept) % self.ranks
+        own = new[:, first_own - past :: self.ranks]
+        self.buffer[:, :, self._slots(first_kept, self.stop)] = own.permute(2, 0, 1, 3)
+
+    def _start_all_to_all(self, local: Tensor, layout: Layout, past: int) -> Callable[[], None]:
+        """Send each of the shard's tokens to the rank that stores it."""
+        sends: dict[int, Tensor] = {}
+        slots: dict[int, np.ndarray] = {}  # for the tokens that come from each rank
+        for rank, owned in enumerate(layout.runs):
+            rows, offsets = np.divmod(runs.numbers(owned), self.stop - past)
+            positions = past + offsets
+            homes = np.where(positions >= self.start, positions % self.ranks, -1)  # -1: dropped
+            comes_here = homes == self.rank
+            slots[rank] = self.slot(rows[comes_here], positions[comes_here])
+            if rank == self.rank:
+                sends = {home: local[_index(np.flatnonzero(homes == home), local)] for home in range(self.ranks)}
+
         own = sends.pop(self.rank)
-        arrivals = {rank: own.new_empty(int((homes[rank] == self.rank).sum()), *own.shape[1:]) for rank in sends}
+        arrivals = {rank: own.new_empty(len(slots[rank]), *own.shape[1:]) for rank in sends}
         connect(layout.group, local.device)
         transfer = layout.group.transfer(sends, arrivals)
 
         def finish() -> None:
             transfer.wait()
             for rank, entries in {**arrivals, self.rank: own}.items():
-                row, new = (column[homes[rank] == self.rank] for column in tokens[rank])
-                self.flat[_index(self.slot(row, new + past), local)] = entries
+                self.flat[_index(slots[rank], local)] = entries
 
         return finish
 
-    def forget(self, position: int) -> None:
-        """Drop the positions before this one, and free their room once that is worth a copy."""
-        self.start = max(self.start, position)
-        if self.before(self.start) - self._base > _spare(self.buffer, self.capacity):
-            self._reallocate(self.flat, self.buffer.shape[1], self.stop)
-
-    def select_rows(self, rows: Tensor) -> None:
-        rows = rows.to(self.buffer.device, non_blocking=rows.is_cpu)
-        if self.buffer.is_cpu:
-            self._keep(self.buffer.index_select(1, rows))
-        else:  # in the order that `_zeros` gives
-            self._keep(self.buffer.permute(1, 2, 0, 3).index_select(0, rows).permute(2, 0, 1, 3))
-
-    def _keep(self, buffer: Tensor) -> None:
-        heads, rows, self.capacity, size = buffer.shape
+    def _set_buffer(self, buffer: Tensor) -> None:
+        heads, batch_size, capacity, size = buffer.shape
         head_stride, _, entry_stride, _ = buffer.stride()
         self.buffer = buffer
-        self.flat = buffer.as_strided((rows * self.capacity, heads, size), (entry_stride, head_stride, 1))
+        self.capacity = capacity
+        self.entry_shape = (heads, size)
+        self.flat = buffer.as_strided((batch_size * capacity, heads, size), (entry_stride, head_stride, 1))
 
     def _slots(self, start: int, stop: int) -> slice:
+        """The slots, within a batch row, of this rank's entries for these positions."""
         return slice(self.before(start) - self._base, self.before(stop) - self._base)
 
-    def _reserve(self, like: Tensor, rows: int, stop: int) -> None:
-        frozen = self.buffer.is_inference() and not torch.is_inference_mode_enabled()
-        if not self.stop or frozen or self.buffer.dtype != like.dtype or self.before(stop) - self._base > self.capacity:
-            self._reallocate(like, rows, stop)
+    def _reserve(self, like: Tensor, batch_size: int, stop: int) -> None:
+        """Make sure that the buffer can take entries like these, for the positions up to `stop`."""
+        is_read_only = self.buffer.is_inference() and not torch.is_inference_mode_enabled()
+        is_too_small = self.before(stop) - self._base > self.capacity
+        if not self.stop or is_read_only or is_too_small or self.buffer.dtype != like.dtype:
+            self._reallocate(like, batch_size, stop)
 
-    def _reallocate(self, like: Tensor, rows: int, stop: int) -> None:
+    def _reallocate(self, like: Tensor, batch_size: int, stop: int) -> None:
         kept = self.buffer[:, :, self._slots(self.start, self.stop)] if self.start < self.stop else None
         self._base = self.before(self.start)
         needed = self.before(stop) - self._base
-        self._keep(_zeros(like, rows, needed + _spare(like, needed)))
+        self._set_buffer(_new_buffer(like, batch_size, needed + _spare_slots(like, needed)))
         if kept is not None:
             self.buffer[:, :, : kept.shape[2]] = kept
 
 
-def _spare(like: Tensor, entries: int) -> int:
-    return max(entries // _SPARE, _LEAST_SPARE_ON_HOST if like.is_cpu else _LEAST_SPARE_ON_DEVICE)
+def _nothing_to_wait_for() -> None:
+    pass
 
 
-def _zeros(like: Tensor, rows: int, capacity: int) -> Tensor:
-    """`[heads, rows, capacity, size]`. A CPU reads fastest head by head; fused ops take a token's heads together."""
+def _spare_slots(like: Tensor, entries: int) -> int:
+    least = _LEAST_SPARE_ON_CPU if like.is_cpu else _LEAST_SPARE_ON_DEVICE
+    return max(entries // _ENTRIES_PER_SPARE, least)
+
+
+def _new_buffer(like: Tensor, batch_size: int, capacity: int) -> Tensor:
+    """`[heads, batch, capacity, size]`. A CPU reads fastest head by head; fused ops take a token's heads together."""
     _, heads, size = like.shape
     if like.is_cpu:
-        return like.new_zeros(heads, rows, capacity, size)
-    return like.new_zeros(rows, capacity, heads, size).permute(2, 0, 1, 3)
+        return like.new_zeros(heads, batch_size, capacity, size)
+    return like.new_zeros(batch_size, capacity, heads, size).permute(2, 0, 1, 3)
 
 
 def _index(values: np.ndarray, like: Tensor) -> Tensor:

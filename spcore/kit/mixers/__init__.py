@@ -1,0 +1,1 @@
+"""Building blocks for token mixers other than attention: causal convolutions and recurrences."""
