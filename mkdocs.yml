@@ -29,8 +29,25 @@ markdown_extensions:
 
 plugins:
   - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [., plugins/spcore-train]
+          options:
+            docstring_style: google
+            filters: ["!^_"] # a class with internal members lists the public ones on its page
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            signature_crossrefs: true
 
 nav:
+  - Overview: index.md
   - Using spcore:
       - using/installing.md
       - using/guide.md
@@ -43,16 +60,30 @@ nav:
       - using/accelerators.md
       - using/attention.md
       - using/deepspeed-autosp.md
+      - using/troubleshooting.md
   - Writing plugins:
       - plugins/tutorial.md
       - plugins/hooks.md
       - plugins/patches.md
+      - plugins/token-mixers.md
+      - plugins/kernels.md
       - plugins/guard.md
+      - plugins/testing.md
   - Reference:
       - reference/models.md
       - reference/cli.md
+      - API:
+          - reference/api/index.md
+          - reference/api/models.md
+          - reference/api/attention.md
+          - reference/api/plugins.md
+          - reference/api/mixers.md
+          - reference/api/kernels.md
+          - reference/api/testing.md
+          - reference/api/train.md
       - reference/planner.md
       - reference/benchmarks.md
+      - reference/glossary.md
   - Contributing:
       - architecture.md
       - contributing/developing.md

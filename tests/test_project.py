@@ -59,12 +59,19 @@ def test_a_plugin_is_a_whole_package(folder):
     assert siblings <= settings(ROOT)["tool"]["uv"]["sources"].keys(), "uv would look for a sibling on the index."
 
 
+@pytest.mark.parametrize("folder", [ROOT, *PLUGINS], ids=["spcore", *(folder.name for folder in PLUGINS)])
+def test_a_package_can_be_searched_for(folder):
+    project = settings(folder)["project"]
+    assert {"sequence-parallelism", "context-parallelism"} <= set(project["keywords"])
+    assert "Topic :: Scientific/Engineering :: Artificial Intelligence" in project["classifiers"]
+
+
 def test_every_command_and_option_is_documented():
     page = (ROOT / "docs" / "reference" / "cli.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
         section = page.partition(f"## `spcore {name}`")[2].partition("\n## ")[0]
-        if "(planner.md)" in section:
-            section += (ROOT / "docs" / "reference" / "planner.md").read_text()
+        if "(#options-of-plan-and-bench)" in section:
+            section += page.partition("## Options of `plan` and `bench`")[2].partition("\n## ")[0]
         options = [option for parameter in command.params for option in parameter.opts if option.startswith("--")]
         assert section and "--json" in options, name
         assert not [option for option in options if option != "--json" and option not in section], name

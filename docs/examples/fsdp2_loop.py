@@ -43,7 +43,10 @@ def main():
     data = tokens[: steps * step_tokens].view(steps, args.accumulation, groups, 1, args.length)
 
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-    model.gradient_checkpointing_enable()
+    if hasattr(model, "activation_checkpointing_enable"):
+        model.activation_checkpointing_enable()
+    else:  # its name in older versions of transformers
+        model.gradient_checkpointing_enable()
     spcore.parallelize(model, mesh["sequence"])
     policy = MixedPrecisionPolicy(torch.bfloat16 if args.bfloat16 else None, reduce_dtype=torch.float32)
     for module in [*(module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)), model]:

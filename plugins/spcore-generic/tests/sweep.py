@@ -138,7 +138,7 @@ def check_on_rank(stock, cases, generated):
             assert step.tokens[tower] <= 0.65 * whole, f"{tower} ran {step.tokens[tower]} of {whole} tokens on a rank"
     handle.remove()
     if batch["labels"] is not None:
-        result.loss = "tiled loss" if max(rows) < batch["labels"].numel() / RANKS / 2 else "whole logits"
+        result.loss = "chunked loss" if max(rows) < batch["labels"].numel() / RANKS / 2 else "whole logits"
 
     assert_same_step(run_step(model, cases["unlabelled"][0]), cases["unlabelled"][1])
 

@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 _PAGE = """\
 # Supported models
@@ -24,10 +25,14 @@ knows, if it passes the [guard](../plugins/guard.md).
 ## Every causal LM type
 
 Of the {total} causal LM types in transformers {transformers}, {counts}.
+{generic} of the exact ones need `spcore-generic`.
 
-The sweep builds a tiny twin of each type's default config, with one layer of each kind, short windows and large random
-weights. It runs the twin on 2 CPU ranks, in float32, with torch {torch} and all the bundled plugins. A checkpoint whose
-config turns on other features may still be refused. Composite types run on text alone.
+A type stands for its `AutoModelForCausalLM` class. Where the table says "decoder only", that class is the decoder of an
+encoder-decoder model by itself. The whole model has cross-attention, and is refused.
+
+The sweep builds a tiny model from each type's default config, with one layer of each kind, short windows and large
+random weights. It runs that on 2 CPU ranks, in float32, with torch {torch} and all the bundled plugins. A checkpoint
+whose config turns on other features may still be refused. Composite types run on text alone.
 
 ### Exact
 
@@ -36,12 +41,12 @@ checkpointing, and no rank runs more than 65% of a tower's tokens.
 
 | Column | Meaning |
 |---|---|
-| Loss: tiled loss | No rank builds the logits. |
+| Loss: chunked loss | No rank builds the logits. |
 | Loss: whole logits | The loss is inline, or the head is several modules. Each rank builds all the logits. |
 | Packing | Packed documents, compared with a separate run of each. |
 | Generation | Greedy decoding from left-padded prompts, compared logit by logit. |
 
-"refused" means that this one use raises a `SpcoreError`. A dash means that the stock twin cannot do it either.
+"refused" means that this one use raises a `SpcoreError`. A dash means that the stock model cannot do it either.
 
 {exact}
 
@@ -51,7 +56,7 @@ checkpointing, and no rank runs more than 65% of a tower's tokens.
 
 ### Not checked
 
-The stock twin of these types does not build or run, so the sweep says nothing about them.
+The tiny model of these types does not build or run without spcore, so the sweep says nothing about them.
 
 {unchecked}
 """
@@ -59,13 +64,14 @@ The stock twin of these types does not build or run, so the sweep says nothing a
 
 def write(path, results):
     def having(*outcomes):
-        return [(f"`{name}`", result) for name, result in sorted(results.items()) if result.outcome in outcomes]
+        return [(_label(name), result) for name, result in sorted(results.items()) if result.outcome in outcomes]
 
     counts = Counter(result.outcome for result in results.values())
     exact = [(name, r.plugin, _use(r.loss), _use(r.packing), _use(r.generation)) for name, r in having("exact")]
     page = _PAGE.format(
-        plugins=_table(("Plugin", "Model types"), _bundled(path.parents[2] / "plugins")),
+        plugins=_table(("Plugin", "Models", "Model types"), _bundled(path.parents[2] / "plugins")),
         total=len(results),
+        generic=sum("spcore-generic" in result.plugin for _, result in having("exact")),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
         counts=", ".join(f"{count} {'is' if count == 1 else 'are'} {name}" for name, count in counts.most_common()),
@@ -81,7 +87,19 @@ def write(path, results):
 def _bundled(folder):
     for entry in sorted(entry_points(group="spcore"), key=lambda entry: entry.name):
         if (folder / entry.dist.name).is_dir() and (examples := getattr(entry.load(), "examples", None)):
-            yield f"`{entry.dist.name}`", ", ".join(f"`{name}`" for name in examples)
+            models = entry.dist.metadata["Summary"].removesuffix(" for spcore").rstrip(",")
+            yield f"`{entry.dist.name}`", models, ", ".join(f"`{name}`" for name in examples)
+
+
+def _label(model_type):
+    causal_class = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
+    encoder_decoders = {
+        **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+        **modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    }
+    if encoder_decoders.get(model_type, causal_class) != causal_class:
+        return f"`{model_type}` (decoder only)"
+    return f"`{model_type}`"
 
 
 def _use(verdict):
