@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from spcore.api.parallelize import parallelize
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.model.generation.split_cache import SplitCache
 from spcore.testing.comparison import TOLERANCE, batch_on, relative_error
-from spcore.testing.examples import example_batch, example_model
-from spcore.testing.families import group_sizes
+from spcore.testing.examples import example_batch, random_text
+from spcore.testing.families import group_sizes, stock_model
 from spcore.testing.launch import run_ranks
 
-_SECOND_TURN = 19
-
-
-def generate_step(model: Any, batch: Mapping[str, Any], new_tokens: int) -> tuple[Tensor, Tensor]:
-    """Greedy decoding of exactly `new_tokens`: the new tokens `[B, new]`, and the logits `[B, new, vocabulary]`."""
-    output = _generate(model, batch, new_tokens)
-    return output.sequences[:, -new_tokens:], torch.stack(output.logits, dim=1)
+_PROMPT_LENGTH = 21
+_LEFT_PADDING = 12
+_REPLY_LENGTH = 19  # what the second turn adds
 
 
 def check_generation(
@@ -37,69 +36,110 @@ def check_generation(
     device: str = "cpu",
     **options: Any,
 ) -> None:
-    """Raise `AssertionError` unless `generate` gives the stock tokens and logits from a cache that is really split.
+    """Assert that `generate` gives the stock tokens and logits, from a cache that is really split.
 
-    It tries the batch (by default the example's), left-padded text, a second turn on that text's cache, and beams.
-    `device` and `options` are as for `check_family`.
+    It starts local ranks, and tries four cases: the batch, beam search, left-padded text, and a second turn on that
+    text's cache.
+
+    Args:
+        model: A model type that has an example, or a model on the CPU. The model is not changed.
+        batch: The prompt's keyword arguments, on the CPU. By default, the example's. Labels are left out.
+        ranks: One group size, or several.
+        new_tokens: How many tokens each case generates, without sampling.
+        device: The type of device that the ranks compute on. The stock results are computed on the CPU, so the
+            device's float32 must not be a reduced one, such as TF32.
+        **options: Passed to `spcore.parallelize`.
+
+    Raises:
+        AssertionError: The tokens or a step's logits differ, or a rank holds more than its share of the cache.
+        SpcoreError: The call would check nothing, as with `new_tokens=0`.
     """
     sizes = group_sizes(ranks)
-    stock: Any = (example_model(model) if isinstance(model, str) else copy.deepcopy(model)).eval()
-    batch = example_batch(stock) if batch is None else batch
-    expected = _conversations(stock, batch, new_tokens, "cpu")
+    stock = stock_model(model).eval()
+    if batch is None:
+        batch = example_batch(stock)
+    expected = _generate_cases(stock, batch, new_tokens, "cpu")
     for size in sizes:
         run_ranks(_check_on_rank, size, stock, batch, new_tokens, expected, options, device, device=device)
 
 
-def _generate(model: Any, batch: Mapping[str, Any], new_tokens: int, **settings: Any) -> Any:
+def generate_step(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int) -> tuple[Tensor, Tensor]:
+    """Greedy decoding of exactly `new_tokens`: the new tokens `[B, new]`, and the logits `[B, new, vocabulary]`."""
+    output = _generate(model, batch, new_tokens)
+    return output.sequences[:, -new_tokens:], torch.stack(output.logits, dim=1)
+
+
+def _generate(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, **settings: Any) -> ModelOutput:
     if new_tokens < 1:
         raise SpcoreError(f"With new_tokens={new_tokens}, nothing would be checked. Generate at least one token.")
     inputs = {name: value for name, value in batch.items() if name != "labels"}
-    lengths = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "use_cache": True}
     return model.generate(
-        **inputs, **lengths, **settings, do_sample=False, return_dict_in_generate=True, output_logits=True
+        **inputs,
+        **settings,
+        min_new_tokens=new_tokens,
+        max_new_tokens=new_tokens,
+        use_cache=True,
+        do_sample=False,
+        return_dict_in_generate=True,
+        output_logits=True,
     )
 
 
-def _cache(output: Any) -> tuple[str, Any]:
-    return next((name, output[name]) for name in compat.CACHE_ARGUMENTS if name in output)
+def _cache_of(output: ModelOutput) -> tuple[str, Cache]:
+    """The cache that `generate` returned, and the name of the argument that takes it back."""
+    name = next(name for name in compat.CACHE_ARGUMENTS if name in output)
+    return name, output[name]
 
 
-def _conversations(model: Any, batch: Mapping[str, Any], new_tokens: int, device: str) -> dict[str, Any]:
-    high = max(model.config.get_text_config().vocab_size // 2, 4)
-    tokens = torch.randint(3, high, (2, 21 + _SECOND_TURN), generator=torch.Generator().manual_seed(1))
-    prompt, reply = tokens.to(device).split([21, _SECOND_TURN], dim=1)
+def _generate_cases(
+    model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, device: str
+) -> dict[str, ModelOutput]:
+    tokens = random_text(model.config, 2, _PROMPT_LENGTH + _REPLY_LENGTH).to(device)
+    prompt, reply = tokens.split([_PROMPT_LENGTH, _REPLY_LENGTH], dim=1)
     mask = torch.ones_like(prompt)
-    mask[0, :12] = 0
-    text = {"input_ids": prompt, "attention_mask": mask}
-    outputs = {"plain": _generate(model, batch, new_tokens), "beams": _generate(model, text, new_tokens, num_beams=2)}
-    outputs["left-padded"] = first = _generate(model, text, new_tokens)
-    longer = torch.cat([first.sequences, reply], dim=1)
-    mask = torch.cat([mask, torch.ones_like(longer[:, mask.shape[1] :])], dim=1)
-    name, cache = _cache(first)
-    outputs["second turn"] = _generate(model, {"input_ids": longer, "attention_mask": mask, name: cache}, new_tokens)
-    return outputs
+    mask[0, :_LEFT_PADDING] = 0
+    padded_text = {"input_ids": prompt, "attention_mask": mask}
+
+    plain = _generate(model, batch, new_tokens)
+    beams = _generate(model, padded_text, new_tokens, num_beams=2)
+    first_turn = _generate(model, padded_text, new_tokens)
+
+    conversation = torch.cat([first_turn.sequences, reply], dim=1)
+    longer_mask = torch.cat([mask, torch.ones_like(conversation[:, _PROMPT_LENGTH:])], dim=1)
+    cache_name, cache = _cache_of(first_turn)
+    continued = {"input_ids": conversation, "attention_mask": longer_mask, cache_name: cache}
+    second_turn = _generate(model, continued, new_tokens)
+    return {"plain": plain, "beams": beams, "left-padded": first_turn, "second turn": second_turn}
 
 
 def _check_on_rank(
-    model: nn.Module,
+    stock: nn.Module,
     batch: Mapping[str, Any],
     new_tokens: int,
-    expected: Mapping[str, Any],
+    expected: Mapping[str, ModelOutput],
     options: dict[str, Any],
     device: str,
 ) -> None:
-    ranks = dist.get_world_size()
-    model = parallelize(copy.deepcopy(model).to(device), **options)
-    for case, output in _conversations(model, batch_on(device, batch), new_tokens, device).items():
-        for step, (actual, stock) in enumerate(zip(output.logits, expected[case].logits, strict=True)):
-            error = relative_error(actual, stock)
-            assert error < TOLERANCE, f"{case}, {ranks} ranks: the logits of step {step} are off by {error:.2g}"
-        tokens = output.sequences.cpu()
-        assert torch.equal(tokens, expected[case].sequences), f"{case}, {ranks} ranks: the tokens differ"
-        _, cache = _cache(output)
-        assert isinstance(cache, SplitCache), f"{case}: generate ran unsplit, with a {type(cache).__name__}"
-        for layer in cache.layers:
-            share = -(-min(layer.length, layer.window or layer.length) // ranks)
-            assert all(store.live.shape[2] <= share for store in layer.stores.values()), (
-                f"{case}: the cache is not split"
-            )
+    model = parallelize(copy.deepcopy(stock).to(device), **options)
+    outputs = _generate_cases(model, batch_on(device, batch), new_tokens, device)
+    for case, output in outputs.items():
+        _assert_same_output(case, output, expected[case])
+        _, cache = _cache_of(output)
+        _assert_cache_is_split(case, cache)
+
+
+def _assert_same_output(case: str, output: ModelOutput, expected: ModelOutput) -> None:
+    where = f"{case}, {dist.get_world_size()} ranks"
+    for step, (logits, stock_logits) in enumerate(zip(output.logits, expected.logits, strict=True)):
+        error = relative_error(logits, stock_logits)
+        assert error < TOLERANCE, f"{where}: the logits of step {step} are off by {error:.2g}"
+    assert torch.equal(output.sequences.cpu(), expected.sequences), f"{where}: the tokens differ"
+
+
+def _assert_cache_is_split(case: str, cache: Cache) -> None:
+    assert isinstance(cache, SplitCache), f"{case}: generate ran unsplit, with a {type(cache).__name__}"
+    for layer in cache.layers:
+        cached_tokens = min(layer.length, layer.window) if layer.window else layer.length
+        share = math.ceil(cached_tokens / dist.get_world_size())
+        for store in layer.stores.values():
+            assert store.live.shape[2] <= share, f"{case}: the cache is not split"

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.indexer import Indexer, Ranges
@@ -17,55 +19,91 @@ def check_indexer(
     indexer: Indexer, config: AttentionConfig, device: torch.device, tiles: Sequence[Tile], tolerance: float
 ) -> bool:
     """Raise `AssertionError` unless it picks the best keys, up to rounding. False if it answers no call."""
-    assert config.top_k is not None
-    lo, hi = _ranges(tiles)
-    key = torch.arange(int(hi.max()), device="cpu")
-    visible = (torch.from_numpy(lo)[:, None] <= key) & (key < torch.from_numpy(hi)[:, None])
-    random = torch.Generator().manual_seed(0)
-    q = torch.randn(len(lo), config.heads, config.head_size, generator=random, device="cpu").to(config.dtype)
-    keys = torch.randn(len(key), config.head_size, generator=random, device="cpu").to(config.dtype)
-    weights = torch.randn(len(lo), config.heads, generator=random, dtype=torch.float32, device="cpu")
-    exact = torch.einsum("qh,qhk->qk", weights.double(), (q.double() @ keys.double().T).relu())
-    limit = tolerance * max(float(exact.abs().max()), 1.0)
-    # Minus infinity in the last column serves the row -1, and in the others a `top_k` beyond the number of keys.
-    exact = torch.nn.functional.pad(exact.masked_fill(~visible, -math.inf), (0, config.top_k), value=-math.inf)
-    best = exact.topk(config.top_k).values
+    top_k = config.top_k
+    assert top_k is not None
+    starts, stops = _key_ranges(tiles)
+    key_count = int(stops.max())
+    inputs = _random_inputs(config, len(starts), key_count)
+    exact = _dense_scores(*inputs)
+    allowed_error = tolerance * max(float(exact.abs().max()), 1.0)
+
+    key_ids = torch.arange(key_count, device="cpu")
+    visible = (torch.from_numpy(starts)[:, None] <= key_ids) & (key_ids < torch.from_numpy(stops)[:, None])
+    exact = exact.masked_fill(~visible, -math.inf)
+    # The added columns let `top_k` exceed the number of keys, and the last one is the score of -1, which is "no key".
+    exact = F.pad(exact, (0, top_k), value=-math.inf)
+    best_scores = exact.topk(top_k).values
 
     answered = False
     for needs_scores in (False, True):
-        inputs = [tensor.to(device, copy=True) for tensor in (q, weights, keys)]
-        answer = indexer.top_keys(inputs[0], inputs[1], inputs[2], (lo.copy(), hi.copy()), config.top_k, needs_scores)
+        given = [tensor.to(device, copy=True) for tensor in inputs]
+        q, weights, keys = given
+        answer = indexer.top_keys(q, weights, keys, (starts.copy(), stops.copy()), top_k, needs_scores)
         if answer is None:
             continue
         answered = True
-        rows, scores = answer[0].cpu(), answer[1]
-        if rows.shape != best.shape or rows.dtype != torch.int32:
-            raise AssertionError(f"Expected int32 rows {list(best.shape)}, not {rows.dtype} {list(rows.shape)}.")
-        _expect_in_each_row((rows >= -1) & (rows < len(key)), "holds a key that does not exist")
-        ordered = rows.sort().values
-        _expect_in_each_row((ordered[:, 1:] != ordered[:, :-1]) | (ordered[:, 1:] < 0), "holds a key twice")
-        chosen = exact.gather(1, rows.long() % exact.shape[1])
-        _expect_in_each_row(chosen.isfinite() | (rows < 0), "holds a key outside its range")
-        _expect_in_each_row(chosen.sort(descending=True).values.isclose(best, 0, limit), "lacks one of its best keys")
+        selected, scores = answer
+        selected = selected.cpu()
+        _check_key_ids(selected, best_scores.shape, key_count)
+
+        # Ties may be broken either way, so compare the selected keys' scores, and not the keys.
+        selected_scores = exact.gather(1, selected.long() % exact.shape[1])
+        _expect_in_each_row(selected_scores.isfinite() | (selected < 0), "holds a key outside its range")
+        ranked = selected_scores.sort(descending=True).values
+        _expect_in_each_row(ranked.isclose(best_scores, rtol=0, atol=allowed_error), "lacks one of its best keys")
         if needs_scores:
-            if scores is None or scores.shape != best.shape or scores.dtype != torch.float32:
-                raise AssertionError(f"Expected float32 scores {list(best.shape)}, since `needs_scores` is set.")
-            _expect_in_each_row(scores.cpu().double().isclose(chosen, 0, limit), "has a wrong score")
-        if not all(torch.equal(after.cpu(), before) for after, before in zip(inputs, (q, weights, keys), strict=True)):
-            raise AssertionError("The indexer changed its inputs.")
+            _check_scores(scores, selected_scores, allowed_error)
+        for after, before in zip(given, inputs, strict=True):
+            if not torch.equal(after.cpu(), before):
+                raise AssertionError("The indexer changed its inputs.")
     return answered
 
 
-def _ranges(tiles: Sequence[Tile]) -> Ranges:
+def _key_ranges(tiles: Sequence[Tile]) -> Ranges:
     """From each query's first key in any tile to its last one. A query in no tile gets a reversed range."""
-    queries, keys = max(tile.q_stop for tile in tiles), max(tile.k_stop for tile in tiles)
-    visible = np.zeros((queries, keys), dtype=bool)
+    query_count = max(tile.q_stop for tile in tiles)
+    key_count = max(tile.k_stop for tile in tiles)
+    visible = np.zeros((query_count, key_count), dtype=bool)
     for tile in tiles:
         visible[tile.queries, tile.keys] |= tile.visible(torch.device("cpu")).numpy()
-    key = np.arange(keys)
-    return np.where(visible, key, keys).min(1), np.where(visible, key + 1, 0).max(1)
+    key_ids = np.arange(key_count)
+    starts = np.where(visible, key_ids, key_count).min(axis=1)
+    stops = np.where(visible, key_ids + 1, 0).max(axis=1)
+    return starts, stops
 
 
-def _expect_in_each_row(right: torch.Tensor, problem: str) -> None:
-    if not right.all():
-        raise AssertionError(f"The selection in row {int((~right).any(1).nonzero()[0])} {problem}.")
+def _random_inputs(config: AttentionConfig, query_count: int, key_count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Queries `[Q, H, D]`, the heads' weights `[Q, H]` and keys `[K, D]`, on the CPU."""
+    generator = torch.Generator().manual_seed(0)
+    q = torch.randn(query_count, config.heads, config.head_size, generator=generator, device="cpu")
+    keys = torch.randn(key_count, config.head_size, generator=generator, device="cpu")
+    weights = torch.randn(query_count, config.heads, generator=generator, dtype=torch.float32, device="cpu")
+    return q.to(config.dtype), weights, keys.to(config.dtype)
+
+
+def _dense_scores(q: Tensor, weights: Tensor, keys: Tensor) -> Tensor:
+    """`[Q, K]` in float64."""
+    by_head = (q.double() @ keys.double().T).relu()
+    return torch.einsum("qh,qhk->qk", weights.double(), by_head)
+
+
+def _check_key_ids(selected: Tensor, shape: torch.Size, key_count: int) -> None:
+    """`selected [Q, top_k]` must hold distinct keys, and -1 in the places that it leaves empty."""
+    if selected.shape != shape or selected.dtype != torch.int32:
+        raise AssertionError(f"Expected int32 rows {list(shape)}, not {selected.dtype} {list(selected.shape)}.")
+    _expect_in_each_row((selected >= -1) & (selected < key_count), "holds a key that does not exist")
+    ordered = selected.sort().values
+    previous, current = ordered[:, :-1], ordered[:, 1:]
+    _expect_in_each_row((current != previous) | (current < 0), "holds a key twice")
+
+
+def _check_scores(scores: Tensor | None, expected: Tensor, allowed_error: float) -> None:
+    if scores is None or scores.shape != expected.shape or scores.dtype != torch.float32:
+        raise AssertionError(f"Expected float32 scores {list(expected.shape)}, since `needs_scores` is set.")
+    _expect_in_each_row(scores.cpu().double().isclose(expected, rtol=0, atol=allowed_error), "has a wrong score")
+
+
+def _expect_in_each_row(correct: Tensor, problem: str) -> None:
+    wrong_rows = (~correct).any(dim=1).nonzero()
+    if len(wrong_rows):
+        raise AssertionError(f"The selection in row {int(wrong_rows[0])} {problem}.")

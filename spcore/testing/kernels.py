@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, work_for
-from spcore.attention.kernels.indexer import NoIndexer
+from spcore.attention.kernels.indexer import Indexer, NoIndexer
 from spcore.attention.kernels.merge import Softmax, Sum, wide
 from spcore.attention.tiles import Tile
 from spcore.compat.torch import disable_current_modes
@@ -22,9 +22,10 @@ from spcore.distributed.runs import Rows
 from spcore.errors import SpcoreError
 from spcore.host.registry import get_registry
 from spcore.model.discovery.backends import find_backend, select_indexer, select_kernel
+from spcore.testing.dense import DenseResults, dense_attention
 from spcore.testing.indexers import check_indexer
 
-# The largest error, as a share of the largest expected value (or of 1, if that is less).
+# The largest error, as a share of the largest expected value (or of 1, if that value is smaller).
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 _CONFIGS = (
@@ -44,7 +45,9 @@ _CONFIGS = (
 
 
 def _documents(lengths: Iterable[int], right: int | None) -> list[Tile]:
-    return [Tile(a, b, a, b, None, right) for a, b in pairwise([0, *accumulate(lengths)])]
+    """One square tile for each document: causal with `right=0`, and full with None."""
+    bounds = [0, *accumulate(lengths)]
+    return [Tile(start, stop, start, stop, None, right) for start, stop in pairwise(bounds)]
 
 
 _SHAPES: Mapping[str, Sequence[Tile]] = {
@@ -69,55 +72,95 @@ _SHAPES: Mapping[str, Sequence[Tile]] = {
 }
 
 
+class _Inputs(NamedTuple):
+    """`q [Q, H, D]`, `k [K, G, D]`, `v [K, G, Dv]`, and the output's gradient `[Q, H, Dv]`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    grad: Tensor
+
+    def tied(self) -> _Inputs:
+        """With values that are a view of the keys' first channels, as in latent attention."""
+        return self._replace(v=self.k[..., : self.v.shape[-1]])
+
+
+class _Call(NamedTuple):
+    """One way in which the engine calls a kernel.
+
+    Attributes:
+        seed: For the inputs, and for the bias, mask and selected keys.
+        heads: The number of query heads.
+        kv_heads: The number of key and value heads.
+        strided: The inputs are views into wider buffers.
+        tied: The values are the first channels of the keys.
+    """
+
+    seed: int
+    heads: int
+    kv_heads: int
+    strided: bool = False
+    tied: bool = False
+
+
 def check_kernel(
     backend: str | Kernel,
     *configs: AttentionConfig,
     device: str | torch.device = "cpu",
     tiles: Sequence[Tile] | None = None,
 ) -> list[AttentionConfig]:
-    """Raise `AssertionError` unless outputs, log-sum-exps and gradients are those of dense attention.
+    """Assert that a kernel's outputs, log-sum-exps and gradients are those of dense float64 attention.
 
     An indexer must pick the best keys, with each query's range running from its first key in any tile to its last.
+    The check needs no ranks, leaves the random state untouched, and is safe to call inside a forward pass.
 
-    backend: a plugin's name, whose `spcore_kernel` is asked about each config, or a kernel itself.
-    configs: each must be accepted. By default, a spread of dtypes, head sizes and needs, of which a plugin must accept
-        at least one, and a bare kernel all that have no needs.
-    tiles: check these alone, in place of every shape of tile.
+    Args:
+        backend: A plugin's name, whose `spcore_kernel` is asked about each config, or a kernel itself.
+        *configs: Each must be accepted. The default is a spread of dtypes, head sizes and needs. Of those, a plugin
+            must accept at least one, and a kernel itself is checked on all that have no needs.
+        device: Where the kernel's inputs are put.
+        tiles: Check these alone, in one call. By default, every shape of tile is checked.
 
-    Returns the configs that were checked. The random state is untouched, and a call inside a forward pass is safe.
+    Returns:
+        The configs that were checked.
+
+    Raises:
+        AssertionError: A result is wrong, or the backend declines too much. A note names the tiles and the config.
+        SpcoreError: No tile in `tiles` has both a query and a key.
+
+    Example:
+        ```python
+        def test_my_kernel():
+            check_kernel("my-chip", device="cuda")
+        ```
     """
     device = torch.device(device)
+    shapes = _SHAPES
     if tiles is not None:
         tiles = tuple(tiles)  # an iterator would be spent on the first config
         require_tiles(tiles)
+        shapes = {"the given tiles": tiles}
+
     checked = []
-    kernel: Any
     for config in configs or _CONFIGS:
         if isinstance(backend, str):
-            kernel = _ask(backend, config, device)
+            kernel = _ask_backend(backend, config, device)
+        elif config.needs and not configs:
+            kernel = None  # only a plugin's hook could say which needs the kernel meets
         else:
-            kernel = backend if configs or not config.needs else None
-        if kernel is None:
-            _expect(not configs, f"The backend {backend} declines {config} on {device}.")
-            continue
-        answered = not config.indexer
-        for shape, some in (_SHAPES if tiles is None else {"the given tiles": tiles}).items():
-            try:
-                with _as_in_the_engine(device):
-                    if config.indexer:
-                        answered |= check_indexer(kernel, config, device, some, _TOLERANCES[config.dtype])
-                    else:
-                        _check_tiles(kernel, config, device, tuple(some))
-            except Exception as error:
-                error.add_note(f"Kernel {kernel.name!r} on {device}, with {shape}, for {config}.")
-                raise
-        _expect(answered, f"The indexer {kernel.name!r} answered no call on {device}, for {config}.")
-        checked.append(config)
-    _expect(bool(checked), f"The backend {backend} declines every config on {device}. Pass some that it accepts.")
+            kernel = backend
+        if kernel is not None:
+            _check_config(kernel, config, device, shapes)
+            checked.append(config)
+        elif configs:
+            raise AssertionError(f"The backend {backend} declines {config} on {device}.")
+    if not checked:
+        raise AssertionError(f"The backend {backend} declines every config on {device}. Pass some that it accepts.")
     return checked
 
 
 def require_tiles(tiles: Sequence[Tile]) -> None:
+    """Refuse tiles on which a check would pass whatever the kernel does."""
     if not any(min(tile.shape) > 0 for tile in tiles):
         raise SpcoreError(
             "A kernel's check needs at least one tile with a query and a key, or nothing would be checked. "
@@ -125,15 +168,36 @@ def require_tiles(tiles: Sequence[Tile]) -> None:
         )
 
 
-def _ask(backend: str, config: AttentionConfig, device: torch.device) -> Any:
+def _ask_backend(backend: str, config: AttentionConfig, device: torch.device) -> Kernel | Indexer | None:
+    """The named backend's own answer, with no fallback: None if it declines."""
     if config.indexer:
         indexer = select_indexer(config, device, backend)
         return None if isinstance(indexer, NoIndexer) else indexer
     plugin = find_backend(backend)
-    if plugin is None:
+    if plugin is None:  # the core's portable kernel
         return select_kernel(config, device, backend)
-    answers = get_registry().answers("spcore_kernel", only=plugin, config=config, device=device)
-    return next((kernel for _, kernel in answers), None)
+    for _, kernel in get_registry().answers("spcore_kernel", only=plugin, config=config, device=device):
+        return kernel
+    return None
+
+
+def _check_config(
+    kernel: Any, config: AttentionConfig, device: torch.device, shapes: Mapping[str, Sequence[Tile]]
+) -> None:
+    """`kernel` is an `Indexer` if the config is an indexer's, and otherwise a `Kernel`."""
+    indexer_answered = False
+    for description, tiles in shapes.items():
+        try:
+            with _as_in_the_engine(device):
+                if config.indexer:
+                    indexer_answered |= check_indexer(kernel, config, device, tiles, _TOLERANCES[config.dtype])
+                else:
+                    _check_tiles(kernel, config, device, tuple(tiles))
+        except Exception as error:
+            error.add_note(f"Kernel {kernel.name!r} on {device}, with {description}, for {config}.")
+            raise
+    if config.indexer and not indexer_answered:
+        raise AssertionError(f"The indexer {kernel.name!r} answered no call on {device}, for {config}.")
 
 
 @contextmanager
@@ -150,142 +214,169 @@ def _as_in_the_engine(device: torch.device) -> Iterator[None]:
 
 
 def _check_tiles(kernel: Kernel, config: AttentionConfig, device: torch.device, tiles: tuple[Tile, ...]) -> None:
-    """Two calls share one cache, as layers do: all heads, then one KV head's in strided views, as Ulysses has them.
+    query_count = max(tile.q_stop for tile in tiles)
+    key_count = max(tile.k_stop for tile in tiles)
+    cache: dict[Any, Any] = {}  # the calls share it, as layers do
+    for call in _calls(config):
+        generator = torch.Generator().manual_seed(call.seed)
+        inputs = _random_inputs(config, call, query_count, key_count, generator)
+        remote_lse = torch.randn(query_count, call.heads, generator=generator, dtype=torch.float64, device="cpu") + 2
+        cpu_work = work_for(config, **_work_fields(config, tiles, call.seed, torch.device("cpu")))
+        expected = dense_attention(*inputs, remote_lse, cpu_work)
 
-    Sparse attention gets a third, whose values are the first channels of its keys, as with a latent.
-    """
-    queries, keys = max(tile.q_stop for tile in tiles), max(tile.k_stop for tile in tiles)
-    cache: dict[Any, Any] = {}
-    calls = [(config.heads, config.kv_heads), (config.heads // config.kv_heads, 1)]
-    if "sparse" in config.needs and config.value_size <= config.head_size:
-        calls.append(calls[0])
-    for call, (heads, kv_heads) in enumerate(calls):
-        random = torch.Generator().manual_seed(call)
-        shapes = [(queries, heads, config.head_size), (keys, kv_heads, config.head_size)]
-        shapes += [(keys, kv_heads, config.value_size), (queries, heads, config.value_size)]
-        inputs = [torch.randn(shape, generator=random, device="cpu").to(config.dtype) for shape in shapes]
-        if call == 2:
-            inputs[2] = inputs[1][..., : config.value_size]
-        elsewhere = torch.randn(queries, heads, generator=random, dtype=torch.float64, device="cpu") + 2
-        fields = _variant(config, tiles, keys, call, torch.device("cpu"))
-        expected = _oracle(inputs, elsewhere, work_for(config, **fields))
-        work = work_for(config, **_variant(config, tiles, keys, call, device), cache=cache, tied=call == 2)
-        given = [_strided(tensor.to(device)) if call == 1 else tensor.to(device, copy=True) for tensor in inputs]
-        if call == 2:
-            given[2] = given[1][..., : config.value_size]
+        given = _copy_to(device, inputs, call)
+        work = work_for(config, **_work_fields(config, tiles, call.seed, device), cache=cache, tied=call.tied)
         _check_call(kernel, given, work, expected)
-        unchanged = all(torch.equal(after.cpu(), before) for after, before in zip(given, inputs, strict=True))
-        _expect(unchanged, "The kernel changed its inputs, or yielded a view of them.")
+        for after, before in zip(given, inputs, strict=True):
+            if not torch.equal(after.cpu(), before):
+                raise AssertionError("The kernel changed its inputs, or yielded a view of them.")
 
 
-def _check_call(kernel: Kernel, inputs: list[Tensor], work: Work, expected: dict[str, Tensor]) -> None:
-    q, k, v, grad = inputs
-    actual = dict(zip(("output", "log-sum-exp"), _forward(kernel, q, k, v, work), strict=True))
-    actual["output when no log-sum-exp is needed"] = _forward(kernel, q, k, v, replace(work, needs_lse=False))[0]
-    out = expected["merged output"].to(q.dtype).to(q.device).contiguous()
-    lse = expected["merged log-sum-exp"].to(wide(q.dtype)).to(q.device).contiguous()
-    sums = {"dq": Sum(q), "dk": Sum(k), "dv": Sum(v)}
-    for queries, keys, *pieces in kernel.backward(grad, q, k, v, out, lse, work):
-        _check_queries(queries)
-        for total, rows, piece in zip(sums.values(), (queries, keys, keys), pieces, strict=True):
-            total.add(rows, piece)
-    actual |= {name: total.result() for name, total in sums.items()}
-    if work.tied:
-        for gradients in (actual, expected):
-            gradients["dk"][..., : v.shape[-1]] += gradients["dv"]
-            gradients["dv"].zero_()
-    for name, tensor in actual.items():
-        _compare(name, tensor.cpu().double(), expected[name.split()[0]], _TOLERANCES[q.dtype])
-    for name in sums:
-        actual[name].zero_()  # the engine may overwrite what a kernel yields
+def _calls(config: AttentionConfig) -> list[_Call]:
+    calls = [
+        _Call(seed=0, heads=config.heads, kv_heads=config.kv_heads),
+        # After Ulysses' all-to-all, a rank may hold one KV head's group, in views of the buffer that it received.
+        _Call(seed=1, heads=config.heads // config.kv_heads, kv_heads=1, strided=True),
+    ]
+    if "sparse" in config.needs and config.value_size <= config.head_size:
+        calls.append(_Call(seed=2, heads=config.heads, kv_heads=config.kv_heads, tied=True))
+    return calls
 
 
-def _forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, work: Work) -> tuple[Tensor, Tensor]:
-    softmax = Softmax(q, v.shape[-1])
-    for rows, out, lse in kernel.forward(q, k, v, work):
-        _check_queries(rows)
-        shape = (*q[rows].shape[:2], v.shape[-1])
-        fits = out.shape == shape and lse.shape == shape[:2]
-        _expect(fits, f"Expected out {shape} and lse {shape[:2]}, not {tuple(out.shape)} and {tuple(lse.shape)}.")
-        _expect(lse.dtype == wide(q.dtype), f"The log-sum-exp must be {wide(q.dtype)}, not {lse.dtype}.")
-        softmax.add(rows, out, lse)
-    return softmax.result()
+def _random_inputs(
+    config: AttentionConfig, call: _Call, query_count: int, key_count: int, generator: torch.Generator
+) -> _Inputs:
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(config.dtype)
+
+    inputs = _Inputs(
+        q=draw(query_count, call.heads, config.head_size),
+        k=draw(key_count, call.kv_heads, config.head_size),
+        v=draw(key_count, call.kv_heads, config.value_size),
+        grad=draw(query_count, call.heads, config.value_size),
+    )
+    return inputs.tied() if call.tied else inputs
 
 
-def _check_queries(rows: Rows) -> None:
-    _expect(isinstance(rows, slice) or len(rows.cpu().unique()) == len(rows), "A piece holds a query twice.")
-
-
-def _variant(
-    config: AttentionConfig, tiles: tuple[Tile, ...], keys: int, call: int, device: torch.device
-) -> dict[str, Any]:
-    """The fields of `Work` that the config needs. They differ between calls, and look up tensors as real ones do."""
-    fields: dict[str, Any] = {"tiles": tiles}
-    queries, random = max(tile.q_stop for tile in tiles), torch.Generator().manual_seed(call)
-    values = torch.randn(max(queries, keys), generator=random, device="cpu").to(device)
-    if "bias" in config.needs:
-        fields["bias"] = lambda head, query, key: values[key] * (head + 1) * 0.5 + (query - key).abs() * -0.02
-    if "allow" in config.needs:  # some queries see nothing
-        fields["allow"] = lambda head, query, key: ((query + 2 * key + head) % 3 != 0) & (values[query] > -1.0)
-    if config.top_k is not None:
-        order = torch.rand(queries, keys + config.top_k, generator=random, device="cpu").argsort()[:, : config.top_k]
-        order[1::5] = -1
-        fields |= {"tiles": (), "indices": order.masked_fill(order >= keys, -1).to(device)}
-    return fields
+def _copy_to(device: torch.device, inputs: _Inputs, call: _Call) -> _Inputs:
+    """Copies for the kernel, laid out in memory as `call` says."""
+    if call.strided:
+        return _Inputs(*(_strided(tensor.to(device)) for tensor in inputs))
+    copies = _Inputs(*(tensor.to(device, copy=True) for tensor in inputs))
+    return copies.tied() if call.tied else copies
 
 
 def _strided(tensor: Tensor) -> Tensor:
-    """The same values as columns of a wider buffer, at an odd offset."""
+    """The same values as columns of a wider buffer, at an odd offset. A kernel that reads beside them gets NaN."""
     buffer = tensor.new_full((len(tensor), tensor[0].numel() + 3), math.nan)
     return buffer[:, 1:-2].unflatten(1, tensor.shape[1:]).copy_(tensor)
 
 
-def _oracle(inputs: list[Tensor], elsewhere: Tensor, work: Work) -> dict[str, Tensor]:
-    """`elsewhere [queries, H]` is the log-sum-exp of keys on other ranks, which only the merged results count."""
-    q, k, v, grad = (tensor.double() for tensor in inputs)
-    head, query, key = torch.meshgrid(
-        *(torch.arange(size, device="cpu") for size in (q.shape[1], len(q), len(k))), indexing="ij"
-    )
-    visible = torch.zeros_like(key, dtype=torch.bool)
-    for tile in work.tiles:
-        visible[:, tile.queries, tile.keys] |= tile.visible(q.device)
-    if work.indices is not None:
-        visible |= (work.indices[:, None] == key[0, :, :, None]).any(-1)
-    if work.allow is not None:
-        visible &= work.allow(head, query, key)
-    with torch.enable_grad():
-        leaves = [tensor.clone().requires_grad_() for tensor in (q, k, v)]
-        all_k, all_v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], 1) for tensor in leaves[1:])
-        scores = torch.einsum("qhd,khd->hqk", leaves[0], all_k) * work.scale
-        if work.softcap is not None:
-            scores = work.softcap * torch.tanh(scores / work.softcap)
-        if work.bias is not None:
-            scores = scores + work.bias(head, query, key)
-        scores = scores.masked_fill(~visible, -math.inf)
-        wider = torch.cat([scores, elsewhere.T[..., None]], -1)
-        weights = wider.softmax(-1)
-        other_keys = weights[..., -1].T[..., None] * grad.flip(-1)  # any values will do for their output
-        merged = torch.einsum("hqk,khd->qhd", weights[..., :-1], all_v) + other_keys
-        dq, dk, dv = torch.autograd.grad(merged, leaves, grad)
-    return {
-        "output": torch.einsum("hqk,khd->qhd", scores.softmax(-1).nan_to_num(0.0), all_v),
-        "log-sum-exp": scores.logsumexp(-1).T,
-        "merged output": merged.detach(),
-        "merged log-sum-exp": wider.logsumexp(-1).T,
-        "dq": dq,
-        "dk": dk,
-        "dv": dv,
-    }
+def _work_fields(config: AttentionConfig, tiles: tuple[Tile, ...], seed: int, device: torch.device) -> dict[str, Any]:
+    """The fields of `Work` that the config needs. They differ with the seed, and look up tensors as real ones do."""
+    query_count = max(tile.q_stop for tile in tiles)
+    key_count = max(tile.k_stop for tile in tiles)
+    generator = torch.Generator().manual_seed(seed)
+    table = torch.randn(max(query_count, key_count), generator=generator, device="cpu").to(device)
+
+    def bias(head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return table[key] * (head + 1) * 0.5 + (query - key).abs() * -0.02
+
+    def allow(head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        """Hides a third of the pairs, and all keys from some queries."""
+        return ((query + 2 * key + head) % 3 != 0) & (table[query] > -1.0)
+
+    fields: dict[str, Any] = {"tiles": tiles}
+    if "bias" in config.needs:
+        fields["bias"] = bias
+    if "allow" in config.needs:
+        fields["allow"] = allow
+    if config.top_k is not None:
+        fields["tiles"] = ()
+        fields["indices"] = _random_selection(query_count, key_count, config.top_k, generator).to(device)
+    return fields
+
+
+def _random_selection(query_count: int, key_count: int, top_k: int, generator: torch.Generator) -> Tensor:
+    """`[Q, top_k]` distinct keys for each query, with gaps of -1. Every fifth query has no key at all."""
+    shuffled = torch.rand(query_count, key_count + top_k, generator=generator, device="cpu").argsort()
+    selected = shuffled[:, :top_k]
+    selected[1::5] = -1
+    return selected.masked_fill(selected >= key_count, -1)
+
+
+def _check_call(kernel: Kernel, inputs: _Inputs, work: Work, expected: DenseResults) -> None:
+    out, lse = _forward(kernel, inputs, work)
+    out_alone, _ = _forward(kernel, inputs, replace(work, needs_lse=False))
+    dq, dk, dv = _backward(kernel, inputs, work, expected)
+    if work.tied:
+        _fold_into_keys(dk, dv)
+        _fold_into_keys(expected.dk, expected.dv)
+
+    tolerance = _TOLERANCES[inputs.q.dtype]
+    _compare("output", out, expected.out, tolerance)
+    _compare("log-sum-exp", lse, expected.lse, tolerance)
+    _compare("output when no log-sum-exp is needed", out_alone, expected.out, tolerance)
+    _compare("dq", dq, expected.dq, tolerance)
+    _compare("dk", dk, expected.dk, tolerance)
+    _compare("dv", dv, expected.dv, tolerance)
+    # The engine may overwrite what a kernel yields. If that was a view of an input, the caller now sees a change.
+    for gradient in (dq, dk, dv):
+        gradient.zero_()
+
+
+def _forward(kernel: Kernel, inputs: _Inputs, work: Work) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, merged from the kernel's pieces as the engine does it."""
+    q, k, v, _ = inputs
+    softmax = Softmax(q, v.shape[-1])
+    for queries, out, lse in kernel.forward(q, k, v, work):
+        _check_queries(queries)
+        shape = (*q[queries].shape[:2], v.shape[-1])
+        if out.shape != shape or lse.shape != shape[:2]:
+            raise AssertionError(
+                f"Expected out {shape} and lse {shape[:2]}, not {tuple(out.shape)} and {tuple(lse.shape)}."
+            )
+        if lse.dtype != wide(q.dtype):
+            raise AssertionError(f"The log-sum-exp must be {wide(q.dtype)}, not {lse.dtype}.")
+        softmax.add(queries, out, lse)
+    return softmax.result()
+
+
+def _backward(kernel: Kernel, inputs: _Inputs, work: Work, expected: DenseResults) -> tuple[Tensor, Tensor, Tensor]:
+    """`dq`, `dk` and `dv`, summed from the kernel's pieces as the engine does it."""
+    q, k, v, grad = inputs
+    out = expected.merged_out.to(q.dtype).to(q.device).contiguous()
+    lse = expected.merged_lse.to(wide(q.dtype)).to(q.device).contiguous()
+    dq, dk, dv = Sum(q), Sum(k), Sum(v)
+    for queries, keys, dq_piece, dk_piece, dv_piece in kernel.backward(grad, q, k, v, out, lse, work):
+        _check_queries(queries)
+        dq.add(queries, dq_piece)
+        dk.add(keys, dk_piece)
+        dv.add(keys, dv_piece)
+    return dq.result(), dk.result(), dv.result()
+
+
+def _fold_into_keys(dk: Tensor, dv: Tensor) -> None:
+    """Tied values are part of the keys, so a kernel may yield their gradient in either. Only the sum counts."""
+    dk[..., : dv.shape[-1]] += dv
+    dv.zero_()
+
+
+def _check_queries(queries: Rows) -> None:
+    if not isinstance(queries, slice) and len(queries.cpu().unique()) != len(queries):
+        raise AssertionError("A piece holds a query twice.")
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    _expect(actual.shape == expected.shape, f"The {name} has shape {list(actual.shape)}, not {list(expected.shape)}.")
-    error = (actual - expected).abs().masked_fill(actual == expected, 0.0).nan_to_num(math.inf, math.inf)
-    limit = tolerance * max(float(expected.nan_to_num(neginf=0.0).abs().max()), 1.0)
-    row = int(error.flatten(1).amax(1).argmax())
-    _expect(bool(error.max() <= limit), f"The {name} is off by {error.max():.3g} in row {row}; {limit:.3g} is allowed.")
-
-
-def _expect(condition: bool, problem: str) -> None:
-    if not condition:
-        raise AssertionError(problem)
+    if actual.shape != expected.shape:
+        raise AssertionError(f"The {name} has shape {list(actual.shape)}, not {list(expected.shape)}.")
+    actual = actual.cpu().double()
+    # A query that sees no key has a log-sum-exp of minus infinity. Equal infinities are no error; any NaN is one.
+    errors = (actual - expected).abs().masked_fill(actual == expected, 0.0)
+    errors = errors.nan_to_num(nan=math.inf, posinf=math.inf)
+    largest_value = float(expected.nan_to_num(neginf=0.0).abs().max())
+    limit = tolerance * max(largest_value, 1.0)
+    worst = float(errors.max())
+    if not worst <= limit:
+        row = int(errors.flatten(1).amax(dim=1).argmax())
+        raise AssertionError(f"The {name} is off by {worst:.3g} in row {row}; {limit:.3g} is allowed.")

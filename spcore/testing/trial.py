@@ -19,18 +19,39 @@ log = logging.getLogger("spcore.trial")
 def passes_trial(
     kind: Callable[[], Any], config: AttentionConfig, device: torch.device, *trials: tuple[Tile, ...]
 ) -> bool:
-    """For `spcore_kernel`: whether `kind()` passes `check_kernel` on each of `trials`. A failure logs a warning.
+    """Try a kernel on a small input before a backend's `spcore_kernel` hook offers it.
 
-    It runs once a process for configs that differ only in what picks no op's code, such as the number of heads.
-    With `top_k`, the heads of one KV head are the rows of the op's matrix products, so their number does count.
+    The trial is `check_kernel`. A failure logs a warning to the logger `spcore.trial`. It runs once a process for
+    configs that differ only in what does not choose an op's code, such as the number of heads.
+
+    Args:
+        kind: The kernel's class, or another function that makes one. Results are cached by it, so pass the same one.
+        config: The config that the hook was asked about.
+        device: The device that the hook was asked about.
+        *trials: The tiles of each call to try. By default, every shape of tile.
+
+    Returns:
+        Whether the kernel passed. If not, the hook should decline, or offer a slower kernel.
+
+    Raises:
+        SpcoreError: One of `trials` has no tile with both a query and a key.
+        torch.OutOfMemoryError: The device is full. That is no verdict on the kernel, so it is not cached.
     """
     for tiles in trials:
         require_tiles(tiles)  # the caller's mistake, which must not pass for the kernel's
-    heads, kv_heads = (2, 2) if config.heads == config.kv_heads else (4, 2)
+    return _verdict(kind, _smallest_like(config), device, trials)
+
+
+def _smallest_like(config: AttentionConfig) -> AttentionConfig:
+    """A config with few heads, for which an op runs the same code as for `config`."""
     if config.top_k is not None:
+        # In sparse attention, the heads of one KV head are the rows of the op's matrix products, so they must stay.
         kv_heads = min(config.kv_heads, 2)
         heads = config.heads // config.kv_heads * kv_heads
-    small = AttentionConfig(
+    else:
+        kv_heads = 2
+        heads = 2 if config.heads == config.kv_heads else 4
+    return AttentionConfig(
         heads,
         config.head_size,
         kv_heads=kv_heads,
@@ -42,7 +63,6 @@ def passes_trial(
         top_k=config.top_k,
         indexer=config.indexer,
     )
-    return _verdict(kind, small, device, trials)
 
 
 @cache

@@ -1,0 +1,94 @@
+"""Dense float64 attention: the reference that kernels are checked against."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from spcore.attention.kernels.contract import Work
+
+
+@dataclass(frozen=True)
+class DenseResults:
+    """What a kernel must give, when the queries also attend to keys on other ranks.
+
+    Attributes:
+        out: `[Q, H, Dv]`, over the kernel's own keys. Its forward pass gives this.
+        lse: `[Q, H]`, the log-sum-exp over the same keys.
+        merged_out: `out` merged with the other ranks' results. The backward pass is given this.
+        merged_lse: `lse` merged likewise.
+        dq: The gradient of `merged_out` for the queries.
+        dk: The same for the keys.
+        dv: The same for the values.
+    """
+
+    out: Tensor
+    lse: Tensor
+    merged_out: Tensor
+    merged_lse: Tensor
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: Tensor, work: Work) -> DenseResults:
+    """Compute `work` on the CPU from a whole matrix of scores.
+
+    Args:
+        q: `[Q, H, D]`.
+        k: `[K, G, D]`.
+        v: `[K, G, Dv]`.
+        grad: `[Q, H, Dv]`, the gradient of the merged output.
+        remote_lse: `[Q, H]`, the log-sum-exp of the keys on other ranks, which only the merged results count.
+        work: Says which keys each query sees, and how the scores are changed.
+    """
+    grad = grad.double()
+    group_size = q.shape[1] // k.shape[1]
+    with torch.enable_grad():
+        leaves = [tensor.to(torch.float64, copy=True).requires_grad_() for tensor in (q, k, v)]
+        q, k, v = leaves
+        values = v.repeat_interleave(group_size, dim=1)
+        scores = _scores(q, k.repeat_interleave(group_size, dim=1), work)
+
+        # All the remote keys together act as one more key, whose score is their log-sum-exp.
+        all_scores = torch.cat([scores, remote_lse.T[..., None]], dim=-1)
+        weights = all_scores.softmax(-1)
+        local_weights, remote_weight = weights[..., :-1], weights[..., -1]
+        remote_out = grad.flip(-1)  # any values of this shape will do
+        merged_out = torch.einsum("hqk,khd->qhd", local_weights, values) + remote_weight.T[..., None] * remote_out
+        dq, dk, dv = torch.autograd.grad(merged_out, leaves, grad)
+
+    own_weights = scores.softmax(-1).nan_to_num(0.0)  # a query that sees no key gets zeros
+    return DenseResults(
+        out=torch.einsum("hqk,khd->qhd", own_weights, values),
+        lse=scores.logsumexp(-1).T,
+        merged_out=merged_out.detach(),
+        merged_lse=all_scores.logsumexp(-1).T,
+        dq=dq,
+        dk=dk,
+        dv=dv,
+    )
+
+
+def _scores(q: Tensor, k: Tensor, work: Work) -> Tensor:
+    """`q [Q, H, D]` against `k [K, H, D]`: `[H, Q, K]`, with minus infinity where a query does not see a key."""
+    scores = torch.einsum("qhd,khd->hqk", q, k) * work.scale
+    axes = [torch.arange(size, device="cpu") for size in scores.shape]
+    head, query, key = torch.meshgrid(*axes, indexing="ij")
+    if work.softcap is not None:
+        scores = work.softcap * torch.tanh(scores / work.softcap)
+    if work.bias is not None:
+        scores = scores + work.bias(head, query, key)
+
+    visible = torch.zeros_like(scores, dtype=torch.bool)
+    for tile in work.tiles:
+        visible[:, tile.queries, tile.keys] |= tile.visible(q.device)
+    if work.indices is not None:
+        key_ids = axes[2]
+        visible |= (work.indices[:, :, None] == key_ids).any(dim=1)  # [Q, top_k, K] -> [Q, K]
+    if work.allow is not None:
+        visible &= work.allow(head, query, key)
+    return scores.masked_fill(~visible, -math.inf)
