@@ -12,26 +12,43 @@ from spcore.errors import SpcoreError
 
 Masking = Literal["none", "causal", "local", "symmetric", "asymmetric"]
 Positions = Literal["none", "rotate_half", "rotate_every_other", "alibi"]
+ROTARY_POSITIONS = ("rotate_half", "rotate_every_other")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
-    """What `distributed_attention` computes, and what `spcore_kernel` is asked about.
+    """A kind of attention layer: what `distributed_attention` computes, and what `spcore_kernel` is asked about.
 
-    kv_heads, value_size, scale, output_dtype, rotary_size: 0 or None stands for the default, which is filled in:
-        `heads`, `head_size`, `head_size ** -0.5`, `dtype` and `head_size`.
-    max_sequences: a bound on the number of sequences in a ragged batch.
-    masking: "local" is causal with a `window` of that many keys, the query's own included. "symmetric" takes a mask
-        over tokens, which hides them as queries and as keys, and "asymmetric" any mask over (query, key).
-    positions: rotary kinds turn the first `rotary_size` channels, at frequencies that come from `rotary_theta` or,
-        with `trained_frequencies`, from the caller. "alibi" adds `-slope * distance` to the scores.
-    softcap: scaled scores become `softcap * tanh(score / softcap)`, before any bias.
-    sinks: each head has a logit that joins the softmax's denominator.
-    bias: a model adds a term of its own to the scores.
-    top_k: each query attends to at most this many keys, given by index.
-    indexer: not attention, but the step that picks each query's `top_k` keys. All `heads` score one set of keys.
-    implementation: the `attn_implementation` that the model was loaded with. A backend may prefer that kernel.
+    It is immutable and hashable. All fields after `head_size` are keyword-only, and defaults that depend on other
+    fields are filled in. An invalid value or combination raises `SpcoreError`.
+
+    Attributes:
+        heads: The number of query heads.
+        head_size: The number of channels in a query or key head.
+        kv_heads: The number of key and value heads, which must divide `heads`. 0 stands for `heads`.
+        value_size: The number of channels in a value head. 0 stands for `head_size`.
+        scale: The factor on the product of a query and a key. None stands for `head_size ** -0.5`.
+        dtype: That of the queries, keys and values: float16, bfloat16, float32 or float64.
+        output_dtype: That of the result. None stands for `dtype`.
+        max_sequences: A bound on the number of sequences in a ragged batch, or None.
+        masking: Which keys of its own sequence a query sees. "none": all. "causal": those up to its own. "local": the
+            last `window` of those. "symmetric": those that a mask over tokens shows, which hides a token both as a
+            query and as a key. "asymmetric": those that any mask over (query, key) shows.
+        window: For "local" masking only: the number of keys that a query sees, its own included.
+        positions: How positions enter. "none": not at all. "rotate_half": rotary, pairing channel `i` with
+            `i + rotary_size / 2`. "rotate_every_other": rotary, pairing neighbouring channels. "alibi":
+            `-slope * distance` is added to the scores.
+        rotary_theta: The base of the rotary frequencies.
+        rotary_size: How many channels are rotated, from the first. It must be even. 0 stands for `head_size`.
+        trained_frequencies: Whether the caller passes the rotary frequencies, in place of those from `rotary_theta`.
+        softcap: If given, scaled scores become `softcap * tanh(score / softcap)`, before any bias.
+        sinks: Whether each head has a logit that joins the softmax's denominator.
+        bias: Whether the model adds a term of its own to the scores. Not for `distributed_attention`.
+        top_k: If given, each query attends to at most this many keys, given by index. Not for `distributed_attention`.
+        indexer: Whether this is not attention, but the step that picks each query's `top_k` keys. All `heads` score
+            one set of keys, so `kv_heads` must be 1.
+        implementation: The `attn_implementation` that the model was loaded with. A backend may prefer that kernel.
     """
 
     heads: int
@@ -57,54 +74,26 @@ class AttentionConfig:
     implementation: str = ""
 
     def __post_init__(self) -> None:
-        defaults = {"kv_heads": self.heads, "value_size": self.head_size, "rotary_size": self.head_size}
-        for name, default in {**defaults, "output_dtype": self.dtype}.items():
-            object.__setattr__(self, name, getattr(self, name) or default)
-        for name in ("heads", "head_size", *defaults, "max_sequences", "window", "top_k"):
-            value = getattr(self, name)
-            optional = value is None and name in ("max_sequences", "window", "top_k")
-            _require(
-                optional or (type(value) is int and value > 0), f"{name} must be a positive integer, not {value!r}"
-            )
+        self._fill_in("kv_heads", self.kv_heads or self.heads)
+        self._fill_in("value_size", self.value_size or self.head_size)
+        self._fill_in("rotary_size", self.rotary_size or self.head_size)
+        self._fill_in("output_dtype", self.output_dtype or self.dtype)
+        self._check_sizes()
         if self.scale is None:
-            object.__setattr__(self, "scale", self.head_size**-0.5)
-        for name in ("scale", "rotary_theta", "softcap"):
-            value = getattr(self, name)
-            valid = isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
-            optional = value is None and name == "softcap"
-            _require(optional or valid, f"{name} must be a positive, finite number, not {value!r}")
-        for name in ("trained_frequencies", "sinks", "bias", "indexer"):
-            kind = type(getattr(self, name))
-            _require(kind is bool, f"{name} must be True or False, not a {kind.__name__}")
-        for name, choices in (
-            ("masking", get_args(Masking)),
-            ("positions", get_args(Positions)),
-            ("dtype", _DTYPES),
-            ("output_dtype", _DTYPES),
-        ):
-            _require(getattr(self, name) in choices, f"{name} must be one of {choices}, not {getattr(self, name)!r}")
-        _require(
-            self.heads % self.kv_heads == 0, f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})"
-        )
-        _require(
-            (self.masking == "local") == (self.window is not None), 'give a window if and only if masking is "local"'
-        )
-        _require(
-            not self.indexer or (self.top_k is not None and self.kv_heads == 1), "an indexer needs top_k and kv_heads=1"
-        )
-        if self.positions in ("rotate_half", "rotate_every_other"):
-            fits = self.rotary_size % 2 == 0 and self.rotary_size <= self.head_size
-            _require(fits, f"rotary_size ({self.rotary_size}) must be even and at most head_size ({self.head_size})")
-        else:
-            unused = not self.trained_frequencies and self.rotary_size == self.head_size
-            _require(unused, "rotary_size and trained_frequencies need a rotary kind of positions")
+            self._fill_in("scale", self.head_size**-0.5)
+        self._check_other_fields()
+        self._check_combinations()
 
     @property
     def needs(self) -> frozenset[str]:
         """What a kernel must do beyond plain tiles. A backend declines unless it knows every member.
 
-        "softcap"; "bias": add `Work.bias`; "allow": obey `Work.allow`; "sparse": attend to `Work.indices`;
-        "indexer": have a `top_keys` method in place of `forward` and `backward`.
+        - "softcap": apply `Work.softcap`.
+        - "bias": add `Work.bias`.
+        - "allow": obey `Work.allow`.
+        - "sparse": attend to `Work.indices`.
+        - "indexer": have a `top_keys` method in place of `forward` and `backward`.
+
         Rotary positions, sinks and the output dtype are the engine's business.
         """
         needs = {
@@ -116,7 +105,55 @@ class AttentionConfig:
         }
         return frozenset(name for name, needed in needs.items() if needed)
 
+    def _fill_in(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)  # the class is frozen
 
-def _require(condition: bool, problem: str) -> None:
-    if not condition:
-        raise SpcoreError(f"Invalid AttentionConfig: {problem}.")
+    def _check_sizes(self) -> None:
+        optional = ("max_sequences", "window", "top_k")
+        for name in ("heads", "head_size", "kv_heads", "value_size", "rotary_size", *optional):
+            value = getattr(self, name)
+            if value is None and name in optional:
+                continue
+            if type(value) is not int or value <= 0:
+                raise _invalid(f"{name} must be a positive integer, not {value!r}")
+
+    def _check_other_fields(self) -> None:
+        for name in ("scale", "rotary_theta", "softcap"):
+            value = getattr(self, name)
+            if value is None and name == "softcap":
+                continue
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if not is_number or not 0 < value < math.inf:
+                raise _invalid(f"{name} must be a positive, finite number, not {value!r}")
+        for name in ("trained_frequencies", "sinks", "bias", "indexer"):
+            kind = type(getattr(self, name))
+            if kind is not bool:
+                raise _invalid(f"{name} must be True or False, not a {kind.__name__}")
+        for name, choices in (
+            ("masking", get_args(Masking)),
+            ("positions", get_args(Positions)),
+            ("dtype", _DTYPES),
+            ("output_dtype", _DTYPES),
+        ):
+            value = getattr(self, name)
+            if value not in choices:
+                raise _invalid(f"{name} must be one of {choices}, not {value!r}")
+
+    def _check_combinations(self) -> None:
+        if self.heads % self.kv_heads != 0:
+            raise _invalid(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if (self.masking == "local") != (self.window is not None):
+            raise _invalid('give a window if and only if masking is "local"')
+        if self.indexer and (self.top_k is None or self.kv_heads != 1):
+            raise _invalid("an indexer needs top_k and kv_heads=1")
+        if self.positions in ROTARY_POSITIONS:
+            if self.rotary_size % 2 != 0 or self.rotary_size > self.head_size:
+                raise _invalid(
+                    f"rotary_size ({self.rotary_size}) must be even and at most head_size ({self.head_size})"
+                )
+        elif self.trained_frequencies or self.rotary_size != self.head_size:
+            raise _invalid("rotary_size and trained_frequencies need a rotary kind of positions")
+
+
+def _invalid(problem: str) -> SpcoreError:
+    return SpcoreError(f"Invalid AttentionConfig: {problem}.")

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,14 +25,23 @@ from spcore.distributed.selective import hidden_from_checkpoint
 SelectKernel = Callable[[AttentionConfig, torch.device], Kernel]
 
 # By group, not by engine: a rank may have dropped an engine that its peers have kept.
-_rates: WeakKeyDictionary[Group, dict[Any, Any]] = WeakKeyDictionary()
+_known_rates: WeakKeyDictionary[Group, dict[Hashable, object]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Latent:
-    """Keys and values in a compressed form: `expand(values[some rows], *weights)` gives those rows' `(k, v)`.
+    """Keys and values in a compressed form, as in multi-head latent attention. Pass it in place of `(k, v)`.
 
-    `expand` must be a pure, token-wise function of its arguments.
+    If that is cheaper, the latent travels between the ranks, and each receiver expands it. A split cache stores it
+    as it is. Gradients reach both `values` and `weights`.
+
+    Attributes:
+        values: This rank's latent, `[tokens, ...]`.
+        expand: `expand(values, *weights)` gives `(k, v)`, as `[tokens, kv_heads, head_size]` and
+            `[tokens, kv_heads, value_size]`. It may be called on any rank's tokens, and more than once, so it must be
+            a pure, token-wise function of its arguments.
+        weights: The tensors that `expand` uses besides the latent, equal on all ranks. It must not take a trained
+            tensor from anywhere else.
     """
 
     values: Tensor
@@ -42,18 +50,21 @@ class Latent:
 
 
 class Engine:
+    """Attention over a group's tokens. All the layers of a model share one, and with it their plans and kernels."""
+
     def __init__(
         self, group: Group, select_kernel: SelectKernel, strategy: str = "auto", ulysses_size: int | None = None
     ) -> None:
         self.group = group
-        self._select_kernel = select_kernel
         self.planner = Planner(group, strategy, ulysses_size)
+        self._select_kernel = select_kernel
         self._kernels: dict[tuple[AttentionConfig, torch.device], Kernel] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
+    def __deepcopy__(self, memo: dict[int, object]) -> Engine:
         return self  # it holds only caches
 
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
+        """The kernel for this kind of layer, chosen on first use."""
         if (config, device) not in self._kernels:
             with hidden_from_checkpoint():  # a backend may try its ops out
                 self._kernels[config, device] = self._select_kernel(config, device)
@@ -68,39 +79,60 @@ class Engine:
         config: AttentionConfig,
         sinks: Tensor | None = None,
     ) -> tuple[Tensor, Plan]:
-        """`q [rows, H, D]` with `k [rows, G, D]` and `v [rows, G, Dv]` -> `[rows, H, Dv]`, and the plan used."""
-        latent = keys if isinstance(keys, Latent) else None
-        latent_size = 0 if latent is None else latent.values.shape[1:].numel()
+        """Attention of this rank's queries to all ranks' keys. A differentiable collective.
+
+        Args:
+            q: `[layout.rows, heads, head_size]`.
+            keys: `k` as `[layout.rows, kv_heads, head_size]` and `v` as `[layout.rows, kv_heads, value_size]`, or a
+                latent that expands to them.
+            layout: which rank holds which tokens.
+            mask: over all ranks' tokens.
+            config: the kind of layer.
+            sinks: `[heads]`, if the config has them.
+
+        Returns:
+            The output `[layout.rows, heads, value_size]`, and the plan that was used.
+        """
         kernel = self.kernel(config, q.device)
         rates = None if q.is_cpu else self._shared_rates(kernel, config, q.device)
-        plan = self.planner.plan(layout, mask, config, on_host=q.is_cpu, latent_size=latent_size, rates=rates)
+        latent_size = keys.values.shape[1:].numel() if isinstance(keys, Latent) else 0
+        plan = self.planner.plan(layout, mask, config, on_cpu=q.is_cpu, latent_size=latent_size, rates=rates)
+
+        # The payload is what travels between the ranks.
         payload: tuple[Tensor, ...]
         weights: tuple[Tensor, ...] = ()
+        expand = None
         if not isinstance(keys, Latent):
             payload = keys
         elif plan.estimate.latent:
-            payload, weights = (keys.values,), keys.weights
+            payload = (keys.values,)
+            weights = keys.weights
+            expand = keys.expand
         else:
             payload = keys.expand(keys.values, *keys.weights)
-        expand = latent.expand if latent is not None and plan.estimate.latent else None
+
+        dummy_rows = len(q) - layout.counts[layout.rank]
+        if dummy_rows:  # this rank has no tokens
+            q = q[:0]
+            payload = tuple(tensor[:0] for tensor in payload)
         ring = Ring(self.group, plan.peers, plan.schedule, mask, config, kernel, expand)
-        dummy = len(q) - layout.counts[layout.rank]
-        if dummy:
-            q, payload = q[:0], tuple(tensor[:0] for tensor in payload)
         with hidden_from_checkpoint(but_attention=True):
             if plan.gather is not None:
                 payload = plan.gather(*payload)
             out = hybrid.attend(ring, plan.exchange, q, payload, weights, sinks)
-        return F.pad(out, (0, 0, 0, 0, 0, dummy)) if dummy else out, plan
+        if dummy_rows:
+            out = F.pad(out, (0, 0, 0, 0, 0, dummy_rows))
+        return out, plan
 
     def _shared_rates(self, kernel: Kernel, config: AttentionConfig, device: torch.device) -> Rates | None:
-        """The first rank's. An op may fail its trial on one rank alone, and ranks with different plans would hang.
+        """The rates of the first rank's kernel. A collective, the first time that the group meets a kind of layer.
 
-        A collective, the first time that the group meets a kind of layer.
+        An op may fail its self-test on one rank alone, and ranks with different plans would hang.
         """
-        known = _rates.setdefault(self.group, {})
+        known = _known_rates.setdefault(self.group, {})
         kind = (self._select_kernel, device.type, config.dtype, config.head_size, config.value_size, config.needs)
         if kind not in known:
             with hidden_from_checkpoint():
                 known[kind] = self.group.all_gather_objects(getattr(kernel, "rates", None))[0]
-        return known[kind] if isinstance(known[kind], Rates) else None
+        rates = known[kind]
+        return rates if isinstance(rates, Rates) else None

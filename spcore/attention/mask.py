@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,18 +14,30 @@ from torch import Tensor
 from spcore.attention.tiles import Tile
 from spcore.errors import SpcoreError
 
-# f(head, query, key), on index tensors that broadcast against each other
 Pointwise = Callable[[Tensor, Tensor, Tensor], Tensor]
-_SCAN_ELEMENTS = 1 << 22
-_CACHED_ELEMENTS = 1 << 15
+"""A function `f(head, query, key)` of three index tensors that broadcast against each other."""
+
+# The columns of `Mask.table`.
+Q_START, Q_STOP, K_START, K_STOP, LEFT, RIGHT = range(6)
+
+_SCAN_ELEMENTS = 1 << 22  # of a dense mask, read at a time
+_CACHED_ELEMENTS = 1 << 15  # so many int64 stay in a CPU's cache
 
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Query `i` sees the keys `lo[i] .. hi[i]` (half-open), or none if that range is empty.
+    """Which keys each query sees, as a range of keys for each query. It takes memory linear in the length.
 
-    Within the ranges, `allow(head, query, key)` may hide more, and `bias(head, query, key)` is added to the scores.
-    Both are evaluated tile by tile, on token numbers, and take no gradient.
+    A mask covers the whole batch, on all ranks. Token `s` of batch row `b` has the number `b * length + s`. Build one
+    with `sequences` or `dense`, and refine it with `with_keys`, `with_bias` and `&`. In `a & b`, a query sees the keys
+    that it sees in both, and the biases add up. `len(mask)` is the number of tokens.
+
+    Attributes:
+        lo: For each query, its first key, as an int64 NumPy array.
+        hi: For each query, the key after its last. A query with `hi <= lo` sees nothing, and its output is zero.
+        allow: `allow(head, query, key)` is false for further pairs to hide within the ranges. It is called tile by
+            tile, on tensors of head and token numbers that broadcast against each other.
+        bias: `bias(head, query, key)` is added to the scores. It is called like `allow`, and takes no gradient.
     """
 
     lo: np.ndarray
@@ -35,56 +47,48 @@ class Mask:
 
     @classmethod
     def sequences(cls, lengths: Sequence[int] | np.ndarray, *, causal: bool, window: int | None = None) -> Mask:
-        """Sequences that follow each other and never see each other. A `window` limits the past."""
+        """The mask of sequences that follow each other and never see each other.
+
+        Args:
+            lengths: Those of the batch rows, packed documents or images, in order.
+            causal: Whether a query sees only the keys up to its own.
+            window: If given, a query sees at most this many keys up to its own. Later keys are not limited by it.
+        """
         sizes = np.asarray(lengths, dtype=np.int64)
         stops = sizes.cumsum()
-        lo, after = np.repeat(stops - sizes, sizes), np.arange(1, sizes.sum() + 1)
-        return cls(
-            lo if window is None else np.maximum(lo, after - window), after if causal else np.repeat(stops, sizes)
-        )
+        after_query = np.arange(1, sizes.sum() + 1)
+        lo = np.repeat(stops - sizes, sizes)
+        if window is not None:
+            lo = np.maximum(lo, after_query - window)
+        hi = after_query if causal else np.repeat(stops, sizes)
+        return cls(lo, hi)
 
     @classmethod
     def dense(cls, mask: Tensor, rows: int, length: int) -> Mask:
-        """From a bool or additive `[rows or 1, heads or 1, length or 1, length]`, as sdpa reads it.
+        """The mask that a 4-D tensor stands for, as `scaled_dot_product_attention` reads it.
 
-        The lowest finite value hides a key, as minus infinity does. A mask that is only ranges becomes only ranges.
+        The result has `allow` and `bias` only if ranges cannot express the tensor. Reading it waits for the device.
+
+        Args:
+            mask: `[rows or 1, heads or 1, length or 1, length]`. Either bool, and true for what is visible, or
+                additive. There the lowest finite value hides a key, as minus infinity does.
+            rows: The batch size.
+            length: The number of tokens in a batch row.
         """
-        if (
-            mask.ndim != 4
-            or mask.shape[0] not in (1, rows)
-            or mask.shape[2] not in (1, length)
-            or mask.shape[3] != length
-        ):
-            raise SpcoreError(
-                f"The attention mask has shape {list(mask.shape)}. Pass [{rows}, 1 or heads, {length}, {length}]."
-            )
-        if mask.requires_grad and torch.is_grad_enabled():
-            raise SpcoreError("spcore computes no gradient for an attention mask. Pass mask.detach().")
-        if mask.dtype != torch.bool and not mask.is_floating_point():
-            raise SpcoreError(f"A dense attention mask must be bool or additive float, not {mask.dtype}. Convert it.")
+        _check_dense(mask, rows, length)
         mask = mask.expand(rows, -1, length, -1)
-        lowest = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
-        firsts, lasts, holes, values = [], [], False, False
-        for row in range(rows):
-            for strip in mask[row].split(max(_SCAN_ELEMENTS // (mask.shape[1] * length), 1), dim=1):
-                visible = strip > lowest
-                seen = visible.any(0).to(torch.uint8)
-                first = seen.argmax(-1)
-                last = torch.where(seen.any(-1).bool(), length - seen.flip(-1).argmax(-1), first)
-                holes = holes or bool((visible.sum(-1) != last - first).any())
-                values = values or (mask.dtype != torch.bool and bool((visible & (strip != 0)).any()))
-                firsts.append(first + row * length)
-                lasts.append(last + row * length)
+        hidden_value = 0.0 if mask.dtype == torch.bool else torch.finfo(mask.dtype).min
+        found = _scan_dense(mask, hidden_value)
 
         def entry(head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return mask[query // length, head if mask.shape[1] > 1 else 0, query % length, key % length]
 
-        return cls(
-            torch.cat(firsts).cpu().numpy(),
-            torch.cat(lasts).cpu().numpy(),
-            (lambda head, query, key: entry(head, query, key) > lowest) if holes else None,
-            entry if values else None,
-        )
+        def is_visible(head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return entry(head, query, key) > hidden_value
+
+        allow = is_visible if found.has_holes else None
+        bias = entry if found.has_bias else None
+        return cls(found.lo, found.hi, allow, bias)
 
     def __len__(self) -> int:
         return len(self.lo)
@@ -98,21 +102,31 @@ class Mask:
         )
 
     def with_bias(self, bias: Pointwise) -> Mask:
+        """This mask with `bias(head, query, key)` added to its scores, on top of any bias that it has."""
         return replace(self, bias=_combine(self.bias, bias, torch.add))
 
     def with_keys(self, valid: Tensor) -> Mask:
-        """Hide the keys where the bool `valid[token]` is false. Padding at a range's ends only shrinks it."""
+        """This mask without the keys where `valid`, a bool for each token, is false.
+
+        Padding at the ends of a range only shrinks it. A gap inside a range gives the result an `allow`.
+        """
         flags = valid.cpu().numpy()
         if flags.all():
             return self
-        kept = np.r_[np.flatnonzero(flags), len(flags)]
-        before = np.r_[0, flags.cumsum()]
-        first, last = before[self.lo], before[np.maximum(self.hi, self.lo)]
-        lo = kept[first]
-        hi = np.where(last > first, kept[last - 1] + 1, lo)
+        # Number the valid keys alone, and find each range in those numbers.
+        valid_before = np.r_[0, flags.cumsum()]
+        first = valid_before[self.lo]
+        stop = valid_before[np.maximum(self.hi, self.lo)]
+        # Go back to token numbers. The extra entry serves ranges after the last valid key.
+        valid_tokens = np.r_[np.flatnonzero(flags), len(flags)]
+        lo = valid_tokens[first]
+        hi = np.where(stop > first, valid_tokens[stop - 1] + 1, lo)
+        has_gaps = (hi - lo != stop - first).any()
+        if not has_gaps:
+            return Mask(lo, hi, self.allow, self.bias)
         valid = valid.clone()  # the caller may reuse the buffer before the backward pass
-        holes = (lambda head, query, key: valid[key]) if (hi - lo != last - first).any() else None
-        return Mask(lo, hi, _combine(self.allow, holes, torch.logical_and), self.bias)
+        allow = _combine(self.allow, lambda head, query, key: valid[key], torch.logical_and)
+        return Mask(lo, hi, allow, self.bias)
 
     @cached_property
     def widths(self) -> np.ndarray:
@@ -122,64 +136,134 @@ class Mask:
 
     @cached_property
     def work(self) -> np.ndarray:
-        """The sum of the widths before each token, and before the end."""
+        """Internal. `work[i]` is the sum of the widths of the queries before `i`, for `i` up to `len(mask)`."""
         work = np.zeros(len(self) + 1, dtype=np.int64)
-        rest = work[1:]  # filled in place: planning's time goes mostly into fresh memory
-        np.maximum(np.subtract(self.hi, self.lo, out=rest), 0, out=rest).cumsum(out=rest)
+        sums = work[1:]  # filled in place: planning's time goes mostly into fresh memory
+        np.subtract(self.hi, self.lo, out=sums)
+        np.maximum(sums, 0, out=sums)
+        sums.cumsum(out=sums)
         return work
 
     @cached_property
     def tiles(self) -> tuple[Tile, ...]:
-        """The ranges, exactly, as tiles in query order: one for each stretch in which both ends move evenly."""
-        if not len(self):
+        """The ranges, exactly, as tiles in query order. A query that sees nothing is in no tile."""
+        if len(self) == 0:
             return ()
-        seen, d_lo, d_hi = self.hi > self.lo, _steps(self.lo), _steps(self.hi)
-        even = ((d_lo | d_hi) <= 1) & seen[1:] & seen[:-1]
-        slope = d_lo * 2 + d_hi
-        cut = ~even & (seen[1:] | seen[:-1])
-        cut[1:] |= even[1:] & even[:-1] & (slope[1:] != slope[:-1])
-        edges = np.flatnonzero(cut)
-        first, last = np.r_[0, edges + 1], np.r_[edges, len(self) - 1]
-        first, last = first[seen[first]], last[seen[first]]
+        first, last = self._tile_queries()
         columns = (first, last + 1, self.lo[first], self.lo[last], self.hi[first], self.hi[last])
-        return tuple(
-            Tile(q0, q1, lo0, hi1, None if lo0 == lo1 else hi1 - lo1 - 1, None if hi0 == hi1 else 0)
-            for q0, q1, lo0, lo1, hi0, hi1 in zip(*(column.tolist() for column in columns), strict=True)
-        )
+        tiles = []
+        for q_start, q_stop, first_lo, last_lo, first_hi, last_hi in np.stack(columns, axis=1).tolist():
+            # An end that stays put is the rectangle's edge. One that moves with the query is the band's.
+            left = None if first_lo == last_lo else last_hi - last_lo - 1
+            right = None if first_hi == last_hi else 0
+            tiles.append(Tile(q_start, q_stop, first_lo, last_hi, left, right))
+        return tuple(tiles)
+
+    def _tile_queries(self) -> tuple[np.ndarray, np.ndarray]:
+        """The first and the last query of each tile.
+
+        From one query of a tile to the next, each end of the range either always stays, or always moves by one.
+        """
+        sees_keys = self.hi > self.lo
+        # These have an entry for each step from a query to the next.
+        lo_steps, hi_steps = _steps(self.lo), _steps(self.hi)
+        is_regular = ((lo_steps | hi_steps) <= 1) & sees_keys[1:] & sees_keys[:-1]
+        kind = lo_steps * 2 + hi_steps
+        # Cut at an irregular step, unless both sides see nothing, and where one kind of regular step follows another.
+        is_cut = ~is_regular & (sees_keys[1:] | sees_keys[:-1])
+        is_cut[1:] |= is_regular[1:] & is_regular[:-1] & (kind[1:] != kind[:-1])
+
+        before_cuts = np.flatnonzero(is_cut)
+        first = np.r_[0, before_cuts + 1]
+        last = np.r_[before_cuts, len(self) - 1]
+        is_tile = sees_keys[first]
+        return first[is_tile], last[is_tile]
 
     @cached_property
     def table(self) -> np.ndarray:
-        """The tiles as `[tiles, 6]`, with -1 for None."""
-        rows = [(*t[:4], -1 if t.left is None else t.left, -1 if t.right is None else t.right) for t in self.tiles]
+        """Internal. The tiles as `[tiles, 6]`, with -1 for None."""
+        rows = []
+        for q_start, q_stop, k_start, k_stop, left, right in self.tiles:
+            rows.append(
+                (q_start, q_stop, k_start, k_stop, -1 if left is None else left, -1 if right is None else right)
+            )
         return np.array(rows, dtype=np.int64).reshape(-1, 6)
 
     @cached_property
     def nearest_config(self) -> dict[str, Any]:
-        """The `masking` and `window` of the `AttentionConfig` that comes nearest. Kernels go by the tiles."""
-        left, right = self.table[:, 4:].max(0, initial=-1).tolist()
+        """Internal. The `masking` and `window` of the `AttentionConfig` that comes nearest. Kernels go by the tiles."""
         if self.allow is not None:
             return {"masking": "asymmetric"}
+        left, right = self.table[:, LEFT:].max(0, initial=-1).tolist()
         if left >= 0:
             return {"masking": "local", "window": left + 1}
         return {"masking": "causal" if right >= 0 else "none"}
 
     @cached_property
     def key(self) -> tuple[int, bytes]:
-        """Equal for masks with the same ranges; plans are cached under it."""
+        """Internal. Equal for masks with the same ranges; plans are cached under it."""
         return len(self), self.table.tobytes()
 
 
+def _check_dense(mask: Tensor, rows: int, length: int) -> None:
+    fits = mask.ndim == 4 and mask.shape[0] in (1, rows) and mask.shape[2] in (1, length) and mask.shape[3] == length
+    if not fits:
+        raise SpcoreError(
+            f"The attention mask has shape {list(mask.shape)}. Pass [{rows}, 1 or heads, {length}, {length}]."
+        )
+    if mask.requires_grad and torch.is_grad_enabled():
+        raise SpcoreError("spcore computes no gradient for an attention mask. Pass mask.detach().")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise SpcoreError(f"A dense attention mask must be bool or additive float, not {mask.dtype}. Convert it.")
+
+
+class _Scan(NamedTuple):
+    """The ranges of a dense mask, whether it hides keys inside them, and whether it adds more than zero to any."""
+
+    lo: np.ndarray
+    hi: np.ndarray
+    has_holes: bool
+    has_bias: bool
+
+
+def _scan_dense(mask: Tensor, hidden_value: float) -> _Scan:
+    """Read `[batch size, heads, length, length]` a strip of queries at a time, so that no temporary is that large."""
+    batch_size, heads, _, length = mask.shape
+    queries_at_once = max(_SCAN_ELEMENTS // (heads * length), 1)
+    starts, stops = [], []
+    has_holes = has_bias = False
+    for row in range(batch_size):
+        for strip in mask[row].split(queries_at_once, dim=1):
+            visible = strip > hidden_value
+            in_any_head = visible.any(0).to(torch.uint8)  # argmax takes no bools
+            start = in_any_head.argmax(-1)
+            stop = torch.where(in_any_head.any(-1).bool(), length - in_any_head.flip(-1).argmax(-1), start)
+            if not has_holes:
+                has_holes = bool((visible.sum(-1) != stop - start).any())
+            if not has_bias and mask.dtype != torch.bool:
+                has_bias = bool((visible & (strip != 0)).any())
+            starts.append(start + row * length)
+            stops.append(stop + row * length)
+    return _Scan(torch.cat(starts).cpu().numpy(), torch.cat(stops).cpu().numpy(), has_holes, has_bias)
+
+
 def _steps(ends: np.ndarray) -> np.ndarray:
-    """A byte for each step from one query's end to the next one's: 0, 1, or 2 for any other."""
+    """A byte for each step from one query's end of range to the next one's: 0, 1, or 2 for any other."""
     steps = np.empty(len(ends) - 1, dtype=np.uint8)
     for start in range(0, len(steps), _CACHED_ELEMENTS):
-        some, into = ends[start : start + _CACHED_ELEMENTS + 1], steps[start : start + _CACHED_ELEMENTS]
-        into[:] = part = np.subtract(some[1:], some[:-1], dtype=np.int64)
-        into[part.view(np.uint64) > 1] = 2  # a step back becomes large
+        some_ends = ends[start : start + _CACHED_ELEMENTS + 1]
+        some_steps = steps[start : start + _CACHED_ELEMENTS]
+        differences = np.subtract(some_ends[1:], some_ends[:-1], dtype=np.int64)
+        some_steps[:] = differences
+        some_steps[differences.view(np.uint64) > 1] = 2  # unsigned, a step back is large too
     return steps
 
 
-def _combine(first: Pointwise | None, second: Pointwise | None, how: Callable[..., Tensor]) -> Pointwise | None:
-    if first is None or second is None:
-        return first or second
+def _combine(
+    first: Pointwise | None, second: Pointwise | None, how: Callable[[Tensor, Tensor], Tensor]
+) -> Pointwise | None:
+    if first is None:
+        return second
+    if second is None:
+        return first
     return lambda head, query, key: how(first(head, query, key), second(head, query, key))

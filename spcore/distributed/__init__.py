@@ -1,1 +1,1 @@
-"""Ranks, layouts of tokens over them, and differentiable exchanges. Nothing here knows about attention."""
+"""Ranks, layouts of tokens over them, and differentiable collectives. Nothing here knows about attention."""

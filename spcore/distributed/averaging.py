@@ -15,7 +15,13 @@ Bucketed = TypeVar("Bucketed", bound=Tensor)
 
 
 class Status(NamedTuple):
-    """Whether this rank has a gradient for a parameter, whether it is dense, and whether it awaits averaging."""
+    """The state of a parameter's gradient on one rank.
+
+    Attributes:
+        present: there is a gradient.
+        dense: it is not sparse.
+        unaveraged: it is still this rank's own, and not yet the mean.
+    """
 
     present: bool
     dense: bool
@@ -23,8 +29,10 @@ class Status(NamedTuple):
 
 
 def status_of(parameter: nn.Parameter) -> Status:
-    present = parameter.grad is not None
-    return Status(present, dense=parameter.grad is not None and not parameter.grad.is_sparse, unaveraged=present)
+    """The status of a gradient that nothing has averaged yet."""
+    if parameter.grad is None:
+        return Status(present=False, dense=False, unaveraged=False)
+    return Status(present=True, dense=not parameter.grad.is_sparse, unaveraged=True)
 
 
 @torch.no_grad()
@@ -32,21 +40,24 @@ def average_parameters(statuses: Mapping[nn.Parameter, Status], group: Group) ->
     """Average `.grad`. One that is None on some ranks counts as zero there; one that is None on all stays None."""
     if not statuses:
         return
-    mine = torch.tensor(list(statuses.values()), dtype=torch.int32, device="cpu")
-    mine = mine.to(group.control_device, non_blocking=True)
-    anywhere = {
-        parameter: Status(*row) for parameter, row in zip(statuses, group.all_reduce_(mine).tolist(), strict=True)
-    }
-    waiting = [parameter for parameter, status in anywhere.items() if status.present and status.unaveraged]
+    on_any_rank = _on_any_rank(statuses, group)
+    waiting = [parameter for parameter, status in on_any_rank.items() if status.present and status.unaveraged]
     grads = [dense_gradient(parameter) for parameter in waiting]
     average_(grads, group)
     for parameter, grad in zip(waiting, grads, strict=True):
         parameter.grad = grad
-    for parameter, status in anywhere.items():
+    for parameter, status in on_any_rank.items():
         if not status.present:
             parameter.grad = None
-        elif not status.dense:
+        elif not status.dense:  # sparse wherever there is one, as its optimiser expects
             parameter.grad = dense_gradient(parameter).to_sparse(1)
+
+
+def _on_any_rank(statuses: Mapping[nn.Parameter, Status], group: Group) -> dict[nn.Parameter, Status]:
+    """A collective. Each field of the result is true if it is so on any rank."""
+    flags = torch.tensor(list(statuses.values()), dtype=torch.int32, device="cpu")
+    counts = group.all_reduce_(flags.to(group.control_device, non_blocking=True)).tolist()
+    return {parameter: Status(*row) for parameter, row in zip(statuses, counts, strict=True)}
 
 
 def dense_gradient(parameter: nn.Parameter) -> Tensor:
@@ -55,34 +66,39 @@ def dense_gradient(parameter: nn.Parameter) -> Tensor:
 
 
 def zero_gradient(parameter: nn.Parameter) -> Tensor:
+    """Zeros in the dtype of the parameter's gradient, which need not be the parameter's own."""
     return torch.zeros_like(parameter, dtype=parameter.grad_dtype if parameter.is_leaf else None)
 
 
 @torch.no_grad()
 def average_(grads: Iterable[Tensor], group: Group) -> None:
-    """In place, in buckets."""
+    """Replace each tensor with its mean over the ranks, with one all-reduce for each bucket."""
     for bucket in buckets(grads):
         flat = group.all_reduce_(flatten(bucket)).div_(group.size)
-        for grad, mean in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
+        means = flat.split([grad.numel() for grad in bucket])
+        for grad, mean in zip(bucket, means, strict=True):
             grad.copy_(mean.view(grad.shape))
 
 
 def flatten(grads: Sequence[Tensor], *, copy: bool = False) -> Tensor:
     """One contiguous vector to sum, in at least float32. Without `copy`, it may be a view of the only gradient."""
-    exact = torch.promote_types(grads[0].dtype, torch.float32)
+    sum_dtype = torch.promote_types(grads[0].dtype, torch.float32)
     if len(grads) == 1:
-        return grads[0].reshape(-1).to(exact, copy=copy).contiguous()
-    return torch.cat([grad.reshape(-1) for grad in grads]).to(exact)
+        return grads[0].reshape(-1).to(sum_dtype, copy=copy).contiguous()
+    return torch.cat([grad.reshape(-1) for grad in grads]).to(sum_dtype)
 
 
 def buckets(tensors: Iterable[Bucketed]) -> Iterator[list[Bucketed]]:
+    """Group consecutive tensors of one dtype and device, up to a bucket's size. A larger tensor is a bucket alone."""
     bucket: list[Bucketed] = []
     size = 0
     for tensor in tensors:
-        alike = bucket and (tensor.dtype, tensor.device) == (bucket[0].dtype, bucket[0].device)
-        if bucket and (not alike or size + tensor.numel() > _BUCKET_ELEMENTS):
-            yield bucket
-            bucket, size = [], 0
+        if bucket:
+            is_alike = tensor.dtype == bucket[0].dtype and tensor.device == bucket[0].device
+            if not is_alike or size + tensor.numel() > _BUCKET_ELEMENTS:
+                yield bucket
+                bucket = []
+                size = 0
         bucket.append(tensor)
         size += tensor.numel()
     if bucket:

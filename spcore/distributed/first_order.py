@@ -15,6 +15,8 @@ from spcore.errors import SpcoreError
 
 
 class _Refuse(torch.autograd.Function):
+    """A copy of `value` that depends on `sources` in the graph, and raises if a backward pass reaches it."""
+
     @staticmethod
     def forward(ctx: Any, value: Tensor, *sources: Tensor) -> Tensor:
         return value.clone()
@@ -37,4 +39,6 @@ def first_order(grad: Tensor | None, *sources: Tensor) -> Tensor | None:
 
     `sources` are what the true gradient depends on, so that no choice of `inputs` can prune the refusal.
     """
-    return _Refuse.apply(grad, *sources) if grad is not None and torch.is_grad_enabled() else grad
+    if grad is None or not torch.is_grad_enabled():  # in a backward pass, it is enabled only by `create_graph`
+        return grad
+    return _Refuse.apply(grad, *sources)

@@ -13,65 +13,118 @@ from spcore.distributed.collectives import Columns, Route
 from spcore.distributed.group import Group
 from spcore.distributed.runs import RowCache, Runs
 
+_DUMMY_ROW: Runs = ((0, 1),)  # a copy of token 0
+
 
 class Layout:
-    """An assignment of tokens `0 .. total` to ranks. Token `s` of batch row `b` has the number `b * S + s`.
+    """An assignment of the tokens `0 .. total` to ranks, and the collectives that move tensors between its shards.
 
-    `runs[rank]` lists a rank's tokens as sorted `(start, stop)` pairs, and its shard holds them in that order on
+    Token `s` of batch row `b` has the number `b * length + s`. A rank's shard holds its tokens in ascending order on
     dimension 0. A rank without tokens holds one dummy row, so that it runs the same code and collectives as the
-    others; nothing reads that row. The methods that move data are differentiable collectives: every rank calls
-    them, and uses their result, in the same order.
+    others; nothing reads that row.
+
+    The methods that move data are differentiable collectives: every rank calls them, and uses their results, in the
+    same order. A plugin gets a layout as `shard.layout`, or makes one with `contiguous`.
+
+    Attributes:
+        group: The ranks. Pass it to `contiguous`.
+        rank: This rank's number in the group.
+        size: The number of ranks.
+        runs: For each rank, its tokens as sorted, half-open `(start, stop)` pairs.
+        counts: For each rank, the number of its tokens. A dummy row is not counted.
+        total: The number of tokens on all ranks together.
     """
 
     def __init__(self, group: Group, owned: Sequence[Runs]) -> None:
         self.group = group
+        self.rank = group.rank
+        self.size = group.size
         self.runs = tuple(owned)
-        self.rank, self.size = group.rank, group.size
-        self.counts = tuple(runs.count(mine) for mine in self.runs)
+        self.counts = tuple(runs.count(tokens) for tokens in self.runs)
         self.total = sum(self.counts)
-        self._mine = RowCache(self.runs[self.rank] or ((0, 1),))
+        self._shard = RowCache(self.runs[self.rank] or _DUMMY_ROW)
 
     @classmethod
     def contiguous(cls, group: Group, total: int) -> Layout:
-        return cls(group, [runs.union([bounds]) for bounds in runs.even_bounds(total, group.size)])
+        """A layout that gives each rank one stretch of tokens. Their sizes differ by at most one, the larger first.
+
+        Args:
+            group: The `group` of another layout.
+            total: The number of tokens.
+        """
+        return cls(group, runs.even_parts(total, group.size))
 
     @property
     def rows(self) -> int:
-        """The length of this rank's shard, a dummy row included."""
-        return self._mine.count
+        """The length of this rank's shard: its number of tokens, or 1 for a dummy row. Not a batch size."""
+        return self._shard.count
 
     def tokens(self, device: torch.device) -> Tensor:
-        """The token number of each row of this rank's shard."""
-        return self._mine.numbers(device)
+        """The token number of each row of this rank's shard, as int64 `[rows]`. It is cached: do not write to it."""
+        return self._shard.numbers(device)
 
     def split(self, whole: Tensor) -> Tensor:
-        """`[total, ...]` -> `[rows, ...]`: a copy, so that the whole tensor can be freed. No traffic."""
+        """This rank's shard: `[total, ...]` -> `[rows, ...]`, with no communication.
+
+        With several ranks the result is a copy, so that the whole tensor can be freed.
+        """
         return whole if self.size == 1 else whole.index_select(0, self.tokens(whole.device))
 
     def gather(self, local: Tensor) -> Tensor:
-        """`[rows, ...]` -> `[total, ...]`, on every rank."""
+        """An all-gather: `[rows, ...]` -> `[total, ...]` in token order, on every rank."""
         return local if self.size == 1 else collectives.pull(local, self.everything)
 
     def fetch(self, local: Tensor, wanted: Sequence[Runs]) -> Tensor:
-        """`[rows, ...]` -> the tokens `wanted[rank]`, in order. Every rank passes the wishes of all ranks."""
+        """Bring each rank the tokens that it asks for, such as a halo.
+
+        Args:
+            local: This rank's shard, `[rows, ...]`.
+            wanted: For each rank, the tokens that it is to get, in the form of `runs`. The same on all ranks.
+
+        Returns:
+            The tokens `wanted[rank]`, in ascending order on dimension 0.
+        """
         return collectives.pull(local, Route(self.group, self.runs, wanted))
 
     def tokens_to_columns(self, local: Tensor, columns: Columns) -> Tensor:
-        """`[rows, C, ...]` -> `[total, len(columns[rank]), ...]`. Ranks' columns may overlap, or be empty."""
+        """An all-to-all, after which each rank has all the tokens for some of the heads or channels.
+
+        Args:
+            local: This rank's shard, `[rows, width, ...]`.
+            columns: For each rank, its part of dimension 1, as a slice or a tensor of indices. Parts may overlap, or
+                be empty. The same on all ranks.
+
+        Returns:
+            `[total, this rank's columns, ...]`, in token order.
+        """
         return collectives.pull(local, self.everything, columns)
 
     def columns_to_tokens(self, whole: Tensor, columns: Columns, width: int) -> Tensor:
-        """`[total, len(columns[rank]), ...]` -> `[rows, width, ...]`. Overlapping columns are summed."""
+        """The all-to-all back from `tokens_to_columns`. Where the ranks' columns overlap, their values are summed.
+
+        Args:
+            whole: `[total, this rank's columns, ...]`.
+            columns: As for `tokens_to_columns`.
+            width: The size of dimension 1 in the result.
+
+        Returns:
+            This rank's shard, `[rows, width, ...]`.
+        """
         return collectives.push(whole, self.everything, columns, width)
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """The sum of a tensor of one shape over the ranks."""
+        """An all-reduce: the sum over the ranks of a tensor that has the same shape on each."""
         return collectives.sum_over_ranks(tensor, self.group)
 
     def merged(self, factor: int) -> Layout:
-        """The layout after each `factor` consecutive tokens have become one."""
-        return Layout(self.group, [tuple((a // factor, b // factor) for a, b in mine) for mine in self.runs])
+        """Internal. The layout after each `factor` consecutive tokens have become one."""
+        owned = []
+        for tokens in self.runs:
+            owned.append(tuple((start // factor, stop // factor) for start, stop in tokens))
+        return Layout(self.group, owned)
 
     @cached_property
     def everything(self) -> Route:
-        return Route(self.group, self.runs, [runs.union([(0, self.total)])] * self.size)
+        """Internal. The route that brings every rank all the tokens."""
+        all_tokens = runs.span(0, self.total)
+        return Route(self.group, self.runs, [all_tokens] * self.size)

@@ -115,7 +115,7 @@ def test_matches_dense_attention(ranks, strategy):
 
 def test_a_ring_that_gathers_its_keys(monkeypatch):
     plan, estimate = planner.Planner.plan, cost.Costs.estimate
-    monkeypatch.setattr(planner.Planner, "plan", lambda *args, on_host, **rest: plan(*args, on_host=False, **rest))
+    monkeypatch.setattr(planner.Planner, "plan", lambda *args, on_cpu, **rest: plan(*args, on_cpu=False, **rest))
     monkeypatch.setattr(cost.Costs, "estimate", lambda *args: replace(estimate(*args), seconds=math.inf))
     assert min(run_ranks(random_cases, 3, "ring", 24)) >= 12
 

@@ -86,10 +86,10 @@ def test_many_images_stay_whole_and_a_large_one_is_cut_between_its_windows():
     assert all(edge % 64 == 0 for mine in owned for run in mine for edge in run)
 
 
-def plan(lengths, ranks, config=LLAMA_8B, *, rank=0, per_host=8, strategy="auto", window=None, on_host=False, **offers):
+def plan(lengths, ranks, config=LLAMA_8B, *, rank=0, per_host=8, strategy="auto", window=None, on_cpu=False, **offers):
     planner = Planner(ImaginaryGroup(rank, ranks, per_host), strategy)
     mask = Mask.sequences(lengths, causal=True, window=window)
-    return planner.plan(planner.layout([mask]), mask, config, on_host=on_host, **offers)
+    return planner.plan(planner.layout([mask]), mask, config, on_cpu=on_cpu, **offers)
 
 
 def test_the_choice_follows_the_heads_the_mask_and_the_hosts():
@@ -124,7 +124,7 @@ def test_a_latent_travels_where_that_is_cheaper():
 
 def test_all_ranks_reach_the_same_plan_and_their_transfers_match():
     lengths = shares(np.random.default_rng(0), 20000, 12)
-    plans = [plan(lengths, 6, rank=rank, strategy="ring", on_host=True) for rank in range(6)]
+    plans = [plan(lengths, 6, rank=rank, strategy="ring", on_cpu=True) for rank in range(6)]
     assert len({each.estimate for each in plans}) == 1
     steps = [(rank, step) for rank, each in enumerate(plans) for step in each.schedule.steps[1:]]
     sent = {(rank, step.target): step.sent.count for rank, step in steps if step.sent.count}
@@ -147,7 +147,7 @@ def test_equal_batches_share_a_plan_and_old_plans_are_dropped():
 
     def planned(length):
         mask = Mask.sequences([length, 50], causal=True)
-        return planner.plan(planner.layout([mask]), mask, LLAMA_8B, on_host=True)
+        return planner.plan(planner.layout([mask]), mask, LLAMA_8B, on_cpu=True)
 
     first = planned(100)
     assert planned(100) is first

@@ -38,7 +38,7 @@ def main(arguments=None):
         planner = Planner(ImaginaryGroup(seed * 7 % options.ranks, options.ranks, ranks_per_host=8))
         start = time.perf_counter()
         mask = Mask.sequences(lengths, causal=True)
-        plan = planner.plan(planner.layout([mask]), mask, LLAMA_8B, on_host=False)
+        plan = planner.plan(planner.layout([mask]), mask, LLAMA_8B, on_cpu=False)
         times.append(1e3 * (time.perf_counter() - start))
         imbalances.append(plan.estimate.imbalance)
     print(f"Planning takes {statistics.median(times):.1f} ms (at most {max(times):.1f}).")

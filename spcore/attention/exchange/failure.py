@@ -22,12 +22,15 @@ class Failure:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
+        """An error ends the block, but is kept for `raise_now`."""
         try:
             yield
         except Exception as error:
-            self._error = self._error or error
+            if self._error is None:
+                self._error = error
 
     def raise_now(self) -> None:
+        """Raise the error, if there was one."""
         if self._error is not None:
             try:
                 raise self._error

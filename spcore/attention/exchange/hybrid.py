@@ -1,10 +1,10 @@
-"""The one attention engine: Ulysses inside blocks of ranks, a ring across them. Either may be of size one."""
+"""Attention with autograd: Ulysses inside blocks of ranks, and a ring across them. Either may be of size one."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,21 +25,28 @@ def attend(
     weights: tuple[Tensor, ...],
     sinks: Tensor | None,
 ) -> Tensor:
-    """`q [rows, H, D]` and its keys -> `[rows, H, Dv]`. With an exchange, the payload is `(k, v)`."""
+    """`q [tokens, heads, head_size]` and its keys -> `[tokens, heads, value_size]`.
+
+    The payload is `(k, v)`. Without an exchange, it may also be a latent, which the ring expands with the `weights`.
+    """
     connect(ring.group, q.device)
-    if sinks is None and not (torch.is_grad_enabled() and any(t.requires_grad for t in (q, *payload, *weights))):
+    needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, *payload, *weights))
+    if sinks is None and not needs_backward:
         ring = replace(ring, needs_lse=False)
-    q, *carried = (_unit_stride(tensor) for tensor in (q, *payload))
+    q = _unit_stride(q)
+    payload = tuple(map(_unit_stride, payload))
     if exchange is None:
-        return _RingOnly.apply(ring, len(carried), sinks, q, *carried, *weights)
-    return _Hybrid.apply(ring, exchange, sinks, q, *carried)
+        return _RingOnly.apply(ring, len(payload), sinks, q, *payload, *weights)
+    return _Hybrid.apply(ring, exchange, sinks, q, *payload)
 
 
 def _unit_stride(tensor: Tensor) -> Tensor:
+    """Kernels are promised a last stride of 1."""
     return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The ring's merged results, as the model and the kernel's backward pass take them."""
     if sinks is not None:
         out, lse = fold_sinks(out, lse, sinks)
     # A query that saw nothing gets a finite value, so that the backward pass computes exp(-inf - 0) for it.
@@ -47,86 +54,127 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) 
 
 
 class _RingOnly(Collective):
+    """Autograd follows only tensors that are arguments themselves, so the payload and the weights come unpacked."""
+
     @staticmethod
-    def forward(ctx: Any, ring: Ring, carried: int, sinks: Tensor | None, q: Tensor, *rest: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, ring: Ring, payload_count: int, sinks: Tensor | None, q: Tensor, *payload_and_weights: Tensor
+    ) -> Tensor:
+        payload, weights = payload_and_weights[:payload_count], payload_and_weights[payload_count:]
         with without_autocast(q):
-            out, lse = _finish(*ring.forward(q, rest[:carried], rest[carried:], 0), sinks, q.dtype)
+            out, lse = ring.forward(q, payload, weights, first_head=0)
+            out, lse = _finish(out, lse, sinks, q.dtype)
         ring.failure.raise_now()
-        ctx.ring, ctx.carried = ring, carried
-        ctx.save_for_backward(sinks, out, lse, q, *rest)
+        ctx.ring = ring
+        ctx.payload_count = payload_count
+        ctx.save_for_backward(sinks, out, lse, q, *payload_and_weights)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sinks, out, lse, q, *rest = ctx.saved_tensors
+        ring: Ring = ctx.ring
+        sinks, out, lse, q, *payload_and_weights = ctx.saved_tensors
+        payload, weights = payload_and_weights[: ctx.payload_count], payload_and_weights[ctx.payload_count :]
         grad = _unit_stride(grad)
         with without_autocast(q):
-            grads = ctx.ring.backward(grad, q, rest[: ctx.carried], rest[ctx.carried :], out, lse, 0)
+            grads = ring.backward(grad, q, payload, weights, out, lse, first_head=0)
             d_sinks = None if sinks is None else sinks_gradient(grad, out, lse, sinks).to(sinks.dtype)
-        ctx.ring.failure.raise_now()
+        ring.failure.raise_now()
         return None, None, d_sinks, *grads
 
 
+class _SavedChunk(NamedTuple):
+    """What the backward pass needs of one chunk of heads, for all the block's tokens."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor
+
+    @classmethod
+    def at(cls, chunk: int, saved: list[Tensor]) -> _SavedChunk:
+        """From all the chunks' tensors, one after another."""
+        count = len(cls._fields)
+        return cls(*saved[count * chunk : count * (chunk + 1)])
+
+
 class _Hybrid(Collective):
-    """All chunks of heads set out at once, and each result goes home while the next chunk computes."""
+    """The all-to-alls of all chunks of heads start at once, and each result travels back while the next computes."""
 
     @staticmethod
     def forward(
         ctx: Any, ring: Ring, exchange: Exchange, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
     ) -> Tensor:
         result = q.new_empty(*q.shape[:2], v.shape[-1])
-        arrivals = [
-            exchange.to_heads(chunk, [(q, "query"), (k, "fetched"), (v, "fetched")]) for chunk in exchange.rounds
-        ]
-        saved, returns = [], []
+        inputs = [(q, "query"), (k, "fetched"), (v, "fetched")]
+        arrivals = [exchange.to_heads(chunk, inputs) for chunk in exchange.rounds]
+        returns = []
+        saved: list[Tensor] = []
         keys: list[Tensor] = []
         for chunk in exchange.rounds:
-            pooled, outs = arrivals.pop(0)(), []
-            if pooled:
-                heads = exchange.mine[chunk].query
-                keys = pooled[1:] if pooled[1].shape[1] else keys
+            arrived = arrivals.pop(0)()  # taken from the list, so that its buffers are freed
+            outputs = []
+            if arrived:  # otherwise this rank has no heads in this round
+                heads = exchange.mine[chunk]
+                chunk_q = arrived[0]
+                if heads.fetches_keys:  # otherwise it shares those of the chunk before
+                    keys = arrived[1:]
                 with without_autocast(q):
-                    out, lse = ring.forward(pooled[0], keys, (), heads.start)
-                    out, lse = _finish(out, lse, None if sinks is None else sinks[heads], q.dtype)
-                saved += [pooled[0], *keys, out, lse]
-                outs = [out]
-            returns.append(exchange.to_tokens(chunk, outs, [(result, "query")]))
-        for finish in returns:
-            finish()
+                    out, lse = ring.forward(chunk_q, keys, (), heads.query.start)
+                    out, lse = _finish(out, lse, None if sinks is None else sinks[heads.query], q.dtype)
+                saved += [chunk_q, *keys, out, lse]  # as in `_SavedChunk`
+                outputs = [out]
+            returns.append(exchange.to_tokens(chunk, outputs, [(result, "query")]))
+        for wait in returns:
+            wait()
         ring.failure.raise_now()
-        ctx.ring, ctx.exchange, ctx.shapes = ring, exchange, (q.shape, k.shape, v.shape)
-        # A rank without heads saves an empty tensor: unpacking it makes the rank join a checkpoint's recomputation.
-        ctx.save_for_backward(sinks, result[:0].clone(), *saved)
+
+        ctx.ring = ring
+        ctx.exchange = exchange
+        ctx.shapes = (q.shape, k.shape, v.shape)
+        # Even a rank without heads saves a tensor: unpacking it makes the rank join a checkpoint's recomputation.
+        empty = result[:0].clone()
+        ctx.save_for_backward(sinks, empty, *saved)
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sinks, _, *saved = ctx.saved_tensors
+        ring: Ring = ctx.ring
         exchange: Exchange = ctx.exchange
+        sinks, _, *saved = ctx.saved_tensors
         q_shape, k_shape, v_shape = ctx.shapes
         dq, dk, dv = grad.new_empty(q_shape), grad.new_zeros(k_shape), grad.new_zeros(v_shape)
         d_sinks = None if sinks is None else torch.zeros_like(sinks, dtype=wide(sinks.dtype))
+        targets = [(dq, "query"), (dk, "returned"), (dv, "returned")]
         arrivals = [exchange.to_heads(chunk, [(grad, "query")]) for chunk in exchange.rounds]
         returns = []
-        totals: list[Sum] = []
+        key_totals: list[Sum] = []  # of `dk` and `dv`, over the chunks that share a KV head
         for chunk in exchange.rounds:
-            pooled, grads = arrivals.pop(0)(), []
-            if pooled:
-                heads = exchange.mine[chunk].query
-                q, k, v, out, lse = saved[5 * chunk : 5 * chunk + 5]
+            arrived = arrivals.pop(0)()
+            grads = []
+            if arrived:
+                heads = exchange.mine[chunk]
+                q, k, v, out, lse = _SavedChunk.at(chunk, saved)
                 with without_autocast(q):
-                    grads = ctx.ring.backward(pooled[0], q, (k, v), (), out, lse, heads.start)
+                    grads = ring.backward(arrived[0], q, (k, v), (), out, lse, heads.query.start)
                     if d_sinks is not None:
-                        d_sinks[heads] = sinks_gradient(pooled[0], out, lse, sinks[heads])
-                totals = totals or [Sum(k), Sum(v)]
-                for total, piece in zip(totals, grads[1:], strict=True):
+                        d_sinks[heads.query] = sinks_gradient(arrived[0], out, lse, sinks[heads.query])
+                if heads.fetches_keys:
+                    key_totals = [Sum(k), Sum(v)]
+                for total, piece in zip(key_totals, grads[1:], strict=True):
                     total.add(slice(None), piece)
-                complete = exchange.mine[chunk].returned.stop > 0
-                grads[1:] = [totals.pop(0).result() if complete else piece[:, :0] for piece in grads[1:]]
-            returns.append(exchange.to_tokens(chunk, grads, [(dq, "query"), (dk, "returned"), (dv, "returned")]))
-        for finish in returns:
-            finish()
-        ctx.ring.failure.raise_now()
-        return None, None, None if d_sinks is None else d_sinks.to(sinks.dtype), dq, dk, dv
+                if heads.returns_keys:
+                    grads[1:] = [total.result() for total in key_totals]
+                    key_totals = []
+                else:
+                    grads[1:] = [piece[:, :0] for piece in grads[1:]]  # no KV head travels in this round
+            returns.append(exchange.to_tokens(chunk, grads, targets))
+        for wait in returns:
+            wait()
+        ring.failure.raise_now()
+        if d_sinks is not None:
+            d_sinks = d_sinks.to(sinks.dtype)
+        return None, None, d_sinks, dq, dk, dv

@@ -1,11 +1,12 @@
-"""Ring attention: queries stay at home, and the keys that they need arrive one peer ahead of the computation."""
+"""Ring attention: queries stay where they are, and the keys that they need arrive one step ahead of the computation."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,28 +20,34 @@ from spcore.attention.mask import Mask, Pointwise
 from spcore.distributed.group import Group, Transfer
 from spcore.distributed.runs import take
 
-# (latent [T, ...], *weights) -> (k [T, G, D], v [T, G, Dv])
 Expand = Callable[..., tuple[Tensor, Tensor]]
+"""`(latent [tokens, ...], *weights)` -> `(k [tokens, kv_heads, head_size], v [tokens, kv_heads, value_size])`."""
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    """Tensors `[T, ...]` side by side, for one transfer."""
+    """Tensors `[tokens, ...]` side by side as `[tokens, values]`, for one transfer."""
     if len(tensors) == 1:
         return tensors[0].flatten(1)
     return torch.cat([tensor.flatten(1) for tensor in tensors], dim=1)
 
 
-def unpack(packed: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    parts = packed.split([shape.numel() for shape in shapes], dim=1)
-    return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+def unpack(packed: Tensor, row_shapes: Sequence[torch.Size]) -> list[Tensor]:
+    """The inverse of `pack`, as views."""
+    parts = packed.split([shape.numel() for shape in row_shapes], dim=1)
+    return [part.unflatten(1, shape) for part, shape in zip(parts, row_shapes, strict=True)]
 
 
 @dataclass(frozen=True)
 class Ring:
-    """`peers[block]` is the rank that holds this rank's heads for that block of tokens.
+    """One layer's ring attention on this rank, without autograd.
 
-    What travels is the payload: `(k, v)`, or a latent that `expand` turns into them on arrival. An error of the
-    computation waits in `failure`, for the caller to raise once its own transfers have ended too.
+    What travels is the payload: `(k, v)`, or a latent that `expand` turns into them on arrival. Under Ulysses the
+    tensors hold only some of the heads, and `first_head` is the number of the first of those in the whole layer.
+
+    Attributes:
+        peers: for each block of the schedule, the rank that holds this rank's heads there.
+        needs_lse: whether the caller will use the log-sum-exp.
+        failure: an error of the computation waits here, for the caller to raise once its own transfers have ended too.
     """
 
     group: Group
@@ -56,13 +63,14 @@ class Ring:
     def forward(
         self, q: Tensor, payload: Sequence[Tensor], weights: Sequence[Tensor], first_head: int
     ) -> tuple[Tensor, Tensor]:
+        """`q [tokens, heads, head_size]` -> `out [tokens, heads, value_size]` and `lse [tokens, heads]`."""
         softmax = Softmax(q, self.config.value_size)
-        for step, arrived in self._circulate(payload):
+        for step, arrived in self.circulate(payload):
             if not step.tiles or self.failure.happened:
                 continue
             with self.failure.deferred():
                 k, v = arrived if self.expand is None else self.expand(*arrived, *weights)
-                for piece in self.kernel.forward(q, k, v, self._work(step, q.device, first_head)):
+                for piece in self.kernel.forward(q, k, v, self.work(step, q.device, first_head)):
                     softmax.add(*piece)
         return softmax.result()
 
@@ -76,103 +84,157 @@ class Ring:
         lse: Tensor,
         first_head: int,
     ) -> list[Tensor]:
-        """The gradients of `q`, the payload and the weights. A peer's travel home while the next step computes."""
-        dq = Sum(q)
+        """The gradients of `q`, of each tensor of the payload, and of each weight."""
+        return _Backward(self, grad, q, weights, out, lse, first_head).run(payload)
 
-        def from_keys(step: Step, k: Tensor, v: Tensor) -> list[Tensor]:
-            dk, dv = Sum(k), Sum(v)
-            pieces = self.kernel.backward(grad, q, k, v, out, lse, self._work(step, q.device, first_head))
-            for queries, keys, dq_piece, dk_piece, dv_piece in pieces:
-                dq.add(queries, dq_piece)
-                dk.add(keys, dk_piece)
-                dv.add(keys, dv_piece)
-            return [dk.result(), dv.result()]
+    def circulate(
+        self, payload: Sequence[Tensor], *, gradients_return: bool = False
+    ) -> Iterator[tuple[Step, Sequence[Tensor]]]:
+        """Yield each step with its payload. The next step's is in flight while the caller computes.
 
-        own, *others = self.schedule.steps
-        if own.tiles and not others and self.expand is None:  # nothing travels
-            d_keys = self._or_zeros(payload, partial(from_keys, own, *(tensor.detach() for tensor in payload)))
-            return [dq.result(), *d_keys]
-
-        d_payload, d_weights = [Sum(t) for t in payload], [Sum(t) for t in weights]
-        shapes = [tensor.shape[1:] for tensor in payload]
-        returning: list[tuple[Transfer, Step, Tensor]] = []
-
-        def collect(keep: int) -> None:
-            while len(returning) > keep:
-                transfer, step, buffer = returning.pop(0)
-                transfer.wait()
-                for total, part in zip(d_payload, unpack(buffer, shapes), strict=True):
-                    total.add(step.sent.on(q.device), part)
-
-        def differentiate(step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
-            return self._or_zeros(arrived, partial(from_payload, step, arrived))
-
-        def from_payload(step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
-            if self.expand is None:
-                return from_keys(step, *(tensor.detach() for tensor in arrived))
-            inputs = [t.detach().requires_grad_() for t in (*arrived, *weights)]
-            with torch.enable_grad():
-                k, v = self.expand(*inputs)
-            grads = torch.autograd.grad((k, v), inputs, from_keys(step, k.detach(), v.detach()))
-            for total, piece in zip(d_weights, grads[len(arrived) :], strict=True):
-                total.add(slice(None), piece)
-            return grads[: len(arrived)]
-
-        # Half of the own tiles hide the first keys' arrival, and half the last gradients' return.
-        early, later = own.halves if others else (own, None)
-        for step, arrived in self._circulate(payload, returning=True):
-            if step is own:
-                _add_all(d_payload, differentiate(early, arrived) if early.tiles else ())
-                continue
-            sends = {self.peers[step.source]: pack(differentiate(step, arrived))} if step.tiles else {}
-            buffer = q.new_empty(step.sent.count, sum(shape.numel() for shape in shapes))
-            returning.append((self.group.transfer(sends, {self.peers[step.target]: buffer}), step, buffer))
-            collect(keep=1)
-        if later is not None and later.tiles:
-            _add_all(d_payload, differentiate(later, payload))
-        collect(keep=0)
-        return [total.result() for total in (dq, *d_payload, *d_weights)]
-
-    def _or_zeros(self, tensors: Sequence[Tensor], gradients: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """The tensors' gradients; after a failure, something of their shape for the peers that are waiting."""
-        if not self.failure.happened:
-            with self.failure.deferred():
-                return gradients()
-        return [torch.zeros_like(tensor) for tensor in tensors]
-
-    def _circulate(self, payload: Sequence[Tensor], returning: bool = False) -> Iterator[tuple[Step, Sequence[Tensor]]]:
-        """Yield each step with its keys. With `returning`, the caller starts a transfer of its own in each."""
-        shapes = [tensor.shape[1:] for tensor in payload]
-        steps, arrived = self.schedule.steps, payload
+        With `gradients_return`, the caller starts a transfer of its own in each step but the first.
+        """
+        row_shapes = [tensor.shape[1:] for tensor in payload]
+        steps = self.schedule.steps
+        arrived = payload
         for step, following in pairwise(steps):
-            # All ranks start the gradients of distance d before the keys of d + 2, whichever steps they skip.
-            ahead = not returning or step is steps[0] or (following.target - step.target) % len(self.peers) == 1
-            if not ahead:
+            # Two ranks must start the transfers between them in one order, whichever steps each skips. So all start
+            # the gradients of distance d before the keys of d + 2, even where that means not fetching ahead.
+            fetches_ahead = not gradients_return or step is steps[0] or self._are_consecutive(step, following)
+            if not fetches_ahead:
                 yield step, arrived
-            rows = following.sent.on(payload[0].device)
-            outgoing = pack([take(tensor, rows) for tensor in payload])
-            buffer = outgoing.new_empty(following.keys.count, outgoing.shape[1])
-            transfer = self.group.transfer(
-                {self.peers[following.target]: outgoing}, {self.peers[following.source]: buffer}
-            )
-            if ahead:
+            transfer, buffer = self._start_fetching(following, payload)
+            if fetches_ahead:
                 yield step, arrived
             transfer.wait()
-            arrived = unpack(buffer, shapes)
+            arrived = unpack(buffer, row_shapes)
         yield steps[-1], arrived
 
-    def _work(self, step: Step, device: torch.device, first_head: int) -> Work:
-        def local(function: Pointwise | None) -> Pointwise | None:
-            if function is None:
-                return None
-            queries, keys = self.schedule.queries.numbers(device), step.keys.numbers(device)
-            return lambda head, query, key: function(head + first_head, queries[query], keys[key])
+    def work(self, step: Step, device: torch.device, first_head: int) -> Work:
+        """What the kernel is to do in this step."""
+        is_merged = self.needs_lse or any(other.tiles for other in self.schedule.steps if other is not step)
+        allow = bias = None
+        if self.mask.allow is not None:
+            allow = self._on_local_rows(self.mask.allow, step, device, first_head)
+        if self.mask.bias is not None:
+            bias = self._on_local_rows(self.mask.bias, step, device, first_head)
+        return work_for(self.config, step.tiles, allow=allow, bias=bias, cache=step.cache, needs_lse=is_merged)
 
-        merged = self.needs_lse or any(other.tiles for other in self.schedule.steps if other is not step)
-        allow, bias = local(self.mask.allow), local(self.mask.bias)
-        return work_for(self.config, step.tiles, allow=allow, bias=bias, cache=step.cache, needs_lse=merged)
+    def _are_consecutive(self, step: Step, following: Step) -> bool:
+        return (following.target - step.target) % len(self.peers) == 1
+
+    def _start_fetching(self, step: Step, payload: Sequence[Tensor]) -> tuple[Transfer, Tensor]:
+        """Start a step's transfer. Returns it, and the buffer in which the packed payload arrives."""
+        rows = step.sent.on(payload[0].device)
+        outgoing = pack([take(tensor, rows) for tensor in payload])
+        buffer = outgoing.new_empty(step.keys.count, outgoing.shape[1])
+        return self.group.transfer({self.peers[step.target]: outgoing}, {self.peers[step.source]: buffer}), buffer
+
+    def _on_local_rows(self, function: Pointwise, step: Step, device: torch.device, first_head: int) -> Pointwise:
+        """A mask's functions take token numbers, but a kernel counts the rows and heads of its own tensors."""
+        query_tokens = self.schedule.queries.numbers(device)
+        key_tokens = step.keys.numbers(device)
+        return lambda head, query, key: function(head + first_head, query_tokens[query], key_tokens[key])
 
 
-def _add_all(totals: Sequence[Sum], pieces: Sequence[Tensor]) -> None:
-    for total, piece in zip(totals, pieces, strict=False):
-        total.add(slice(None), piece)
+class _Returning(NamedTuple):
+    """A step's gradients in flight. `buffer` receives those of the payload that this rank sent in that step."""
+
+    transfer: Transfer
+    step: Step
+    buffer: Tensor
+
+
+class _Backward:
+    """One backward pass of a ring. The payload travels again, and its gradients return while the next step computes."""
+
+    def __init__(
+        self, ring: Ring, grad: Tensor, q: Tensor, weights: Sequence[Tensor], out: Tensor, lse: Tensor, first_head: int
+    ) -> None:
+        self.ring = ring
+        self.grad = grad
+        self.q = q
+        self.weights = weights
+        self.out = out
+        self.lse = lse
+        self.first_head = first_head
+        self.dq = Sum(q)
+        self.d_weights = [Sum(weight) for weight in weights]
+
+    def run(self, payload: Sequence[Tensor]) -> list[Tensor]:
+        ring = self.ring
+        own_step, *other_steps = ring.schedule.steps
+        if own_step.tiles and not other_steps and ring.expand is None:  # nothing travels
+            d_keys = self._payload_gradients(own_step, payload)
+            return [self.dq.result(), *d_keys]
+
+        # Half of the own tiles overlap with the first keys' arrival, and half with the last gradients' return.
+        first_half, second_half = own_step.halves if other_steps else (own_step, None)
+        d_payload = [Sum(tensor) for tensor in payload]
+        packed_width = sum(tensor.shape[1:].numel() for tensor in payload)
+        in_flight: deque[_Returning] = deque()
+        for step, arrived in ring.circulate(payload, gradients_return=True):
+            if step is own_step:
+                self._add_own(first_half, payload, d_payload)
+                continue
+            in_flight.append(self._start_returning(step, arrived, packed_width))
+            if len(in_flight) > 1:
+                self._add_returned(in_flight.popleft(), payload, d_payload)
+        if second_half is not None:
+            self._add_own(second_half, payload, d_payload)
+        while in_flight:
+            self._add_returned(in_flight.popleft(), payload, d_payload)
+        return [total.result() for total in (self.dq, *d_payload, *self.d_weights)]
+
+    def _add_own(self, step: Step, payload: Sequence[Tensor], d_payload: Sequence[Sum]) -> None:
+        if step.tiles:
+            for total, piece in zip(d_payload, self._payload_gradients(step, payload), strict=True):
+                total.add(slice(None), piece)
+
+    def _start_returning(self, step: Step, arrived: Sequence[Tensor], packed_width: int) -> _Returning:
+        """Compute a step, and start sending the payload's gradients back the way that it came."""
+        peers = self.ring.peers
+        sends = {}
+        if step.tiles:
+            sends[peers[step.source]] = pack(self._payload_gradients(step, arrived))
+        buffer = self.q.new_empty(step.sent.count, packed_width)
+        return _Returning(self.ring.group.transfer(sends, {peers[step.target]: buffer}), step, buffer)
+
+    def _add_returned(self, returning: _Returning, payload: Sequence[Tensor], d_payload: Sequence[Sum]) -> None:
+        returning.transfer.wait()
+        rows = returning.step.sent.on(self.q.device)
+        parts = unpack(returning.buffer, [tensor.shape[1:] for tensor in payload])
+        for total, part in zip(d_payload, parts, strict=True):
+            total.add(rows, part)
+
+    def _payload_gradients(self, step: Step, arrived: Sequence[Tensor]) -> Sequence[Tensor]:
+        """One step's. After a failure they are zeros, since peers are waiting for something of their shape."""
+        failure = self.ring.failure
+        if not failure.happened:
+            with failure.deferred():
+                if self.ring.expand is not None:
+                    return self._latent_gradients(step, arrived, self.ring.expand)
+                k, v = arrived
+                return self._key_gradients(step, k.detach(), v.detach())
+        return [torch.zeros_like(tensor) for tensor in arrived]
+
+    def _latent_gradients(self, step: Step, latents: Sequence[Tensor], expand: Expand) -> Sequence[Tensor]:
+        """Also adds this step's part to `d_weights`."""
+        inputs = [tensor.detach().requires_grad_() for tensor in (*latents, *self.weights)]
+        with torch.enable_grad():
+            k, v = expand(*inputs)
+        grads = torch.autograd.grad((k, v), inputs, self._key_gradients(step, k.detach(), v.detach()))
+        for total, piece in zip(self.d_weights, grads[len(latents) :], strict=True):
+            total.add(slice(None), piece)
+        return grads[: len(latents)]
+
+    def _key_gradients(self, step: Step, k: Tensor, v: Tensor) -> list[Tensor]:
+        """`dk` and `dv`, from the kernel. Also adds this step's part to `dq`."""
+        dk, dv = Sum(k), Sum(v)
+        work = self.ring.work(step, self.q.device, self.first_head)
+        pieces = self.ring.kernel.backward(self.grad, self.q, k, v, self.out, self.lse, work)
+        for queries, keys, dq_piece, dk_piece, dv_piece in pieces:
+            self.dq.add(queries, dq_piece)
+            dk.add(keys, dk_piece)
+            dv.add(keys, dv_piece)
+        return [dk.result(), dv.result()]

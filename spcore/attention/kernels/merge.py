@@ -38,7 +38,7 @@ class _Tally:
         if self._counts is None and _covers(rows, self.total):
             self._everywhere += 1
             return self._everywhere
-        spans = runs.behind(rows, self.total)
+        spans = runs.from_rows(rows, self.total)
         if spans is None:
             self._everywhere = _MANY
         if spans is None or self._everywhere >= _MANY:
