@@ -15,7 +15,7 @@ from spcore.cli.check.command import check
 from spcore.cli.inspection import inspect
 from spcore.cli.listing import plugins
 from spcore.cli.new_plugin.command import new_plugin
-from spcore.cli.output import is_out_of_memory, say
+from spcore.cli.output import refusing_out_of_memory, say
 from spcore.cli.plan.command import plan
 from spcore.errors import SpcoreError
 
@@ -39,21 +39,19 @@ def _options(
 
 
 def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    """A refusal or Ctrl-C ends the command with one line and an exit status. Any other error is a bug, and shows."""
+
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
-            command(**options)
+            with refusing_out_of_memory("Out of memory. Try a shorter --length, or a smaller model."):
+                command(**options)
         except SpcoreError as error:
             say(f"Error: {error}", style="red", stderr=True)
             raise typer.Exit(REFUSED) from error
         except KeyboardInterrupt:
             say("Interrupted.", stderr=True)
             raise typer.Exit(INTERRUPTED) from None
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            say("Error: Out of memory. Try a shorter --length, or a smaller model.", style="red", stderr=True)
-            raise typer.Exit(REFUSED) from error
 
     return run
 
@@ -63,7 +61,8 @@ for _command in (plugins, inspect, check, plan, bench, new_plugin):
 
 
 def main() -> None:
-    # Unwind, so that ranks are stopped and temporary files removed.
+    """The entry point of the `spcore` program."""
+    # By default SIGTERM ends Python at once. Exit by an exception, so that ranks are stopped and files removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its advice on training is noise here
     if not sys.stderr.isatty():

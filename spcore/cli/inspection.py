@@ -1,10 +1,20 @@
 """`spcore inspect`."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from spcore.cli.output import Json, Model, guarding_stdout, print_json, print_table, say
+from spcore.cli.options import Json, Model
+from spcore.cli.output import guarding_stdout, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PreTrainedModel
+
+    from spcore.kit.family import Tower
+    from spcore.model.discovery.detect import Detection
 
 
 def inspect(model: Model, as_json: Json = False) -> None:
@@ -14,71 +24,104 @@ def inspect(model: Model, as_json: Json = False) -> None:
     """
     with guarding_stdout():
         from spcore.cli.models import find_source
+        from spcore.model.discovery.detect import detect
 
-        found = {"model": model, **_describe(find_source(model).skeleton())}
+        skeleton = find_source(model).skeleton()
+        found = detect(skeleton)
+        result = {
+            "model": model,
+            "class": type(skeleton).__name__,
+            "model_type": skeleton.config.model_type,
+            "parameters": sum(parameter.numel() for parameter in skeleton.parameters()),
+            "towers": [_describe_tower(found, tower) for tower in found.towers],
+            "projectors": _describe_projectors(found, skeleton),
+            "patches": _describe_patches(found),
+        }
     if as_json:
-        print_json(found)
-        return
-    say(f"{model}: {found['class']}, model type {found['model_type']}, {found['parameters']:,} parameters")
-    for tower in found["towers"]:
-        say(f"\n{tower['kind'].capitalize()} tower {tower['name'] or tower['class']}", style="bold")
-        print_table(("", ""), ((f"  {label}", value) for label, value in _tower_rows(tower)))
-    for projector in found["projectors"]:
-        say(f"\nProjector {projector['name']}", style="bold")
-        rows = [("  plugin", projector["plugin"]), ("  class", projector["class"])]
-        print_table(("", ""), [*rows, ("  runs on", "the shard" if projector["split"] else "all tokens")])
-    say("\nPatches" if found["patches"] else "\nNo patches", style="bold")
-    if found["patches"]:
-        print_table(("", ""), ((f"  {patch['target']}", _patch_origin(patch)) for patch in found["patches"]))
+        print_json(result)
+    else:
+        _print_result(result)
 
 
-def _describe(model: Any) -> dict[str, Any]:
-    from spcore.model.discovery.detect import detect
-
-    found = detect(model)
-    towers = [
-        {
-            "name": tower.name,
-            "class": type(tower.module).__name__,
-            "kind": tower.kind,
-            "plugin": tower.plugin,
-            "fallback": tower.fallback,
-            "replicated": tower.replicated,
-            "layers": len(found.layers(tower)),
-            "attention": [{"name": n, "class": type(m).__name__} for n, m in found.attention_modules(tower)],
-            "class_token": tower.class_token,
-            "tokenwise": list(tower.tokenwise),
-            "merge": tower.merge,
-            "note": tower.note,
-        }
-        for tower in found.towers
-    ]
-    on_shard = [model.get_submodule(f"{t.name}.{path}".lstrip(".")) for t in found.towers for path in t.tokenwise]
-    projectors = [
-        {
-            "name": projector.name,
-            "class": type(module := model.get_submodule(projector.name)).__name__,
-            "plugin": projector.plugin,
-            "split": projector.tokenwise or module in on_shard,
-        }
-        for projector in found.projectors
-    ]
-    patches = dict.fromkeys((p.path, p.plugin, p.template or None, p.device) for p in found.patches)
+def _describe_tower(found: Detection, tower: Tower) -> dict[str, Any]:
+    attention = [{"name": name, "class": type(module).__name__} for name, module in found.attention_modules(tower)]
     return {
-        "class": type(model).__name__,
-        "model_type": model.config.model_type,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "towers": towers,
-        "projectors": projectors,
-        "patches": [dict(zip(("target", "plugin", "template", "device"), patch, strict=True)) for patch in patches],
+        "name": tower.name,
+        "class": type(tower.module).__name__,
+        "kind": tower.kind,
+        "plugin": tower.plugin,
+        "fallback": tower.fallback,
+        "replicated": tower.replicated,
+        "layers": len(found.layers(tower)),
+        "attention": attention,
+        "class_token": tower.class_token,
+        "tokenwise": list(tower.tokenwise),
+        "merge": tower.merge,
+        "note": tower.note,
     }
 
 
+def _describe_projectors(found: Detection, model: PreTrainedModel) -> list[dict[str, Any]]:
+    # A projector is split if it says so itself, or if a tower names it among its token-wise modules.
+    split_by_towers: list[nn.Module] = []
+    for tower in found.towers:
+        owner = model.get_submodule(tower.name)
+        split_by_towers += [owner.get_submodule(path) for path in tower.tokenwise]
+    described = []
+    for projector in found.projectors:
+        module = model.get_submodule(projector.name)
+        described.append(
+            {
+                "name": projector.name,
+                "class": type(module).__name__,
+                "plugin": projector.plugin,
+                "split": projector.tokenwise or module in split_by_towers,
+            }
+        )
+    return described
+
+
+def _describe_patches(found: Detection) -> list[dict[str, Any]]:
+    """A patch that applies to several modules is listed once."""
+    described = []
+    for patch in found.patches:
+        entry = {
+            "target": patch.path,
+            "plugin": patch.plugin,
+            "template": patch.template or None,
+            "device": patch.device,
+        }
+        if entry not in described:
+            described.append(entry)
+    return described
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    say(f"{result['model']}: {result['class']}, model type {result['model_type']}, {result['parameters']:,} parameters")
+    for tower in result["towers"]:
+        _print_section(f"{tower['kind'].capitalize()} tower {tower['name'] or tower['class']}", _tower_rows(tower))
+    for projector in result["projectors"]:
+        runs_on = "the shard" if projector["split"] else "all tokens"
+        rows = [("plugin", projector["plugin"]), ("class", projector["class"]), ("runs on", runs_on)]
+        _print_section(f"Projector {projector['name']}", rows)
+    if result["patches"]:
+        _print_section("Patches", [(patch["target"], _patch_origin(patch)) for patch in result["patches"]])
+    else:
+        say("\nNo patches", style="bold")
+
+
+def _print_section(heading: str, rows: Iterable[tuple[str, str]]) -> None:
+    say(f"\n{heading}", style="bold")
+    print_table(("", ""), [(f"  {label}", value) for label, value in rows])
+
+
 def _tower_rows(tower: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    yield "plugin", tower["plugin"] + (" (a fallback: parallelize tests the layers first)" * tower["fallback"])
+    caveat = " (a fallback: parallelize tests the layers first)" if tower["fallback"] else ""
+    yield "plugin", tower["plugin"] + caveat
     yield "class", tower["class"]
-    yield "layers", f"{tower['layers']}, {'run whole on every rank' if tower['replicated'] else 'split'}"
-    for line in _grouped(tower["attention"]):
+    how = "run whole on every rank" if tower["replicated"] else "split"
+    yield "layers", f"{tower['layers']}, {how}"
+    for line in _group_by_layer(tower["attention"]):
         yield "attention", line
     if tower["kind"] == "vision" or tower["class_token"]:
         yield "class token", "yes" if tower["class_token"] else "no"
@@ -89,18 +132,28 @@ def _tower_rows(tower: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "note", tower["note"]
 
 
-def _grouped(modules: Iterable[dict[str, str]]) -> Iterator[str]:
+def _group_by_layer(modules: Iterable[dict[str, str]]) -> Iterator[str]:
     """One line for the modules that differ only in their layer, as in `layers.{0-2,4}.self_attn (Attention)`."""
     groups: dict[tuple[str, str, str], list[int]] = {}
     for module in modules:
-        before, index, after = re.split(r"\b(\d+)\b", module["name"], maxsplit=1)
-        groups.setdefault((before, after, module["class"]), []).append(int(index))
-    for (before, after, cls), indices in groups.items():
-        starts, stops = ([i for i in indices if i + step not in indices] for step in (-1, 1))
-        ranges = ",".join(f"{a}" if a == b else f"{a}-{b}" for a, b in zip(starts, stops, strict=True))
-        yield f"{before}{{{ranges}}}{after} ({cls})"
+        before, layer, after = re.split(r"\b(\d+)\b", module["name"], maxsplit=1)
+        groups.setdefault((before, after, module["class"]), []).append(int(layer))
+    for (before, after, class_name), layers in groups.items():
+        yield before + "{" + _ranges_text(layers) + "}" + f"{after} ({class_name})"
+
+
+def _ranges_text(numbers: list[int]) -> str:
+    """`[0, 1, 2, 4]` gives `0-2,4`."""
+    firsts = [number for number in numbers if number - 1 not in numbers]
+    lasts = [number for number in numbers if number + 1 not in numbers]
+    ranges = [str(first) if first == last else f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True)]
+    return ",".join(ranges)
 
 
 def _patch_origin(patch: dict[str, Any]) -> str:
-    template = f", template {patch['template']}" if patch["template"] else ""
-    return patch["plugin"] + template + (f", on {patch['device']} only" if patch["device"] else "")
+    parts = [patch["plugin"]]
+    if patch["template"]:
+        parts.append(f"template {patch['template']}")
+    if patch["device"]:
+        parts.append(f"on {patch['device']} only")
+    return ", ".join(parts)

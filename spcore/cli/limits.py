@@ -10,24 +10,36 @@ import sys
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from spcore.errors import SpcoreError
 
 _DAY = 24 * 3600
 _LONGEST_RUN = 7 * _DAY
 _STEPS_A_SECOND = 1000  # Python alone keeps the smallest model below this
-_CORE_FLOPS, _ACCELERATOR_FLOPS = 2 * 10**11, 2 * 10**15
+_CORE_FLOPS = 2 * 10**11
+_ACCELERATOR_FLOPS = 2 * 10**15
+_PASSES_IN_A_STEP = 3  # the backward pass costs at least two forward passes
+_FLOAT32_BYTES = 4
 _KEPT_IN_A_LAYER = 4  # hidden states that wait for the backward pass: a norm's input and output, queries, the result
 _BATCH_BYTES = 16  # of a token: its id, and its label or position
-_PLAN_TOKEN_BYTES, _PLAN_DOCUMENT_BYTES = 40, 400  # a plan's masks and tiles are real
+_PLAN_TOKEN_BYTES = 40
+_PLAN_DOCUMENT_BYTES = 400
 _RANK_BYTES = 48 << 20  # under half of the pages that a forked rank of a tiny model does not share
 _RANK_FILES = 3  # the launcher's pipes to one rank
 
 
 @dataclass(frozen=True)
 class _Shape:
-    """A size that the config does not give is 0. `full_layers` are those that see the whole of a document."""
+    """The sizes of a model's text tower. A size that the config does not give is 0.
+
+    Attributes:
+        width: The hidden size.
+        layers: The number of layers.
+        full_layers: How many of them attend to the whole of a document.
+        vocabulary: The number of logits for each token, or 0 without a language-model head.
+    """
 
     width: int
     layers: int
@@ -35,15 +47,22 @@ class _Shape:
     vocabulary: int
 
     @classmethod
-    def of(cls, model: Any) -> _Shape:
+    def of(cls, model: PreTrainedModel) -> _Shape:
         config = model.config.get_text_config()
-        sizes = (getattr(config, name, None) for name in ("hidden_size", "num_hidden_layers", "vocab_size"))
-        width, layers, vocabulary = (size if isinstance(size, int) else 0 for size in sizes)
-        if kinds := getattr(config, "layer_types", None):
-            full_layers = list(kinds).count("full_attention")
+
+        def size(name: str) -> int:
+            value = getattr(config, name, None)
+            return value if isinstance(value, int) else 0
+
+        layers = size("num_hidden_layers")
+        if getattr(config, "layer_types", None):
+            full_layers = list(config.layer_types).count("full_attention")
+        elif getattr(config, "sliding_window", None):
+            full_layers = 0
         else:
-            full_layers = 0 if getattr(config, "sliding_window", None) else layers
-        return cls(width, layers, full_layers, 0 if model.get_output_embeddings() is None else vocabulary)
+            full_layers = layers
+        vocabulary = 0 if model.get_output_embeddings() is None else size("vocab_size")
+        return cls(size("hidden_size"), layers, full_layers, vocabulary)
 
     def attention_flops(self, length: int) -> int:
         """Forward: two products, each a multiplication and an addition, over half of all pairs of tokens."""
@@ -54,20 +73,27 @@ def host_memory() -> int:
     """Bytes of memory and swap."""
     if sys.platform == "win32":
         return 1 << 47  # the address space
-    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if sys.platform != "linux":
-        return 2 * size  # swap grows on demand
-    lines = Path("/proc/meminfo").read_text().splitlines()
-    return size + sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("SwapTotal:"))
+        return 2 * memory  # swap grows on demand
+    for line in Path("/proc/meminfo").read_text().splitlines():
+        if line.startswith("SwapTotal:"):
+            swap_kib = int(line.split()[1])
+            return memory + swap_kib * 1024
+    return memory
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """How many CPU cores this process may use."""
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def require_ranks(ranks: int) -> None:
-    asked, remedy = f"--ranks {ranks}", "Use fewer ranks."
-    _require_memory(ranks * _RANK_BYTES, asked, remedy)
+    """Refuse more local ranks than there is memory, or there are open files, for."""
+    asked = f"--ranks {ranks}"
+    _require_memory(ranks * _RANK_BYTES, asked, "Use fewer ranks.")
     allowed = _ulimit("RLIMIT_NOFILE")
     if allowed is not None and ranks * _RANK_FILES > allowed:
         raise SpcoreError(
@@ -76,43 +102,63 @@ def require_ranks(ranks: int) -> None:
         )
 
 
-def require_check(model: Any, length: int, new_tokens: int, device: str) -> None:
-    """The stock model sets the bound: it runs alone, in float32, with whole logits."""
-    shape, rate = _Shape.of(model), _flops(device, 1)
+def require_check(model: PreTrainedModel, length: int, new_tokens: int, device: str) -> None:
+    """For `spcore check`. The stock model sets the bound: it runs alone, in float32, with whole logits."""
+    shape = _Shape.of(model)
+    rate = _peak_flops(device, accelerators=1)
 
     asked, remedy = f"--length {length}", "Use a shorter --length."
-    # The loss holds the logits, their log-softmax and a gradient at once.
-    values = _KEPT_IN_A_LAYER * shape.layers * shape.width + 3 * shape.vocabulary
-    _require_memory(length * (_BATCH_BYTES + (4 * values if device == "cpu" else 0)), asked, remedy)
-    _require_time(3 * shape.attention_flops(length) // rate, asked, remedy)
+    token_bytes = _BATCH_BYTES
+    if device == "cpu":
+        activations = _KEPT_IN_A_LAYER * shape.layers * shape.width
+        logits = 3 * shape.vocabulary  # the loss holds the logits, their log-softmax and a gradient at once
+        token_bytes += (activations + logits) * _FLOAT32_BYTES
+    _require_memory(length * token_bytes, asked, remedy)
+    _require_time(_PASSES_IN_A_STEP * shape.attention_flops(length) // rate, asked, remedy)
 
     asked, remedy = f"--generate {new_tokens}", "Generate fewer tokens."
-    # Each step's logits are kept, and then stacked. From an accelerator, one copy passes through the host.
-    _require_memory(new_tokens * shape.vocabulary * 4 * (2 if device == "cpu" else 1), asked, remedy)
+    # Each step's logits are kept, and then joined. From an accelerator, one copy passes through host memory.
+    copies = 2 if device == "cpu" else 1
+    _require_memory(copies * new_tokens * shape.vocabulary * _FLOAT32_BYTES, asked, remedy)
     _require_time(new_tokens // _STEPS_A_SECOND + shape.attention_flops(new_tokens) // rate, asked, remedy)
 
 
 def require_bench(
-    model: Any, length: int, *, documents: int, steps: int, checkpointing: bool, device: str, ranks: int, hosts: int
+    model: PreTrainedModel,
+    length: int,
+    *,
+    documents: int,
+    steps: int,
+    checkpointing: bool,
+    device: str,
+    ranks: int,
+    nodes: int,
 ) -> None:
-    """The leanest strategy sets the bound. Stock may still run out of memory, which is one of the results."""
-    shape, rate = _Shape.of(model), _flops(device, ranks) * hosts
+    """For `spcore bench`. The leanest strategy sets the bound: stock running out of memory is one of the results."""
+    shape = _Shape.of(model)
+    rate = _peak_flops(device, accelerators=ranks) * nodes
+
     asked, remedy = f"--length {length}", "Use a shorter --length."
     if device == "cpu":
-        values = (1 if checkpointing else _KEPT_IN_A_LAYER) * shape.layers * shape.width
-        _require_memory(length * values * model.dtype.itemsize // hosts, asked, remedy)
-    flops = 3 * documents * shape.attention_flops(length // documents)
-    _require_time(flops // rate, asked, remedy)
-    _require_time(max(steps // _STEPS_A_SECOND, steps * flops // rate), f"--steps {steps}", "Use fewer --steps.")
+        kept_in_a_layer = 1 if checkpointing else _KEPT_IN_A_LAYER
+        token_bytes = kept_in_a_layer * shape.layers * shape.width * model.dtype.itemsize
+        _require_memory(length * token_bytes // nodes, asked, remedy)
+    step_flops = _PASSES_IN_A_STEP * documents * shape.attention_flops(length // documents)
+    _require_time(step_flops // rate, asked, remedy)
+
+    seconds = max(steps // _STEPS_A_SECOND, steps * step_flops // rate)
+    _require_time(seconds, f"--steps {steps}", "Use fewer --steps.")
 
 
 def require_plan(length: int, documents: int) -> None:
+    """For `spcore plan`, whose activations are fake but whose masks and tiles are real."""
     size = length * _PLAN_TOKEN_BYTES + documents * _PLAN_DOCUMENT_BYTES
     asked = f"A plan for --length {length} and --documents {documents}"
     _require_memory(size, asked, "Use fewer --documents, or a shorter --length.", one_process=True)
 
 
 def _ulimit(name: str) -> int | None:
+    """The soft limit on a resource, or None if it has none."""
     if sys.platform == "win32":
         return None
     import resource
@@ -121,7 +167,7 @@ def _ulimit(name: str) -> int | None:
     return None if allowed == resource.RLIM_INFINITY else allowed
 
 
-def _flops(device: str, accelerators: int) -> int:
+def _peak_flops(device: str, accelerators: int) -> int:
     return cores() * _CORE_FLOPS if device == "cpu" else accelerators * _ACCELERATOR_FLOPS
 
 
@@ -146,5 +192,6 @@ def _require_time(seconds: int, asked: str, remedy: str) -> None:
 
 
 def _ratio(amount: int, unit: int) -> str:
+    """`amount / unit` as text, even where a float would overflow."""
     ratio = Decimal(amount) / unit
     return f"{ratio:,.1f}" if ratio < 10**9 else f"{ratio:.1e}"

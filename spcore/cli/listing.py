@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from spcore.cli.output import Json, guarding_stdout, print_json, print_table, say
+from spcore.cli.options import Json
+from spcore.cli.output import guarding_stdout, print_json, print_table, say
 from spcore.host.registry import ALLOW_LIST, Plugin, get_registry
 
 
@@ -18,16 +19,25 @@ def plugins(
         listed = [_describe(plugin, probe) for plugin in get_registry().plugins]
     if as_json:
         print_json(listed)
-        return
+    else:
+        _print_result(listed)
+
+
+def _print_result(listed: list[dict[str, Any]]) -> None:
     if listed:
-        print_table(("Name", "Version", "Kind", "Hooks", "Covers"), map(_row, listed))
+        print_table(("Name", "Version", "Kind", "Hooks", "Covers"), [_row(plugin) for plugin in listed])
     else:
         say("No plugins are loaded. Install the one for your model, such as spcore-llama.")
-    notes = [note for plugin in listed if (note := _note(plugin))]
+    notes = []
+    for plugin in listed:
+        note = _note(plugin)
+        if note is not None:
+            notes.append(note)
     if ALLOW_LIST in os.environ:
         notes.append(f"{ALLOW_LIST}={os.environ[ALLOW_LIST]} is set, so no other plugin is loaded.")
     if notes:
-        say("\n".join(["", *notes]))
+        say()
+        say("\n".join(notes))
 
 
 def _describe(plugin: Plugin, probe: bool) -> dict[str, Any]:
@@ -48,8 +58,9 @@ def _describe(plugin: Plugin, probe: bool) -> dict[str, Any]:
 
 
 def _why_idle(plugin: Plugin) -> str | None:
+    """What the backend's `probe()` says against this machine. A backend without one counts as usable."""
     try:
-        reason = getattr(plugin.target, "probe", lambda: None)()
+        reason = plugin.target.probe() if hasattr(plugin.target, "probe") else None
     except (Exception, SystemExit) as error:
         return f"its probe failed with {type(error).__name__}: {error}"
     return None if reason is None else str(reason)
@@ -66,4 +77,6 @@ def _note(plugin: dict[str, Any]) -> str | None:
         return f"{plugin['name']} did not load: {plugin['error']}"
     if "usable" not in plugin:
         return None
-    return f"{plugin['name']} is usable here." if plugin["usable"] else f"{plugin['name']} is idle: {plugin['reason']}"
+    if plugin["usable"]:
+        return f"{plugin['name']} is usable here."
+    return f"{plugin['name']} is idle: {plugin['reason']}"

@@ -6,23 +6,17 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 
-import typer
 from rich.console import Console
 from rich.table import Table
 
 from spcore.errors import SpcoreError
 
-# With two tokens, the loss does not depend on the queries or keys, so their gradients are only rounding noise.
-MIN_LENGTH = 3
+Show = Callable[[str], None]  # tells the user which stage a command has reached
 
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub name (owner/name), a folder, or a type such as llama, made tiny.")
-]
 _PIPE_WIDTH = 10_000  # a reader of piped output wants one line for each row
+_LONGEST_DETAIL = 400  # characters of another library's message
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -36,48 +30,62 @@ def say(text: str = "", *, style: str | None = None, stderr: bool = False) -> No
     _console(stderr=stderr).print(text, style=style, soft_wrap=True)
 
 
-def print_json(data: Any) -> None:
+def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, allow_nan=False))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print aligned columns. If all the headers are empty, there is no header line."""
     table = Table(box=None, pad_edge=False, show_header=any(headers))
     for header in headers:
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
+    # rich pads every line to the table's width, so print through a capture and strip that.
     console = _console()
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def guarding_stdout() -> redirect_stdout[Any]:
+def size_text(size: float) -> str:
+    """A number of bytes, in GiB or MiB."""
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"
+
+
+def ranks_text(count: int) -> str:
+    return "1 rank" if count == 1 else f"{count} ranks"
+
+
+def model_text(name: str, tiny: bool) -> str:
+    """A model type is always tiny, and its figures must not pass for a published model's."""
+    return f"{name} (a tiny config)" if tiny else name
+
+
+def guarding_stdout() -> AbstractContextManager[object]:
     """Whatever a plugin or a model prints inside goes to standard error, so that `--json` stays valid."""
     return redirect_stdout(sys.stderr)
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """Yields `show(stage)`: a spinner on a terminal, and otherwise a line for each stage."""
+def progress(*, silent: bool = False) -> Iterator[Show]:
+    """Yields `show(stage)`: a spinner on a terminal, and otherwise a line for each stage. It guards stdout too."""
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    console, start = _console(stderr=True), time.monotonic()
+    console = _console(stderr=True)
+    start = time.monotonic()
     with guarding_stdout():
-        if not console.is_terminal:
+        if silent:
+            yield lambda stage: None
+        elif not console.is_terminal:
             yield lambda stage: console.print(f"[{time.monotonic() - start:5.1f} s] {stage}")
-            return
-        columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
-        # Forked ranks must not write through the display: its lock may have been held at the fork.
-        with Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False) as bar:
-            task = bar.add_task("", total=None)
-            yield lambda stage: bar.update(task, description=stage)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # torch's class goes by its name, to keep torch unimported. The host's allocator has no class of its own.
-    named = type(error).__name__ == "OutOfMemoryError"
-    return named or isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        else:
+            columns = (SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+            # Forked ranks must not write through the display: its lock may have been held at the fork.
+            spinner = Progress(*columns, console=console, transient=True, redirect_stdout=False, redirect_stderr=False)
+            with spinner:
+                task = spinner.add_task("", total=None)
+                yield lambda stage: spinner.update(task, description=stage)
 
 
 @contextmanager
@@ -88,5 +96,27 @@ def explained(problem: str, remedy: str) -> Iterator[None]:
     except SpcoreError:
         raise
     except Exception as error:
-        detail = " ".join(str(error).strip().split("\n\n")[0].split())[:400].rstrip(".")
+        first_paragraph = str(error).strip().split("\n\n")[0]
+        one_line = " ".join(first_paragraph.split())
+        detail = one_line[:_LONGEST_DETAIL].rstrip(".")
         raise SpcoreError(f"{problem} ({type(error).__name__}: {detail}). {remedy}") from error
+
+
+class OutOfMemory(SpcoreError):
+    """An allocation failed. The message says which option to change."""
+
+
+@contextmanager
+def refusing_out_of_memory(message: str) -> Iterator[None]:
+    """Turn a failed allocation, on any device, into `OutOfMemory(message)`."""
+    try:
+        yield
+    except SpcoreError:
+        raise
+    except MemoryError as error:
+        raise OutOfMemory(message) from error
+    except RuntimeError as error:
+        # torch's class goes by its name, to keep torch unimported. The CPU's allocator has no class of its own.
+        if type(error).__name__ == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error):
+            raise OutOfMemory(message) from error
+        raise

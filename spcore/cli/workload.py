@@ -1,35 +1,34 @@
-"""The training step that `spcore plan` predicts and `spcore bench` measures, and their common options."""
+"""The training step that `spcore plan` predicts and `spcore bench` measures."""
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
 
+from spcore.cli.models import Source
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
-
-if TYPE_CHECKING:
-    from spcore.cli.models import Source
+from spcore.kit.lazy import map_tensors
+from spcore.testing.examples import build_model, example_batch
+from spcore.testing.families import enable_checkpointing
 
 DTYPES = ("float32", "bfloat16", "float16")
-MAX_LENGTH = 1 << 25
-
-Length = Annotated[int, typer.Option(min=2, max=MAX_LENGTH, help="Tokens in the sequence.")]
-Documents = Annotated[int, typer.Option(min=1, help="Pack the sequence with this many documents of equal length.")]
-Checkpointing = Annotated[bool, typer.Option("--checkpointing", help="Use gradient checkpointing.")]
-TileMlp = Annotated[bool, typer.Option("--tile-mlp", help="Run the MLPs in tiles.")]
-Offload = Annotated[
-    bool, typer.Option("--offload-activations", help="Keep checkpoints in host memory. Implies --checkpointing.")
-]
-Tiny = Annotated[bool, typer.Option("--tiny", help="Shrink the checkpoint's config.")]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """No weights are read: they are random, and the same in every process."""
+    """A model and its batches. No weights are read: they are random, and the same in every process.
+
+    Attributes:
+        source: The model's config and class.
+        dtype: The weights' dtype, one of `DTYPES`.
+        documents: How many documents are packed into the sequence.
+        checkpointing: Whether the model uses activation checkpointing.
+    """
 
     source: Source
     dtype: str
@@ -40,63 +39,51 @@ class Workload:
         if self.dtype not in DTYPES:
             raise SpcoreError(f"Unknown dtype {self.dtype!r}. Choose from {', '.join(DTYPES)}.")
 
-    def model(self, device: str) -> Any:
-        import torch
-        import transformers
-
-        from spcore.compat import transformers as compat
-        from spcore.testing.families import enable_checkpointing
-
+    def model(self, device: str) -> PreTrainedModel:
         torch.manual_seed(0)
-        cls = getattr(transformers, self.source.model_class)
-        build = compat.builder(cls)
         with explained(f"Cannot build {self.source.name} on {device}", "Check its config, or pass --tiny."):
             with torch.device(device):
-                model = build(copy.deepcopy(self.source.config), dtype=getattr(torch, self.dtype))
+                model = build_model(self.source.model_class, self.source.config, dtype=getattr(torch, self.dtype))
             if self.checkpointing:
                 enable_checkpointing(model)
         return model.train(self.checkpointing)  # checkpointing needs training mode; otherwise dropout is left out
 
-    def batch(self, model: Any, length: int) -> dict[str, Any]:
-        """One row of random tokens for a language model; its plugin's example for any other. On the host."""
-        import torch
+    def batch(self, model: PreTrainedModel, length: int) -> dict[str, Any]:
+        """One sequence of random tokens for a language model; its plugin's example for any other. On the CPU."""
+        if is_language_model(model):
+            return self._text_batch(model, length)
+        if self.documents > 1:
+            raise SpcoreError(f"{type(model).__name__} does not take packed text. Leave out --documents.")
+        with explained(f"Cannot make up a batch for {type(model).__name__}", "Name a language model."):
+            batch = example_batch(model, length)
+        return map_tensors(batch, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor)
 
-        from spcore.kit.lazy import map_tensors
-        from spcore.testing.examples import example_batch
-
-        if not takes_any_length(model):
-            if self.documents > 1:
-                raise SpcoreError(f"{type(model).__name__} does not take packed text. Leave out --documents.")
-            with explained(f"Cannot make up a batch for {type(model).__name__}", "Name a language model."):
-                batch = example_batch(model, length)
-            return map_tensors(batch, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor)
+    def _text_batch(self, model: PreTrainedModel, length: int) -> dict[str, Any]:
         if self.documents > length // 2:
             raise SpcoreError(f"{length} tokens do not make {self.documents} documents of two. Ask for fewer.")
-        # The special tokens that stand for pictures come last in a vocabulary.
+        # The placeholders for images come last in a vocabulary, so draw from its first half.
         words = max(model.config.get_text_config().vocab_size // 2, 1)
         tokens = torch.randint(words, (1, length), generator=torch.Generator().manual_seed(0))
         batch = {"input_ids": tokens, "labels": tokens}
         if self.documents > 1:
-            size, longer = divmod(length, self.documents)  # the first documents take a spare token each
-            parts = [torch.arange(size + 1).repeat(longer), torch.arange(size).repeat(self.documents - longer)]
-            batch["position_ids"] = torch.cat(parts)[None]
+            batch["position_ids"] = _packed_positions(length, self.documents)
         return batch
 
 
-def takes_any_length(model: Any) -> bool:
-    """Whether it is a language model, which runs on text alone."""
+def _packed_positions(length: int, documents: int) -> Tensor:
+    """`[1, length]`. Where the length does not divide evenly, the first documents are one token longer."""
+    size, spare_tokens = divmod(length, documents)
+    longer = torch.arange(size + 1).repeat(spare_tokens)
+    shorter = torch.arange(size).repeat(documents - spare_tokens)
+    return torch.cat([longer, shorter])[None]
+
+
+def is_language_model(model: PreTrainedModel) -> bool:
+    """Whether it runs on text alone and predicts tokens, so that a sequence of any length makes a training step."""
     return model.main_input_name == "input_ids" and model.get_output_embeddings() is not None
 
 
 def config_dtype(source: Source) -> str:
+    """The dtype that the config names, if it is one of `DTYPES`, and otherwise float32."""
     name = str(getattr(source.config, "dtype", None)).removeprefix("torch.")
     return name if name in DTYPES else "float32"
-
-
-def title(result: dict[str, Any]) -> str:
-    """A model type is always tiny, and its figures must not pass for a published model's."""
-    return result["model"] + " (a tiny config)" * result["tiny"]
-
-
-def size_text(size: float) -> str:
-    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.1f} MiB"

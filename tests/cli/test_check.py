@@ -17,7 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import spcore
 from spcore.cli.check.inputs import Inputs, make_batch
-from spcore.cli.check.run import Trial
+from spcore.cli.check.run import Check
 from spcore.cli.models import find_source
 from spcore.testing import example_model
 
@@ -213,7 +213,7 @@ def test_ctrl_c_leaves_no_process_and_no_file(tmp_path, number, status):
         ("llama --backend absent", "There is no backend called 'absent'"),
         ("llama --device abacus", "Use --device cpu"),
         ("llama --text missing.txt", "Cannot read the text in missing.txt"),
-        ("llama {pictures}", "takes no pictures"),
+        ("llama {pictures}", "takes no images"),
         (f"vit --text {__file__}", "takes no text"),
         ("vit --generate 2", "does not generate"),
     ],
@@ -228,9 +228,9 @@ def test_a_failure_of_the_stock_model_is_not_blamed_on_the_split(refusal, tmp_pa
 
 
 def test_spawned_ranks_build_the_same_weights():
-    trial = Trial(find_source("llama"), {}, {}, "cpu", 0)
-    weights = trial.model.state_dict()
-    sent = pickle.loads(pickle.dumps(trial))
+    check = Check(find_source("llama"), {}, {}, "cpu", 0)
+    weights = check.model.state_dict()
+    sent = pickle.loads(pickle.dumps(check))
     assert "model" not in vars(sent)
     torch.testing.assert_close(sent.model.state_dict(), weights, rtol=0, atol=0)
 

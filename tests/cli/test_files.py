@@ -60,4 +60,4 @@ def test_anything_else_is_refused(refusal, tmp_path, name):
     (tmp_path / "cut.png").write_bytes((tmp_path / "whole.png").read_bytes()[:500])
     (tmp_path / "words.png").write_text("not a picture")
     (tmp_path / "empty.png").touch()
-    assert f"Cannot read the picture in {tmp_path / name}" in refusal(f"check vit --image {tmp_path / name}")
+    assert f"Cannot read the image in {tmp_path / name}" in refusal(f"check vit --image {tmp_path / name}")

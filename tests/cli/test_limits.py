@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from spcore.cli import limits
-from spcore.cli.check import run as trial
+from spcore.cli.check import run
 from spcore.cli.check.inputs import text_length
 from spcore.cli.models import find_source
-from spcore.cli.plan import simulate as rehearsal
+from spcore.cli.plan import predict
 from spcore.cli.workload import Workload
 
 HUGE = 10**400  # beyond a float
@@ -68,7 +68,7 @@ def test_ranks_need_open_files(refusal, monkeypatch):
 def test_sizes_past_the_positions_are_accepted():
     model = find_source("llama").skeleton()
     limits.require_check(model, 100 * model.config.max_position_embeddings, 100_000, "cpu")
-    options = {"documents": 1, "steps": 100, "checkpointing": False, "ranks": 8, "hosts": 1}
+    options = {"documents": 1, "steps": 100, "checkpointing": False, "ranks": 8, "nodes": 1}
     limits.require_bench(model, 1 << 25, device="cuda", **options)
     limits.require_plan(1 << 25, 1_000_000)
 
@@ -83,8 +83,8 @@ def test_running_out_of_memory_later_is_no_traceback(refusal, monkeypatch):
     def allocate(*args, **kwargs):
         torch.empty(1 << 60, dtype=torch.uint8)  # beyond the address space, so it takes no memory
 
-    monkeypatch.setattr(trial, "run_trial", allocate)
-    monkeypatch.setattr(rehearsal, "rehearse", allocate)
+    monkeypatch.setattr(run, "run_check", allocate)
+    monkeypatch.setattr(predict, "rehearse", allocate)
     assert "Out of memory" in refusal("check llama")
     assert "fewer --documents" in refusal("plan llama")
 

@@ -5,8 +5,9 @@ import sys
 import pytest
 import transformers
 
-from spcore.cli.plan.command import longest, parse_size
-from spcore.cli.workload import MAX_LENGTH
+from spcore.cli.options import MAX_LENGTH
+from spcore.cli.plan.command import parse_size
+from spcore.cli.plan.search import longest
 
 SHAPE = dict(hidden_size=128, intermediate_size=512, num_attention_heads=4, num_key_value_heads=2, vocab_size=1024)
 EXPERTS = dict(moe_intermediate_size=64, n_routed_experts=4, num_experts_per_tok=2, n_group=1, topk_group=1)

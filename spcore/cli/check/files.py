@@ -1,4 +1,4 @@
-"""Reads the text and picture files that the user names."""
+"""Reads the text and image files that the user names."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def read_text(path: Path) -> str:
+    """The file's text, without a byte-order mark. Anything but UTF-8 is refused."""
     with explained(f"Cannot read the text in {path}", "Give --text a plain text file, saved as UTF-8."):
         text = path.read_text(encoding="utf-8-sig")
     if "\0" in text:
@@ -24,14 +25,25 @@ def read_text(path: Path) -> str:
 
 def read_image(path: Path) -> Image:
     """The first frame, upright and in RGB, with anything transparent laid over white."""
-    import numpy as np
     from PIL import Image, ImageOps
 
-    remedy = "Give --image a picture, such as a PNG or JPEG file."
-    with explained(f"Cannot read the picture in {path}", remedy), Image.open(path) as opened:
-        picture = ImageOps.exif_transpose(opened)
-        if picture.mode.startswith(("I", "F")):  # `convert` would clip these deep greys at 255, to plain white
-            values = np.nan_to_num(np.asarray(picture, dtype=np.float64)).clip(0)
-            peak = 65535 if picture.mode.startswith("I;16") else values.max() or 1
-            picture = Image.fromarray((values * (255 / peak)).round().astype(np.uint8))
-        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+    remedy = "Give --image an image file, such as a PNG or a JPEG."
+    with explained(f"Cannot read the image in {path}", remedy), Image.open(path) as opened:
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith(("I", "F")):  # greys of 16 or 32 bits
+            image = _scaled_to_8_bits(image)
+        background = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
+
+
+def _scaled_to_8_bits(image: Image) -> Image:
+    """Pillow's `convert` would clip the values at 255, which gives plain white."""
+    import numpy as np
+    from PIL import Image
+
+    values = np.nan_to_num(np.asarray(image, dtype=np.float64)).clip(min=0)
+    # 32-bit modes have no standard range, so their brightest pixel counts as white.
+    white = 65535 if image.mode.startswith("I;16") else values.max()
+    if white > 0:
+        values = values * (255 / white)
+    return Image.fromarray(values.round().astype(np.uint8))

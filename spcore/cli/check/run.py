@@ -4,32 +4,38 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
-from spcore.api.explain import explain
+from spcore.api.explain import Explanation, explain
 from spcore.api.parallelize import parallelize
-from spcore.attention.planning.planner import ulysses_sizes
-from spcore.cli.limits import cores
 from spcore.cli.measuring import measure
 from spcore.cli.models import Source
-from spcore.cli.output import explained
-from spcore.errors import SpcoreError
-from spcore.model.discovery.backends import find_backend
-from spcore.testing.comparison import TOLERANCE, Step, relative_error, run_step, step_errors
+from spcore.cli.output import Show, explained, ranks_text
+from spcore.cli.ranks import threads_per_rank
+from spcore.testing.comparison import TOLERANCE, Step, batch_on, relative_error, run_step, step_errors
 from spcore.testing.generation import generate_step
 from spcore.testing.launch import report, run_ranks
 
 
 @dataclass(frozen=True)
-class Trial:
-    """`options` are for `parallelize`."""
+class Check:
+    """What the stock model and the split one both run.
+
+    Attributes:
+        source: Builds the model.
+        batch: The model's keyword arguments, on the CPU.
+        options: For `parallelize`.
+        device: The type of device that the ranks use.
+        new_tokens: How many tokens to generate after the training step, or 0.
+    """
 
     source: Source
     batch: dict[str, Any]
@@ -38,7 +44,7 @@ class Trial:
     new_tokens: int
 
     @cached_property
-    def model(self) -> Any:
+    def model(self) -> PreTrainedModel:
         return self.source.build()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,102 +52,132 @@ class Trial:
         return {name: value for name, value in vars(self).items() if name != "model"}
 
 
-def check_options(ranks: int, device: str, options: dict[str, Any]) -> None:
-    """Refuse what can be refused before a model is loaded."""
-    ulysses_sizes(options["strategy"], options["ulysses_size"], ranks)
-    find_backend(options["backend"])
-    if device != "cpu":
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if accelerator is None or device != accelerator.type:
-            choices = "cpu" if accelerator is None else f"cpu or {accelerator.type}"
-            raise SpcoreError(f"torch has no device of type {device!r} here. Use --device {choices}.")
+@dataclass(frozen=True)
+class _RankResult:
+    """What one rank of the split model found.
+
+    Attributes:
+        summary: The rank's entry in the report: its loss, tokens, time and memory.
+        errors: The relative error of each output and gradient.
+        plan: `explain`'s text.
+        towers_without_traffic: The towers in which the ranks exchanged no keys.
+    """
+
+    summary: dict[str, Any]
+    errors: dict[str, float]
+    plan: str
+    towers_without_traffic: list[str]
 
 
-def run_trial(trial: Trial, ranks: int, show: Callable[[str], None]) -> dict[str, Any]:
+def run_check(check: Check, ranks: int, show: Show) -> dict[str, Any]:
+    """Run the stock model and then the split one. Returns the comparison, as the report has it."""
     show("Loading the model")
-    _ = trial.model
-    launch: dict[str, Any] = {"timeout": None, "device": trial.device, "threads": max(cores() // ranks, 1)}
+    _ = check.model  # before the fork, so that all ranks share one copy
+    threads = threads_per_rank(ranks)
+    launch = partial(run_ranks, timeout=None, device=check.device, threads=threads)
     # The stock results pass through a file that the ranks map, so there is one copy however many ranks compare.
     with tempfile.TemporaryDirectory(prefix="spcore-") as folder:
         path = Path(folder, "stock.pt")
-        (stock,) = run_ranks(_run_stock, 1, trial, path, on_report=lambda _, stage: show(f"Stock: {stage}"), **launch)
-        show(f"Starting {ranks} rank{'s' * (ranks > 1)}")
-        runs = run_ranks(_run_split, ranks, trial, path, on_report=lambda r, text: show(f"Rank {r}: {text}"), **launch)
-    by_rank, plans = [run.pop("errors") for run in runs], [run.pop("plan") for run in runs]
-    worst = {name: max(errors[name] for errors in by_rank) for name in by_rank[0]}
-    errors = dict(sorted(worst.items(), key=lambda item: -item[1]))
+        (stock,) = launch(_run_stock, 1, check, path, on_report=lambda _, stage: show(f"Stock: {stage}"))
+        show(f"Starting {ranks_text(ranks)}")
+        by_rank = launch(_run_split, ranks, check, path, on_report=lambda rank, stage: show(f"Rank {rank}: {stage}"))
+
+    errors = _worst_errors(by_rank)
     mismatches = [name for name, error in errors.items() if not error < TOLERANCE]
     return {
         "passed": not mismatches,
-        "weights": "random" if trial.source.checkpoint is None else "checkpoint",
-        "device": trial.device,
-        "threads": launch["threads"],
-        "inputs": {name: list(value.shape) for name, value in trial.batch.items() if isinstance(value, Tensor)},
-        "plan": plans[0][0],
-        "towers_without_traffic": plans[0][1],
+        "weights": "random" if check.source.is_tiny else "checkpoint",
+        "device": check.device,
+        "threads": threads,
+        "inputs": {name: list(value.shape) for name, value in check.batch.items() if isinstance(value, Tensor)},
+        "plan": by_rank[0].plan,
+        "towers_without_traffic": by_rank[0].towers_without_traffic,
         "tolerance": TOLERANCE,
         "mismatches": mismatches,
         "stock": stock,
-        "ranks": runs,
-        "errors": {name: error if math.isfinite(error) else None for name, error in errors.items()},
+        "ranks": [result.summary for result in by_rank],
+        "errors": {name: _for_json(error) for name, error in errors.items()},
     }
 
 
-def _run_stock(trial: Trial, path: Path) -> dict[str, Any]:
-    model, batch = _placed(trial)
+def _worst_errors(by_rank: Sequence[_RankResult]) -> dict[str, float]:
+    """Each result's error on the rank where it is largest, with the worst result first."""
+    worst = {name: max(result.errors[name] for result in by_rank) for name in by_rank[0].errors}
+    return dict(sorted(worst.items(), key=lambda item: item[1], reverse=True))
+
+
+def _for_json(number: float) -> float | None:
+    return number if math.isfinite(number) else None
+
+
+def _run_stock(check: Check, path: Path) -> dict[str, Any]:
+    """Store the stock results in `path`, and return the step's summary."""
+    model = check.model.to(check.device)
+    batch = batch_on(check.device, check.batch)
     problem = "The stock model fails on this input, without spcore"
     with explained(problem, "Try a shorter --length, or other input."):
-        step, run = _measured_step(model, batch, trial.device)
-    with explained(problem, "Try a smaller --generate, a shorter --length, or other input."):
-        generated = _generate(model, batch, trial.new_tokens)
+        step, summary = _measured_step(model, batch, check.device)
+    generated = None
+    if check.new_tokens:
+        with explained(problem, "Try a smaller --generate, a shorter --length, or other input."):
+            generated = _generate(model, batch, check.new_tokens)
     with explained("Cannot store the stock model's results", "Point TMPDIR at a disk with room for the gradients."):
         torch.save((step.outputs, step.gradients, generated), path)
-    return run
+    return summary
 
 
-def _run_split(trial: Trial, path: Path) -> dict[str, Any]:
-    model, batch = _placed(trial)
+def _run_split(check: Check, path: Path) -> _RankResult:
+    """Compare this rank's results with the stock ones in `path`."""
+    model = check.model.to(check.device)
+    batch = batch_on(check.device, check.batch)
     report("parallelizing")
-    parallelize(model, **trial.options)
-    step, run = _measured_step(model, batch, trial.device)
+    parallelize(model, **check.options)
+    step, summary = _measured_step(model, batch, check.device)
     plan = explain(model)
-    apart = [t.name for t in plan.towers if t.layers and not any(layer.sent_bytes for layer in t.layers.values())]
-    outputs, gradients, generated = torch.load(path, map_location="cpu", mmap=True)
-    if "logits" in outputs and "logits" not in step.outputs:
-        # The step above is the one that training runs, with its loss in tiles. Logits take a call without labels.
+
+    stock_outputs, stock_gradients, stock_generated = torch.load(path, map_location="cpu", mmap=True)
+    if "logits" in stock_outputs and "logits" not in step.outputs:
+        # The step above is the one that training runs, with its loss in chunks. Logits take a call without labels.
         report("logits")
         unlabelled = {name: value for name, value in batch.items() if name != "labels"}
         step.outputs["logits"] = run_step(model, unlabelled, backward=False).outputs["logits"]
     report("comparing")
-    errors = step_errors(step, Step(outputs, gradients))
-    if generated is not None:
-        tokens, logits = _generate(model, batch, trial.new_tokens)
-        errors["generated tokens"] = float(not torch.equal(tokens.cpu(), generated[0]))
-        errors["generated logits"] = relative_error(logits, generated[1])
-    return {**run, "errors": errors, "plan": (repr(plan), apart if plan.ranks > 1 else [])}
+    errors = step_errors(step, Step(stock_outputs, stock_gradients))
+    if check.new_tokens:
+        tokens, logits = _generate(model, batch, check.new_tokens)
+        stock_tokens, stock_logits = stock_generated
+        errors["generated tokens"] = 0.0 if torch.equal(tokens.cpu(), stock_tokens) else 1.0
+        errors["generated logits"] = relative_error(logits, stock_logits)
+    return _RankResult(summary, errors, repr(plan), _towers_without_traffic(plan))
 
 
-def _placed(trial: Trial) -> tuple[Any, dict[str, Any]]:
-    batch = {
-        name: value.to(trial.device) if isinstance(value, Tensor) else value for name, value in trial.batch.items()
-    }
-    return trial.model.to(trial.device), batch
+def _towers_without_traffic(plan: Explanation) -> list[str]:
+    if plan.ranks == 1:
+        return []
+    names = []
+    for tower in plan.towers:
+        if tower.layers and not any(layer.sent_bytes for layer in tower.layers.values()):
+            names.append(tower.name)
+    return names
 
 
-def _generate(model: Any, batch: dict[str, Any], new_tokens: int) -> Any:
-    if not new_tokens:
-        return None
+def _generate(model: PreTrainedModel, batch: dict[str, Any], new_tokens: int) -> tuple[Tensor, Tensor]:
     report(f"generating {new_tokens} tokens")
     return generate_step(model, batch, new_tokens)
 
 
-def _measured_step(model: Any, batch: dict[str, Any], device: str) -> tuple[Step, dict[str, Any]]:
+def _measured_step(model: PreTrainedModel, batch: dict[str, Any], device: str) -> tuple[Step, dict[str, Any]]:
+    """One training step's results, and its summary for the report."""
     for parameter in model.parameters():
         parameter.detach().sum()  # mapped weights become resident when first read, which is not the step's doing
     report("forward and backward")
     steps: list[Step] = []
     cost = measure(lambda: steps.append(run_step(model, batch)), torch.device(device))
     (step,) = steps
-    loss = float(step.outputs["loss"]) if "loss" in step.outputs else math.nan
-    run = {"tokens": step.tokens, "seconds": cost.seconds[0], "memory_bytes": cost.memory}
-    return step, {"loss": loss if math.isfinite(loss) else None, **run}
+    summary = {
+        "loss": _for_json(float(step.outputs["loss"])) if "loss" in step.outputs else None,
+        "tokens": step.tokens,
+        "seconds": cost.seconds[0],
+        "memory_bytes": cost.memory,
+    }
+    return step, summary
