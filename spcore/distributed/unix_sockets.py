@@ -45,8 +45,9 @@ class UnixSockets:
         """A collective. Returns None on all ranks unless each can reach every other."""
         with contextlib.ExitStack() as close_always, contextlib.ExitStack() as close_on_failure:
             listener = _listen(close_always)
-            addresses = group.all_gather_objects(None if listener is None else _address_of(listener))
-            if listener is None or None in addresses:
+            offered = group.all_gather_objects(None if listener is None else _address_of(listener))
+            addresses = [address for address in offered if address is not None]
+            if listener is None or len(addresses) < group.size:
                 return None
 
             # Each rank connects to those below it, and then accepts those above it.

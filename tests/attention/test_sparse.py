@@ -33,7 +33,7 @@ def draw_indices(queries, keys, top_k):
     ids=["grouped", "bfloat16", "every need"],
 )
 def test_the_kernel_keeps_the_contract(options, monkeypatch):
-    monkeypatch.setattr(sparse, "_HOST_ELEMENTS", 4000)
+    monkeypatch.setattr(sparse, "_CPU_ELEMENTS", 4000)
     config = AttentionConfig(4, 16, **{"kv_heads": 2, "value_size": 8, "top_k": 6, **options})
     assert select_kernel(config, torch.device("cpu"), "portable") is sparse_kernel
     assert check_kernel(sparse_kernel, config) == [config]
@@ -41,7 +41,7 @@ def test_the_kernel_keeps_the_contract(options, monkeypatch):
 
 @pytest.mark.parametrize("values", ["separate", "front of the keys", "back of the keys"])
 def test_outputs_and_gradients_are_those_of_dense_attention(values, monkeypatch):
-    monkeypatch.setattr(sparse, "_HOST_ELEMENTS", 500)
+    monkeypatch.setattr(sparse, "_CPU_ELEMENTS", 500)
     torch.manual_seed(0)
     q, k, own = (
         torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in [(19, 6, 8)] + [(23, 2, 8)] * 2

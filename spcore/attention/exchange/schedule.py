@@ -176,7 +176,7 @@ def key_spans(mask: Mask, queries: Sequence[Runs]) -> KeySpans:
 
 def run_table(owned: Sequence[Runs]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """All the owners' runs in token order: their starts, their stops and their owners."""
-    table = []
+    table: list[tuple[int, int, int]] = []
     for owner, tokens in enumerate(owned):
         table.extend((start, stop, owner) for start, stop in tokens)
     starts, stops, owners = np.array(sorted(table), dtype=np.int64).reshape(-1, 3).T

@@ -19,18 +19,25 @@ from spcore.distributed.runs import Rows
 
 @dataclass(frozen=True)
 class Work:
-    """One call of a kernel. All indices count the rows and heads of the tensors in that call.
+    """What one call of a kernel is to compute. All indices count the rows and heads of the tensors in that call.
 
-    tiles: no (query, key) pair is in two tiles, but tiles may share queries, and keys.
-    allow, bias: `f(head, query, key)` on index tensors that broadcast. `allow` hides pairs within the tiles, perhaps
-        all of a query's. `bias` is added after the scale and the soft cap. Set only if `config.needs` names them.
-    indices: for "sparse", in place of tiles: `[queries, top_k]` key rows, with -1 for an empty slot.
-    cache: the kernel's own, for what it derives from `tiles`. Later layers and steps with the same tiles get the same
-        dict, but maybe other heads, dtypes, `allow` and `bias`. Use keys that start with the kernel's name.
-    needs_lse: if false, no backward pass, sink or other call will use the log-sum-exp. A kernel may then yield any
-        finite one for queries that it yields only once.
-    tied: for "sparse": `v` is `k[..., :Dv]`, and only the sum of their gradients counts. A kernel may then add `dv`
-        into `dk`, and yield zeros for it.
+    `softcap`, `allow`, `bias` and `indices` are set only if `AttentionConfig.needs` names them.
+
+    Attributes:
+        tiles: The visible (query, key) pairs. No pair is in two tiles, but tiles may share queries, and keys.
+        scale: The factor on the product of a query and a key.
+        softcap: Scaled scores become `softcap * tanh(score / softcap)`.
+        allow: `allow(head, query, key)`, on index tensors that broadcast, is false for pairs to hide within the tiles.
+            It may hide all of a query's.
+        bias: `bias(head, query, key)`, called likewise, is added to the scores after the scale and the soft cap.
+        indices: For "sparse", in place of tiles: each query's key rows as `[queries, top_k]`, with -1 for an empty
+            slot.
+        cache: The kernel's own, for what it derives from `tiles`. Later layers and steps with the same tiles get the
+            same dict, but maybe other heads, dtypes, `allow` and `bias`. Use keys that start with the kernel's name.
+        needs_lse: If false, no backward pass, sink or other call will use the log-sum-exp. A kernel may then yield any
+            finite one for queries that it yields only once.
+        tied: For "sparse": `v` is `k[..., :value_size]`, and only the sum of their gradients counts. A kernel may then
+            add `dv` into `dk`, and yield zeros for it.
     """
 
     tiles: tuple[Tile, ...]
@@ -45,46 +52,82 @@ class Work:
 
 
 class Kernel(Protocol):
-    """Yields results piece by piece, cut as it likes; the engine merges and sums them in float32.
+    """Attention on one device: what a backend returns from `spcore_kernel`. Any object with these members will do.
 
-    `q` is `[queries, H, D]`, `k` is `[keys, G, D]` and `v` is `[keys, G, Dv]`; head `h` uses KV head `h // (H / G)`.
-    These may be fewer heads than the config has. Tensors are never empty, and their last stride is 1. Autograd and
-    autocast are off. Rows are a slice, or an int64 tensor (without repeats, for queries). The engine may overwrite
-    what a kernel yields.
+    A kernel yields its results piece by piece, cut as it likes. The engine merges and sums the pieces in float32, and
+    may overwrite them. A piece's rows are a slice, or an int64 tensor. Within a piece, no query row may repeat.
+
+    The tensors that a kernel gets are never empty, and their last stride is 1. They may have fewer heads than the
+    config. Query head `h` uses KV head `h // (heads / kv_heads)`. Autograd and autocast are off.
+
+    A kernel may also have an attribute `rates`, which holds its `Rates`.
+
+    Attributes:
+        name: For logs and `explain`.
     """
 
     name: str
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterable[tuple[Rows, Tensor, Tensor]]:
-        """Yield `(query_rows, out [n, H, Dv], lse [n, H])`. A query that sees nothing has out 0 and lse -inf."""
+        """Compute the attention that `work` describes.
+
+        Args:
+            q: `[queries, heads, head_size]`.
+            k: `[keys, kv_heads, head_size]`.
+            v: `[keys, kv_heads, value_size]`.
+            work: The visible pairs, the scale and any variant.
+
+        Yields:
+            `(query_rows, out, lse)`: the output `[n, heads, value_size]` of those rows over the piece's keys, and the
+                log-sum-exp `[n, heads]` of their scores. A query that sees nothing has `out` 0 and `lse` -inf.
+        """
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
-        """Yield `(query_rows, key_rows, dq, dk, dv)`. `out` and `lse` are merged over all keys, and finite."""
+        """Compute the gradients that come from the pairs in `work`.
+
+        Args:
+            grad: The gradient of `out`.
+            q: As in `forward`.
+            k: As in `forward`.
+            v: As in `forward`.
+            out: `[queries, heads, value_size]`, merged over all keys, those of other calls and ranks included.
+            lse: `[queries, heads]`, merged likewise. It is finite, even for a query that sees nothing.
+            work: As in `forward`, though its tiles may be cut differently.
+
+        Yields:
+            `(query_rows, key_rows, dq, dk, dv)`, shaped like `q[query_rows]`, `k[key_rows]` and `v[key_rows]`.
+        """
+
+
+def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:
+    """A `Work` with the config's scale and soft cap."""
+    assert config.scale is not None
+    return Work(tiles, config.scale, config.softcap, **fields)
 
 
 _has_autocast = cache(torch.amp.is_autocast_available)
 
 
-def autocast_dtype(kind: str) -> torch.dtype | None:
+def autocast_dtype(device_type: str) -> torch.dtype | None:
     """What autocast casts to on this type of device. None if it is off, or the device has none."""
-    casts = _has_autocast(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if casts else None
-
-
-def without_autocast(like: Tensor) -> AbstractContextManager[Any]:
-    """The context in which a kernel is called."""
-    kind = like.device.type
-    return nullcontext() if autocast_dtype(kind) is None else torch.autocast(kind, enabled=False)
-
-
-def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) -> Work:
-    assert config.scale is not None
-    return Work(tiles, config.scale, config.softcap, **fields)
+    if _has_autocast(device_type) and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None
 
 
 def compute_dtype(hidden: Tensor) -> torch.dtype:
     """The dtype in which a matrix product takes this tensor."""
     cast = autocast_dtype(hidden.device.type)
-    return hidden.dtype if cast is None or hidden.dtype == torch.float64 else cast
+    if cast is None or hidden.dtype == torch.float64:  # autocast leaves float64 alone
+        return hidden.dtype
+    return cast
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    """The context in which a kernel is called."""
+    device_type = like.device.type
+    if autocast_dtype(device_type) is None:
+        return nullcontext()
+    return torch.autocast(device_type, enabled=False)

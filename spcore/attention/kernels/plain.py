@@ -1,4 +1,7 @@
-"""Attention on one small block in plain torch, for any device and any variant."""
+"""Attention on one small tile in plain torch, for any device and any variant.
+
+`added` holds the bias and the mask. It broadcasts to `[heads, queries, keys]`, and is minus infinity at hidden pairs.
+"""
 
 from __future__ import annotations
 
@@ -11,45 +14,60 @@ from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.merge import wide
 
 
-def _by_group(tensor: Tensor, groups: int) -> Tensor:
-    """`[T, H, D]` -> `[G, H / G * T, D]`, in at least float32."""
-    return tensor.to(wide(tensor.dtype)).transpose(0, 1).reshape(groups, -1, tensor.shape[-1])
-
-
-def _by_token(tensor: Tensor, heads: int) -> Tensor:
-    return tensor.reshape(heads, -1, tensor.shape[-1]).transpose(0, 1)
-
-
-def _scores(q: Tensor, k: Tensor, heads: int, work: Work) -> Tensor:
-    """Scaled and capped, as `[H, queries, keys]`."""
-    scores = torch.bmm(q * (work.scale / (work.softcap or 1.0)), k.mT).view(heads, -1, k.shape[1])
-    return scores if work.softcap is None else scores.tanh_().mul_(work.softcap)
-
-
 def forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, work: Work) -> tuple[Tensor, Tensor]:
-    """`added` broadcasts to `[H, queries, keys]`, and is minus infinity at hidden pairs."""
-    heads, groups = q.shape[1], k.shape[1]
-    scores = _scores(_by_group(q, groups), _by_group(k, groups), heads, work)
+    """`out [queries, heads, value_size]` and `lse [queries, heads]`, in at least float32."""
+    queries, heads = q.shape[:2]
+    keys, kv_heads = k.shape[:2]
+    scores = _scores(_by_kv_head(q, kv_heads), _by_kv_head(k, kv_heads), heads, work)
     if added is not None:
         scores += added
-    peak = scores.amax(-1, keepdim=True).nan_to_num_(math.nan, math.inf, 0.0)
-    total = scores.sub_(peak).exp_().sum(-1, keepdim=True)
-    out = torch.bmm(scores.view(groups, -1, len(k)), _by_group(v, groups)).view(heads, len(q), -1)
-    return out.div_(total.clamp_min(1.0)).transpose(0, 1), (peak + total.log()).squeeze(-1).T
+    # For a query that sees nothing, subtract 0 and not minus infinity. NaN and infinity must stay as they are.
+    row_max = scores.amax(-1, keepdim=True).nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0.0)
+    weights = scores.sub_(row_max).exp_()
+    row_sum = weights.sum(-1, keepdim=True)  # at least 1, unless the query sees nothing
+    out = torch.bmm(weights.view(kv_heads, -1, keys), _by_kv_head(v, kv_heads)).view(heads, queries, -1)
+    out.div_(row_sum.clamp_min(1.0))
+    lse = (row_max + row_sum.log()).squeeze(-1)
+    return out.transpose(0, 1), lse.T
 
 
 def backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, added: Tensor | None, work: Work
 ) -> tuple[Tensor, Tensor, Tensor]:
-    heads, groups, keys = q.shape[1], k.shape[1], len(k)
-    grad, q, k, v, out = (_by_group(tensor, groups) for tensor in (grad, q, k, v, out))
+    """This tile's part of `dq`, `dk` and `dv`. `out` and `lse` are merged over all keys."""
+    heads = q.shape[1]
+    keys, kv_heads = k.shape[:2]
+    grad, q, k, v, out = (_by_kv_head(tensor, kv_heads) for tensor in (grad, q, k, v, out))
     scores = _scores(q, k, heads, work)
-    slope = None if work.softcap is None else (scores / work.softcap).square_().neg_().add_(1).view(groups, -1, keys)
+    softcap_derivative = None
+    if work.softcap is not None:  # 1 - tanh²
+        softcap_derivative = (scores / work.softcap).square_().neg_().add_(1).view(kv_heads, -1, keys)
     if added is not None:
         scores += added
-    weights = scores.sub_(lse.T.unsqueeze(-1)).exp_().view(groups, -1, keys)
-    d_scores = torch.bmm(grad, v.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights)
-    if slope is not None:
-        d_scores *= slope
-    dq, dk = torch.bmm(d_scores, k).mul_(work.scale), torch.bmm(d_scores.mT, q).mul_(work.scale)
-    return _by_token(dq, heads), _by_token(dk, groups), _by_token(torch.bmm(weights.mT, grad), groups)
+    weights = scores.sub_(lse.T.unsqueeze(-1)).exp_().view(kv_heads, -1, keys)
+
+    grad_dot_out = (grad * out).sum(-1, keepdim=True)
+    d_scores = torch.bmm(grad, v.mT).sub_(grad_dot_out).mul_(weights)
+    if softcap_derivative is not None:
+        d_scores *= softcap_derivative
+    dq = torch.bmm(d_scores, k).mul_(work.scale)
+    dk = torch.bmm(d_scores.mT, q).mul_(work.scale)
+    dv = torch.bmm(weights.mT, grad)
+    return _by_token(dq, heads), _by_token(dk, kv_heads), _by_token(dv, kv_heads)
+
+
+def _by_kv_head(tensor: Tensor, kv_heads: int) -> Tensor:
+    """`[tokens, heads, size]` -> `[kv_heads, heads / kv_heads * tokens, size]`, in at least float32."""
+    return tensor.to(wide(tensor.dtype)).transpose(0, 1).reshape(kv_heads, -1, tensor.shape[-1])
+
+
+def _by_token(tensor: Tensor, heads: int) -> Tensor:
+    """The inverse of `_by_kv_head`."""
+    return tensor.reshape(heads, -1, tensor.shape[-1]).transpose(0, 1)
+
+
+def _scores(q: Tensor, k: Tensor, heads: int, work: Work) -> Tensor:
+    """Scaled and capped, as `[heads, queries, keys]`. `q` and `k` come from `_by_kv_head`."""
+    scale = work.scale / work.softcap if work.softcap else work.scale
+    scores = torch.bmm(q * scale, k.mT).view(heads, -1, k.shape[1])
+    return scores if work.softcap is None else scores.tanh_().mul_(work.softcap)

@@ -10,11 +10,14 @@ from spcore.errors import SpcoreError
 
 @dataclass(frozen=True)
 class Rates:
-    """A kernel's optional `rates` attribute. Without one, the planner assumes a typical fused kernel.
+    """How fast a kernel is, given as its optional `rates` attribute. The planner weighs this against communication.
 
-    flops: floating-point operations a second, on any tiles.
-    dense_flops: the rate of a faster op that takes one full or causal tile a call; 0 if there is none.
-    dense_call_seconds: what a tile on that op costs besides its arithmetic, forward and backward.
+    Without one, the planner assumes a typical fused kernel. On CPUs it is not read. All ranks go by the first rank's.
+
+    Attributes:
+        flops: Floating-point operations a second, on any tiles.
+        dense_flops: The rate of a faster op that takes one full or causal tile a call; 0 if there is none.
+        dense_call_seconds: What a tile on that op costs besides its arithmetic, forward and backward.
     """
 
     flops: float

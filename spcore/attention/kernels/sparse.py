@@ -21,69 +21,90 @@ from spcore.distributed.runs import Rows
 from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
 
-# Gathered elements in a strip: on the host they should stay in the cache, elsewhere few launches matter more.
-_HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 19, 1 << 26
+# Gathered elements in a strip: on a CPU they should stay in the cache, and elsewhere few launches matter more.
+_CPU_ELEMENTS = 1 << 19
+_DEVICE_ELEMENTS = 1 << 26
 
 
 class _Strip:
-    """Some queries with their keys. Tensors are `[queries, G, heads of a group or top_k, size]`."""
+    """Some queries with their keys and scores, in at least float32. `group` is the query heads of one KV head.
+
+    Attributes:
+        key_rows: `[queries, top_k]`. An empty slot reads row 0, and its score is minus infinity.
+        q: `[queries, kv_heads, group, head_size]`, scaled.
+        k: `[queries, kv_heads, top_k, head_size]`.
+        v: `[queries, kv_heads, top_k, value_size]`.
+        scores: `[queries, kv_heads, group, top_k]`.
+        softcap_derivative: of each score, if there is a soft cap.
+    """
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, work: Work, rows: slice) -> None:
         assert work.indices is not None
-        self.dtype, self.groups = wide(q.dtype), k.shape[1]
+        self._dtype = wide(q.dtype)
+        self._kv_heads = k.shape[1]
         indices = work.indices[rows]
-        self.slots = indices.clamp_min(0).long()
-        self.q, self.k = self.grouped(q[rows]) * work.scale, self._gather(k)
-        is_prefix = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[2] <= k.shape[2]
-        self.v = self.k[..., : v.shape[2]] if is_prefix else self._gather(v)
+        self.key_rows = indices.clamp_min(0).long()
+        self.q = self.grouped(q[rows]) * work.scale
+        self.k = self._gather(k)
+        v_is_front_of_k = v.data_ptr() == k.data_ptr() and v.stride() == k.stride() and v.shape[2] <= k.shape[2]
+        self.v = self.k[..., : v.shape[2]] if v_is_front_of_k else self._gather(v)
 
-        scores, self.slope = self.q @ self.k.mT, None
+        scores = self.q @ self.k.mT
+        self.softcap_derivative = None
         if work.softcap is not None:
-            capped = scores.div_(work.softcap).tanh_()
-            scores, self.slope = capped * work.softcap, 1 - capped.square()
+            tanh = scores.div_(work.softcap).tanh_()
+            scores = tanh * work.softcap
+            self.softcap_derivative = 1 - tanh.square()
         hidden = (indices < 0)[:, None, None]
         if work.bias is not None or work.allow is not None:
-            heads = torch.arange(q.shape[1], device=q.device).view(1, self.groups, -1, 1)
-            queries = torch.arange(rows.start, rows.stop, device=q.device).view(-1, 1, 1, 1)
-            pairs = heads, queries, self.slots[:, None, None]
+            head = torch.arange(q.shape[1], device=q.device).view(1, self._kv_heads, -1, 1)
+            query = torch.arange(rows.start, rows.stop, device=q.device).view(-1, 1, 1, 1)
+            key = self.key_rows[:, None, None]
             if work.bias is not None:
-                scores += work.bias(*pairs)
+                scores += work.bias(head, query, key)
             if work.allow is not None:
-                hidden = hidden | ~work.allow(*pairs)
+                hidden = hidden | ~work.allow(head, query, key)
         self.scores = scores.masked_fill_(hidden, -math.inf)
 
     def grouped(self, by_head: Tensor) -> Tensor:
-        return by_head.to(self.dtype).unflatten(1, (self.groups, -1))
+        """`[queries, heads, ...]` -> `[queries, kv_heads, group, ...]`."""
+        return by_head.to(self._dtype).unflatten(1, (self._kv_heads, -1))
+
+    def scatter_add(self, total: Tensor, by_slot: Tensor) -> None:
+        """Add `[queries, kv_heads, top_k, size]` to each slot's row of `total [keys, kv_heads, size]`."""
+        slots = self.key_rows.flatten()
+        total.flatten(1).index_add_(0, slots, by_slot.transpose(1, 2).reshape(len(slots), -1))
 
     def _gather(self, keys: Tensor) -> Tensor:
-        chosen = keys.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
-        return chosen.transpose(1, 2).to(self.dtype, memory_format=torch.contiguous_format)
-
-    def scatter(self, total: Tensor, by_slot: Tensor) -> None:
-        total.flatten(1).index_add_(0, self.slots.flatten(), by_slot.transpose(1, 2).reshape(self.slots.numel(), -1))
+        chosen = keys.index_select(0, self.key_rows.flatten()).unflatten(0, self.key_rows.shape)
+        return chosen.transpose(1, 2).to(self._dtype, memory_format=torch.contiguous_format)
 
 
 def _strips(q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, _Strip]]:
     assert work.indices is not None
-    budget = _HOST_ELEMENTS if q.device.type == "cpu" else _DEVICE_ELEMENTS
-    step = max(budget // (work.indices.shape[1] * max(k[0].numel(), v[0].numel(), q.shape[1])), 1)
-    for start in range(0, len(q), step):
-        rows = slice(start, min(start + step, len(q)))
+    most_elements = _CPU_ELEMENTS if q.device.type == "cpu" else _DEVICE_ELEMENTS
+    top_k = work.indices.shape[1]
+    elements_a_slot = max(k[0].numel(), v[0].numel(), q.shape[1])  # the largest of its key, its value and its scores
+    queries_at_once = max(most_elements // (top_k * elements_a_slot), 1)
+    for start in range(0, len(q), queries_at_once):
+        rows = slice(start, min(start + queries_at_once, len(q)))
         yield rows, _Strip(q, k, v, work, rows)
 
 
 class SparseKernel:
+    """A `Kernel` for `Work.indices`, in plain torch."""
+
     name = "portable-sparse"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         out = q.new_empty(*q.shape[:2], v.shape[2], dtype=wide(q.dtype))
         lse = out.new_empty(q.shape[:2])
         for rows, strip in _strips(q, k, v, work):
-            peak = strip.scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
-            weights = strip.scores.sub_(peak).exp_()
-            total = weights.sum(-1, keepdim=True)  # at least 1, unless the query sees nothing
-            out[rows] = (weights @ strip.v).div_(total.clamp_min(1)).flatten(1, 2)
-            lse[rows] = total.log_().add_(peak).flatten(1)
+            row_max = strip.scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
+            weights = strip.scores.sub_(row_max).exp_()
+            row_sum = weights.sum(-1, keepdim=True)  # at least 1, unless the query sees nothing
+            out[rows] = (weights @ strip.v).div_(row_sum.clamp_min(1)).flatten(1, 2)
+            lse[rows] = row_sum.log_().add_(row_max).flatten(1)
         yield slice(None), out, lse
 
     def backward(
@@ -93,13 +114,13 @@ class SparseKernel:
         for rows, strip in _strips(q, k, v, work):
             d_out = strip.grouped(grad[rows])
             weights = strip.scores.sub_(strip.grouped(lse[rows])[..., None]).exp_()
-            strip.scatter(dv, weights.mT @ d_out)
-            along = (d_out * strip.grouped(out[rows])).sum(-1, keepdim=True)
-            d_scores = (d_out @ strip.v.mT).sub_(along).mul_(weights)
-            if strip.slope is not None:
-                d_scores *= strip.slope
+            strip.scatter_add(dv, weights.mT @ d_out)
+            grad_dot_out = (d_out * strip.grouped(out[rows])).sum(-1, keepdim=True)
+            d_scores = (d_out @ strip.v.mT).sub_(grad_dot_out).mul_(weights)
+            if strip.softcap_derivative is not None:
+                d_scores *= strip.softcap_derivative
             dq[rows] = (d_scores @ strip.k).mul_(work.scale).flatten(1, 2)
-            strip.scatter(dk, d_scores.mT @ strip.q)
+            strip.scatter_add(dk, d_scores.mT @ strip.q)
         yield slice(None), slice(None), dq, dk, dv
 
 
@@ -108,23 +129,40 @@ sparse_kernel = SparseKernel()
 
 def sparse_config(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float | None) -> AttentionConfig:
     """What `spcore_kernel` is asked about these tensors."""
-    fit = q.ndim == k.ndim == v.ndim == 3 and q.shape[2] == k.shape[2] and k.shape[:2] == v.shape[:2]
-    if not fit or indices.ndim != 2 or len(indices) != len(q) or indices.dtype not in (torch.int32, torch.int64):
+    shapes_fit = q.ndim == k.ndim == v.ndim == 3 and q.shape[2] == k.shape[2] and k.shape[:2] == v.shape[:2]
+    if not shapes_fit or indices.ndim != 2 or len(indices) != len(q) or indices.dtype not in (torch.int32, torch.int64):
         raise SpcoreError(
             f"Sparse attention got q {list(q.shape)}, k {list(k.shape)}, v {list(v.shape)} and {indices.dtype} indices "
             f"{list(indices.shape)}. Pass [n, H, D], [m, G, D], [m, G, Dv] and int32 or int64 [n, top_k]."
         )
-    sizes = {"kv_heads": k.shape[1], "value_size": v.shape[2], "top_k": indices.shape[1]}
-    return AttentionConfig(q.shape[1], q.shape[2], **sizes, scale=scale, dtype=q.dtype, masking="none")  # type: ignore[arg-type]
+    return AttentionConfig(
+        heads=q.shape[1],
+        head_size=q.shape[2],
+        kv_heads=k.shape[1],
+        value_size=v.shape[2],
+        scale=scale,
+        dtype=q.dtype,
+        masking="none",
+        top_k=indices.shape[1],
+    )
 
 
 def attend_sparse(
     kernel: Kernel, config: AttentionConfig, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *, tied: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """`q [n, H, D]` on the rows `indices [n, top_k]` of `k [m, G, D]` and `v [m, G, Dv]`, all on this rank.
+    """Differentiable attention to keys given by index, all on this rank.
 
-    -1 marks an empty slot. Returns `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
-    `tied` says that `v` was sliced from the front of `k`.
+    Args:
+        kernel: one that knows "sparse".
+        config: from `sparse_config`.
+        q: `[queries, heads, head_size]`.
+        k: `[keys, kv_heads, head_size]`.
+        v: `[keys, kv_heads, value_size]`.
+        indices: each query's rows of `k` and `v`, as `[queries, top_k]`. -1 marks an empty slot.
+        tied: whether `v` was sliced from the front of `k`.
+
+    Returns:
+        `out [queries, heads, value_size]`, and `lse [queries, heads]`, which takes no gradient.
     """
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
     with hidden_from_checkpoint(but_attention=True):
@@ -135,16 +173,21 @@ class _Attend(torch.autograd.Function):
     """Runs even without keys, so that the exchange which fetched none still gets its backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kernel: Kernel, work: Work) -> Any:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kernel: Kernel, work: Work
+    ) -> tuple[Tensor, Tensor]:
         softmax = Softmax(q, v.shape[2])
-        with without_autocast(q):
-            for piece in kernel.forward(q, k, v, replace(work, indices=indices)) if len(q) and len(k) else ():
-                softmax.add(*piece)
+        if len(q) and len(k):
+            with without_autocast(q):
+                for piece in kernel.forward(q, k, v, replace(work, indices=indices)):
+                    softmax.add(*piece)
         out, lse = softmax.result()
         out = out.to(q.dtype)
+        # The indices are saved as a tensor, not inside `work`, so that a checkpoint can drop them.
         ctx.save_for_backward(q, k, v, indices, out, lse)
         ctx.mark_non_differentiable(lse)
-        ctx.kernel, ctx.work = kernel, work
+        ctx.kernel = kernel
+        ctx.work = work
         return out, lse
 
     @staticmethod
@@ -153,9 +196,12 @@ class _Attend(torch.autograd.Function):
         q, k, v, indices, out, lse = ctx.saved_tensors
         dq, dk, dv = Sum(q), Sum(k), Sum(v)
         if len(q) and len(k):
-            work, finite = replace(ctx.work, indices=indices), lse.nan_to_num(neginf=0.0)
+            work = replace(ctx.work, indices=indices)
+            finite_lse = lse.nan_to_num(neginf=0.0)
             with without_autocast(q):
-                for queries, keys, *parts in ctx.kernel.backward(grad.contiguous(), q, k, v, out, finite, work):
-                    for total, rows, part in zip((dq, dk, dv), (queries, keys, keys), parts, strict=True):
-                        total.add(rows, part)
+                pieces = ctx.kernel.backward(grad.contiguous(), q, k, v, out, finite_lse, work)
+                for queries, keys, dq_piece, dk_piece, dv_piece in pieces:
+                    dq.add(queries, dq_piece)
+                    dk.add(keys, dk_piece)
+                    dv.add(keys, dv_piece)
         return dq.result(), dk.result(), dv.result(), None, None, None
