@@ -17,8 +17,8 @@ PUBLIC = {name: getattr(package, name) for package in (spcore, spcore.testing) f
 HOOKS = {name: hook for name, hook in vars(hookspecs).items() if name.startswith("spcore_")}
 # Only the core makes these, so what their constructors take is its own business.
 MADE_BY_THE_CORE = {"Shard", "LayerCache", "SplitCache", "Forward", "Target"}
-# Members without an underscore that only the core uses. A plugin passes a `Group` on, and sends through a `Layout`.
-INTERNAL = {"Layout.everything", "Group.transfer", "Group.all_to_all", "Group.start_sum_"}
+# A plugin only passes a `Group` on, and sends through a `Layout`. That one has a member for the core alone.
+OPAQUE, INTERNAL = {"Group"}, {"Layout.everything"}
 
 
 def is_ours(value):
@@ -35,6 +35,8 @@ def hints(owner):
 
 def annotations(name, value):
     """Pairs of a place and an annotation, for a public function, class or type alias."""
+    if name in OPAQUE:
+        return
     if not isinstance(value, type):
         is_function = inspect.isfunction(inspect.unwrap(value))
         yield from ((name, hint) for hint in (hints(value).values() if is_function else [value]))

@@ -1,0 +1,180 @@
+"""The kit's building blocks against their definitions, on seeded layouts, documents and head counts."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import spcore
+from spcore.attention.cache.decoding import Turn
+from spcore.distributed import runs
+from spcore.distributed.decoding_channel import DecodingChannel
+from spcore.testing import run_ranks
+
+RANKS, SEEDS = 3, range(25)
+
+
+def scattered_layout(group, total, rng):
+    """Short runs, assigned at random. Often a rank gets none."""
+    takers = rng.sample(range(group.size), rng.randint(min(2, group.size), group.size))
+    owners = np.repeat(rng.choices(takers, k=total), rng.randint(1, 4))[:total]
+    return spcore.Layout(group, [runs.from_numbers(np.flatnonzero(owners == rank)) for rank in range(group.size)])
+
+
+def shard_of(layout, lengths, *, past=0, cache=None):
+    """What the building blocks read of a `Shard`."""
+    forward = SimpleNamespace(documents=np.array(lengths) + past, past=past, memo={})
+    return SimpleNamespace(layout=layout, forward=forward, cache=cache)
+
+
+class Mixer:
+    """Two convolutions, of one shape and dilated, then linear attention with a decay and shared keys, in float64."""
+
+    def __init__(self, rng):
+        self.key_heads = rng.randint(1, 3)
+        self.heads = self.key_heads * rng.randint(1, 3)
+        self.dilation, size = rng.randint(1, 2), rng.randint(1, 4)
+        self.halo = (size - 1) * self.dilation
+        self.channels = 2 * self.heads
+        self.filters = torch.randn(2, self.channels, 1, size, dtype=torch.float64, requires_grad=True)
+        self.decay = torch.rand(self.heads, dtype=torch.float64, requires_grad=True)
+
+    def convolve(self, number):
+        options = {"dilation": self.dilation, "groups": self.channels}
+        return lambda x: F.conv1d(F.pad(x, (self.halo, 0)), self.filters[number], **options)
+
+    def scan(self, inputs, heads, state):
+        values, keys, gates = inputs
+        keys = keys.repeat_interleave(values.shape[2] // keys.shape[2], dim=2)
+        state = torch.zeros_like(values[:, 0]) if state is None else state
+        outs = []
+        for step in range(values.shape[1]):
+            state = state * self.decay[heads, None] + values[:, step] * keys[:, step]
+            outs.append(state * gates[:, step, :, None])
+        return torch.stack(outs, dim=1), state
+
+    def inputs(self, first, second):
+        values, keys = first.unflatten(1, (-1, 2)), second.unflatten(1, (-1, 2))
+        return [values, keys[:, : self.key_heads], keys[..., 0] > 0]
+
+    def on_document(self, x):
+        inputs = self.inputs(*(self.convolve(number)(x.T[None])[0].T for number in range(2)))
+        return self.scan([tensor[None] for tensor in inputs], slice(None), None)[0][0]
+
+    def on_shard(self, shard, x):
+        convolved = [spcore.causal_convolution(shard, self.convolve(number), x, halo=self.halo) for number in range(2)]
+        return spcore.recurrent_scan(shard, self.scan, self.inputs(*convolved))
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    return random.Random(seed)
+
+
+def check_packed_documents(seed, group):
+    rng = seeded(seed)
+    mixer, lengths = Mixer(rng), [rng.randint(1, 10) for _ in range(rng.randint(1, 5))]
+    x = torch.randn(sum(lengths), mixer.channels, dtype=torch.float64, requires_grad=True)
+    expected = torch.cat([mixer.on_document(document) for document in x.split(lengths)])
+    layout = scattered_layout(group, len(x), rng)
+    actual = layout.gather(mixer.on_shard(shard_of(layout, lengths), layout.split(x)))
+    torch.testing.assert_close(actual, expected, msg=lambda text: f"seed {seed}: {text}")
+
+    leaves, grad = (x, mixer.filters, mixer.decay), torch.randn_like(expected)
+    gradients = [layout.sum(mine) / layout.size for mine in torch.autograd.grad(actual, leaves, grad)]
+    torch.testing.assert_close(gradients, torch.autograd.grad(expected, leaves, grad), msg=lambda t: f"{seed}: {t}")
+
+
+def turns(group, batch_size, rng):
+    """Calls that extend one cache, some split and some run whole by every rank: each one's `Turn` and `LayerCache`."""
+    past, stores, state, channel = 0, {}, {}, DecodingChannel(group)
+    for _ in range(3):
+        count = rng.randint(1, 6)
+        layout = scattered_layout(rng.choice([group, group, spcore.Group(None)]), batch_size * count, rng)
+        turn = Turn(group, channel, layout, batch_size, past, count)
+        yield turn, spcore.LayerCache(turn, stores, state)
+        past += count
+
+
+@torch.no_grad()
+def check_cached_calls(seed, group):
+    rng = seeded(seed)
+    mixer = Mixer(rng)
+    x = torch.randn(rng.randint(1, 3), 18, mixer.channels, dtype=torch.float64)
+    expected = torch.stack([mixer.on_document(row) for row in x])
+    for turn, cache in turns(group, len(x), rng):
+        new, layout = slice(turn.past, turn.length), turn.layout
+        shard = shard_of(layout, [turn.count] * len(x), past=turn.past, cache=cache)
+        actual = layout.gather(mixer.on_shard(shard, layout.split(x[:, new].flatten(0, 1))))
+        torch.testing.assert_close(actual, expected[:, new].flatten(0, 1), msg=lambda text: f"seed {seed}: {text}")
+
+
+def check_attention_to_a_cache(seed, group):
+    rng = seeded(seed)
+    q, k = torch.randn(2, rng.randint(1, 3), 18, 2, 4, dtype=torch.float64)
+    expected = F.scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, k)), is_causal=True, scale=1.0)
+    for turn, cache in turns(group, len(q), rng):
+        new, layout = slice(turn.past, turn.length), turn.layout
+        keys, numbers = cache.append("keys", layout.split(k[:, new].flatten(0, 1)))
+
+        def attend(tokens, queries, keys=keys, numbers=numbers, length=turn.length):
+            tokens = torch.from_numpy(tokens)[:, None, None]
+            visible = (numbers // length == tokens // length) & (numbers <= tokens)
+            scores = torch.einsum("nhd,mhd->nhm", queries, keys).masked_fill(~visible, -torch.inf)
+            return torch.einsum("nhm,mhd->nhd", scores.softmax(-1).nan_to_num(), keys), scores.logsumexp(-1)
+
+        local = cache.attend(attend, layout.split(q[:, new].flatten(0, 1)), chunk=rng.randint(1, 12))
+        wanted = expected.transpose(1, 2)[:, new].flatten(0, 1)
+        torch.testing.assert_close(layout.gather(local), wanted, msg=lambda text: f"seed {seed}: {text}")
+
+
+@pytest.mark.parametrize("check", [check_packed_documents, check_cached_calls, check_attention_to_a_cache])
+def test_equal_to_the_definition(check):
+    def on_rank():
+        group = spcore.Group(dist.group.WORLD)
+        for seed in SEEDS:
+            check(seed, group)
+
+    run_ranks(on_rank, RANKS)
+
+
+@pytest.fixture
+def shard():
+    return shard_of(spcore.Layout.contiguous(spcore.Group(None), 5), [3, 2])
+
+
+def test_a_packed_kernel_gets_the_offsets_and_may_decline(shard):
+    def scan(inputs, heads, state):
+        return inputs[0].cumsum(1), None
+
+    def answer(inputs, heads, offsets, offsets_cpu):
+        assert offsets.tolist() == offsets_cpu.tolist() == [0, 3, 5] and heads == slice(0, 1)
+        return -inputs[0]
+
+    ones = [torch.ones(5, 1)]
+    assert spcore.recurrent_scan(shard, scan, ones, scan_packed=answer).flatten().tolist() == [-1] * 5
+    assert spcore.recurrent_scan(shard, scan, ones, scan_packed=lambda *_: None).flatten().tolist() == [1, 2, 3, 1, 2]
+
+
+def test_misuse_is_refused(shard):
+    with pytest.raises(spcore.SpcoreError, match=r"as \[n, channels\]"):
+        spcore.causal_convolution(shard, torch.relu, torch.ones(1, 5, 2), halo=1)
+    with pytest.raises(spcore.SpcoreError, match="halo=-1"):
+        spcore.causal_convolution(shard, torch.relu, torch.ones(5, 2), halo=-1)
+    with pytest.raises(spcore.SpcoreError, match="zeros on the left"):
+        spcore.causal_convolution(shard, torch.nn.Conv1d(2, 2, 3), torch.ones(5, 2), halo=2)
+    for inputs in ([], [torch.ones(1, 5, 2)], [torch.ones(5, 3), torch.ones(5, 2)]):
+        with pytest.raises(spcore.SpcoreError, match="head counts that divide"):
+            spcore.recurrent_scan(shard, None, inputs)
+
+    cache = SimpleNamespace(state={})
+    with pytest.raises(spcore.SpcoreError, match="no final state"):
+        prompt = shard_of(shard.layout, [5], cache=cache)
+        spcore.recurrent_scan(prompt, lambda inputs, heads, state: (inputs[0], None), [torch.ones(5, 1)])
+    with pytest.raises(spcore.SpcoreError, match="did not run on the cached tokens"):
+        continued = shard_of(shard.layout, [5], past=4, cache=cache)
+        spcore.causal_convolution(continued, torch.relu, torch.ones(5, 2), halo=1)
