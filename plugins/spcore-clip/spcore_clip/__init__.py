@@ -1,14 +1,19 @@
 """Vision towers with a class token, CLIP's text tower, and LLaVA's projector."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import spcore
 from spcore import Projector, Tower
 from spcore_clip._examples import examples
 
+if TYPE_CHECKING:
+    from torch import nn
+
 __all__ = ["examples"]
 
-_IMAGE_EMBEDDING = Projector(path="visual_projection")  # takes one pooled vector an image: nothing to share out
+_IMAGE_EMBEDDING = Projector(path="visual_projection")  # takes one pooled vector an image: nothing to shard
 _FAMILY = spcore.Family(
     {
         "CLIPVisionModel": Tower(layers="encoder.layers", kind="vision", class_token=True),
@@ -22,5 +27,5 @@ _FAMILY = spcore.Family(
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
     return _FAMILY.detect(model)

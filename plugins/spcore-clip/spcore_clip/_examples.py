@@ -1,8 +1,13 @@
 """Tiny configs and batches. An image is 17 tokens, a prime like the 197 and 577 of real towers."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from spcore import Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _VOCABULARY = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1}
@@ -12,19 +17,20 @@ _DECODER = {**_LAYERS, **_VOCABULARY, "model_type": "llama", "eos_token_id": 2, 
 _IMAGES = 3
 
 
-def _images(config: Any, length: int) -> dict[str, Any]:
+def _images(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     return {"pixel_values": torch.randn(_IMAGES, config.num_channels, config.image_size, config.image_size)}
 
 
-def _labelled_images(config: Any, length: int) -> dict[str, Any]:
+def _labelled_images(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     return {**_images(config, length), "labels": torch.randint(config.num_labels, (_IMAGES,))}
 
 
-def _captions(config: Any, length: int) -> dict[str, Any]:
+def _captions(config: PreTrainedConfig, length: int) -> dict[str, Any]:
+    """A caption for each image, each shorter than the last, and padded with end-of-text tokens."""
     import torch
 
     length = min(max(length, _IMAGES + 1), config.max_position_embeddings)
@@ -35,18 +41,18 @@ def _captions(config: Any, length: int) -> dict[str, Any]:
     return {"input_ids": tokens, "attention_mask": (positions <= ends).long()}
 
 
-def _pairs(config: Any, length: int) -> dict[str, Any]:
+def _pairs(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     return {**_images(config.vision_config, length), **_captions(config.text_config, length), "return_loss": True}
 
 
-def _conversations(config: Any, length: int) -> dict[str, Any]:
+def _conversations(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     """Two images in the first row, and one in the second."""
     import torch
 
     vision = config.vision_config
     size = (vision.image_size // vision.patch_size) ** 2
     if config.vision_feature_select_strategy == "full" and vision.model_type == "clip_vision_model":
-        size += 1
+        size += 1  # the class token
     tokens = torch.randint(3, config.text_config.vocab_size // 2, (2, max(length, 2 * size + 7)))
     for row, start in ((0, 1), (0, size + 2), (1, 5)):
         tokens[row, start : start + size] = config.image_token_id

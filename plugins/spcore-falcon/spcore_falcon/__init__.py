@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import spcore
 from spcore import Example, Patch, Tower
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _FAMILY = spcore.Family(
     {
@@ -43,13 +46,13 @@ examples = {
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | spcore.Projector]:
     return _FAMILY.detect(model)
 
 
 @spcore.hookimpl
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
-    if not _has_alibi(tower):
+    if not _FAMILY.owns(tower) or not _has_alibi(tower):
         return None
     from spcore_falcon.alibi import FalconWrap, MptWrap
 
@@ -58,14 +61,21 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch]:
-    patches = [] if tower.model_type == "falcon" and _falcon_uses_the_interface() else _PATCHES.patches(tower)
-    return [*patches, _CHECK_TARGETS] if _has_alibi(tower) else patches
+    if not _FAMILY.owns(tower):
+        return []
+    patches = []
+    if tower.model_type != "falcon" or not _falcon_uses_the_interface():
+        patches += _PATCHES.patches(tower)
+    if _has_alibi(tower):
+        patches.append(_CHECK_TARGETS)
+    return patches
 
 
 def _has_alibi(tower: Tower) -> bool:
-    if tower.model_type not in examples or not _FAMILY.detect(tower.module):  # remote code uses these types too
-        return False
-    return tower.model_type == "mpt" or tower.module.config.alibi
+    """MPT always has it. Falcon has either that or rotary embeddings."""
+    if tower.model_type == "falcon":
+        return tower.module.config.alibi
+    return tower.model_type == "mpt"
 
 
 def _falcon_uses_the_interface() -> bool:

@@ -9,13 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.models.falcon import modeling_falcon
 
 import spcore
 
 
 class _Biased(spcore.Wrap):
-    """`stock_bias` is the layers' argument for the whole bias, which the mask makes unnecessary."""
+    """Puts a model's ALiBi into the layers' mask.
+
+    Attributes:
+        stock_bias: The layers' argument for the whole bias, which the mask makes unnecessary.
+    """
 
     stock_bias: str
 
@@ -25,9 +30,12 @@ class _Biased(spcore.Wrap):
         return forward.memo[_Biased]
 
     def split(self, shard: spcore.Shard, arguments: dict[str, Any]) -> dict[str, Any]:
-        return super().split(shard, {name: None if name == self.stock_bias else v for name, v in arguments.items()})
+        if self.stock_bias in arguments:
+            arguments = {**arguments, self.stock_bias: None}
+        return super().split(shard, arguments)
 
     def biased_mask(self, forward: spcore.Forward, given: Tensor) -> spcore.Mask:
+        """The pass's mask, with the bias. `given` is the layers' `attention_mask`."""
         raise NotImplementedError
 
 
@@ -40,45 +48,74 @@ class FalconWrap(_Biased):
     stock_bias = "alibi"
 
     def biased_mask(self, forward: spcore.Forward, given: Tensor) -> spcore.Mask:
-        config, lengths = forward.tower.module.config, torch.from_numpy(forward.documents).to(given.device)
-        heads, padding = config.num_attention_heads, forward.arguments.get("attention_mask")
+        config = forward.tower.module.config
+        heads = config.num_attention_heads
         # The model counts in the dtype of the caller's mask, and a float one escapes the rounding.
-        counted = torch.long if padding is None else padding.dtype
-        ones = torch.ones(1, int(forward.documents.max()), dtype=counted, device=given.device)
-        table = modeling_falcon.build_alibi_tensor(ones, heads, given.dtype)[:, 0]
+        padding = forward.arguments.get("attention_mask")
+        count_dtype = torch.long if padding is None else padding.dtype
+        ones = torch.ones(1, int(forward.documents.max()), dtype=count_dtype, device=given.device)
+        table = modeling_falcon.build_alibi_tensor(ones, heads, given.dtype)[:, 0]  # [heads, longest document]
         table = table / math.sqrt(config.hidden_size // heads)
 
-        total = math.prod(forward.shape)
-        real = lengths.new_ones(total) if forward.real_tokens is None else forward.real_tokens.to(lengths)
-        before = real.cumsum(0) - real
-        positions = before - before[lengths.cumsum(0) - lengths].repeat_interleave(lengths, output_size=total)
+        positions = _positions_in_documents(forward, given.device)
         return forward.masks[-1].with_bias(lambda head, query, key: table[head, positions[key]])
 
 
+def _positions_in_documents(forward: spcore.Forward, device: torch.device) -> Tensor:
+    """For each token of the batch, how many real tokens of its document come before it."""
+    lengths = torch.from_numpy(forward.documents).to(device)
+    total = math.prod(forward.shape)
+    is_real = lengths.new_ones(total) if forward.real_tokens is None else forward.real_tokens.to(lengths)
+    real_before = is_real.cumsum(0) - is_real
+    document_starts = lengths.cumsum(0) - lengths
+    return real_before - real_before[document_starts].repeat_interleave(lengths, output_size=total)
+
+
 class MptWrap(_Biased):
-    """MPT's bias is the slope times the key's index, padding included. A distance gives the same softmax, and keeps
-    its precision at any length."""
+    """MPT's bias is the slope times the key's index, padding included.
+
+    A distance gives the same softmax, and keeps its precision at any length.
+    """
 
     stock_bias = "position_bias"
 
     def biased_mask(self, forward: spcore.Forward, given: Tensor) -> spcore.Mask:
         model = forward.tower.module
+        # In a sequence of two tokens, the first key's bias is minus the slope.
         slopes = -model.build_mpt_alibi_tensor(model.num_heads, 2, device=given.device)[:, 0, 0]
         # The model has turned a caller's 4-D mask into bool, with true for what is hidden.
         mask = forward.masks[-1] if forward.masks else spcore.Mask.dense(~given, *forward.shape)
         return mask.with_bias(lambda head, query, key: slopes[head] * (key - query))
 
 
-def check_targets(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Around a causal LM's `forward`. In stock, left padding attends evenly to its whole row, later tokens included."""
-    given = {**dict(zip(inspect.signature(type(model).forward).parameters, (model, *args), strict=False)), **kwargs}
-    mask, labels, shifted = (given.get(name) for name in ("attention_mask", "labels", "shift_labels"))
-    if labels is not None and isinstance(mask, Tensor) and mask.ndim == 2:
-        targets = labels[..., 1:] if shifted is None else shifted
-        leading = (mask.bool().cumsum(1) == 0)[:, -labels.shape[-1] :][:, : targets.shape[-1]].to(targets.device)
-        if leading.shape == targets.shape and bool((leading & (targets != given.get("ignore_index", -100))).any()):
-            raise spcore.SpcoreError(
-                f"A label is predicted from left padding, which in {type(model).__name__} sees later tokens. "
-                "Pad on the right, or set the labels of the padding and of each row's first real token to -100."
-            )
+def check_targets(original: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+    """Around a causal LM's `forward`: refuses a label that is predicted from left padding.
+
+    In stock, such padding attends evenly to its whole row, later tokens included.
+    """
+    names = inspect.signature(type(model).forward).parameters
+    arguments = {**dict(zip(names, (model, *args), strict=False)), **kwargs}
+    if _predicts_from_left_padding(arguments):
+        raise spcore.SpcoreError(
+            f"A label is predicted from left padding, which in {type(model).__name__} sees later tokens. "
+            "Pad on the right, or set the labels of the padding and of each row's first real token to -100."
+        )
     return original(model, *args, **kwargs)
+
+
+def _predicts_from_left_padding(arguments: Mapping[str, Any]) -> bool:
+    mask = arguments.get("attention_mask")
+    labels = arguments.get("labels")
+    if labels is None or not isinstance(mask, Tensor) or mask.ndim != 2:
+        return False
+    targets = arguments.get("shift_labels")
+    if targets is None:
+        targets = labels[..., 1:]
+
+    is_left_padding = mask.bool().cumsum(1) == 0
+    is_left_padding = is_left_padding[:, -labels.shape[-1] :]  # the mask covers cached tokens too
+    is_left_padding = is_left_padding[:, : targets.shape[-1]].to(targets.device)
+    if is_left_padding.shape != targets.shape:
+        return False
+    is_scored = targets != arguments.get("ignore_index", -100)
+    return bool((is_left_padding & is_scored).any())

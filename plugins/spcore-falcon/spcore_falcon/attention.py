@@ -7,13 +7,20 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.models.falcon import modeling_falcon
+from transformers.models.mpt import modeling_mpt
 
 import spcore
 
 
 def falcon_forward(
-    original: Callable[..., Any], self: Any, hidden_states: Tensor, *, position_embeddings: Any, **_: Any
+    original: Callable[..., Any],
+    self: modeling_falcon.FalconAttention,
+    hidden_states: Tensor,
+    *,
+    position_embeddings: tuple[Tensor, Tensor],
+    **_: Any,
 ) -> tuple[Tensor, None]:
+    """In place of `FalconAttention.forward`: `[1, n, hidden]` in and out."""
     q, k, v = (tensor[0] for tensor in self._split_heads(self.query_key_value(hidden_states)))
     repeats = k.shape[1] // self.num_kv_heads  # the model copies each KV head for all of its query heads
     k, v = k[:, ::repeats], v[:, ::repeats]
@@ -26,7 +33,10 @@ def falcon_forward(
     return self.dense(out.flatten(1)[None]), None
 
 
-def mpt_forward(original: Callable[..., Any], self: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+def mpt_forward(
+    original: Callable[..., Any], self: modeling_mpt.MptAttention, hidden_states: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """In place of `MptAttention.forward`: `[1, n, hidden]` in and out."""
     _refuse_dropout(self, self.attn_dropout_p, "attn_config.attn_pdrop")
     fused = self.Wqkv(hidden_states)
     if self.clip_qkv:

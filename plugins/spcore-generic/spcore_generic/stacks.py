@@ -12,9 +12,21 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spcore import Tower
 
-NOTE = "no plugin knows these layers; they are split if they prove token-local outside attention"
-# A decoder's image or audio tower must not keep it from running on text.
-NOTE_ON_USE = f"{NOTE}, when a batch first reaches them"
+_NOTE = "no plugin knows these layers; they are split if they prove token-local outside attention"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenericTower(Tower):
+    """This plugin's claim. It has no `Family`, so its later hooks know their towers by this class.
+
+    Attributes:
+        refuse_on_use: If the tower cannot be split, say so only when a batch reaches it. A decoder's image or audio
+            tower must not keep it from running on text.
+    """
+
+    fallback: bool = True
+    note: str = _NOTE
+    refuse_on_use: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,31 +38,42 @@ class Stack:
 
     @property
     def owner(self) -> nn.Module:
+        """The module that holds the list."""
         return self.model.get_submodule(".".join(self.path[:-1]))
 
 
 def find_towers(root: nn.Module) -> list[Tower]:
+    """A claim on every stack of layers in `root`."""
     stacks = list(find_stacks(root))
-    # An old model's one stack is claimed only to be refused with a reason. Of several, a plugin might claim just one.
-    if not stacks and len(old := list(find_stacks(root, holds=_holds_any_attention))) == 1:
-        stacks = old
+    if not stacks:
+        # An old model's one stack is claimed only to be refused with a reason. Of several, a plugin might claim one.
+        old_stacks = list(find_stacks(root, holds=_holds_any_attention))
+        if len(old_stacks) == 1:
+            stacks = old_stacks
     front_ends = [stack for stack in stacks if _is_front_end(stack)]
     stacks = [stack for stack in stacks if stack not in front_ends]
-    towers = [_tower(stack, stacks) for stack in stacks]
-    if any(tower.kind == "text" for tower in towers):
-        towers = [tower if tower.kind == "text" else replace(tower, note=NOTE_ON_USE) for tower in towers]
-    return towers + [
-        Tower(module=stack.owner, layers=stack.path[-1], kind="vision", replicated=True, fallback=True)
-        for stack in front_ends
-    ]
+
+    claims = [_claim(stack, stacks) for stack in stacks]
+    has_decoder = any(claim.kind == "text" for claim in claims)
+    towers: list[Tower] = []
+    for claim in claims:
+        if has_decoder and claim.kind != "text":
+            claim = replace(claim, refuse_on_use=True, note=f"{_NOTE}, when a batch first reaches them")
+        towers.append(claim)
+    for stack in front_ends:
+        towers.append(Tower(module=stack.owner, layers=stack.path[-1], kind="vision", replicated=True, fallback=True))
+    return towers
 
 
 def find_stacks(root: nn.Module, holds: Callable[[nn.Module], bool] | None = None) -> Iterator[Stack]:
+    """The outermost `ModuleList`s inside transformers models that pass `holds`, by default `holds_layers`."""
+    is_stack = holds or holds_layers
+
     def search(module: nn.Module, model: nn.Module | None, path: tuple[str, ...]) -> Iterator[Stack]:
         if isinstance(module, PreTrainedModel):
             model, path = module, ()
         for name, child in module.named_children():
-            if model is not None and isinstance(child, nn.ModuleList) and (holds or holds_layers)(child):
+            if model is not None and isinstance(child, nn.ModuleList) and is_stack(child):
                 yield Stack(model, (*path, name))
             else:
                 yield from search(child, model, (*path, name))
@@ -58,20 +81,24 @@ def find_stacks(root: nn.Module, holds: Callable[[nn.Module], bool] | None = Non
     return search(root, None, ())
 
 
-def _tower(stack: Stack, stacks: list[Stack]) -> Tower:
-    """The tower starts at the model if that runs nothing else, since its arguments say most about the batch."""
+def _claim(stack: Stack, stacks: list[Stack]) -> GenericTower:
+    # The tower starts at the model if that runs no other stack, since its arguments say most about the batch.
     inside = set(stack.model.modules())
-    alone = sum(other.model in inside for other in stacks) == 1
-    owner = stack.owner
-    module, prefix = (stack.model, stack.path[:-1]) if alone else (owner, ())
-    shares_config = getattr(module, "config", None) is stack.model.config  # an image tower has one of its own
-    return Tower(
+    stacks_inside = [other for other in stacks if other.model in inside]
+    if len(stacks_inside) == 1:
+        module, prefix = stack.model, stack.path[:-1]
+    else:
+        module, prefix = stack.owner, ()
+
+    # A part with the model's own config runs on the model's input. An image tower has a config of its own.
+    shares_config = getattr(module, "config", None) is stack.model.config
+    takes_text = "input_ids" in parameters(stack.model if shares_config else module)
+    norms = [name for name, child in stack.owner.named_children() if _is_norm(child)]
+    return GenericTower(
         module=module,
         layers=".".join([*prefix, stack.path[-1]]),
-        kind="text" if "input_ids" in parameters(stack.model if shares_config else module) else "vision",
-        tokenwise=tuple(".".join([*prefix, name]) for name, child in owner.named_children() if _is_norm(child)),
-        fallback=True,
-        note=NOTE,
+        kind="text" if takes_text else "vision",
+        tokenwise=tuple(".".join([*prefix, name]) for name in norms),
     )
 
 
@@ -91,11 +118,12 @@ def attention_modules(module: nn.Module) -> list[nn.Module]:
 
 
 def parameters(module: nn.Module) -> tuple[str, ...]:
+    """The names that the module's `forward` takes."""
     return tuple(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def holds_layers(module: nn.Module) -> bool:
-    """The core wants a claim on every `ModuleList` of this sort."""
+    """Whether it holds transformer layers. The core wants a claim on every such `ModuleList`."""
     return any(isinstance(inner, GradientCheckpointingLayer) or _calls_interface(inner) for inner in module.modules())
 
 
@@ -104,8 +132,13 @@ def _holds_any_attention(module: nn.Module) -> bool:
 
 
 def _calls_interface(module: nn.Module) -> bool:
-    forwards = (inspect.unwrap(vars(base)["forward"]) for base in type(module).__mro__ if "forward" in vars(base))
-    return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in forwards)
+    """Whether the code of its `forward`, or that of a base class, names transformers' table of attention functions."""
+    for base in type(module).__mro__:
+        if "forward" in vars(base):
+            code = getattr(inspect.unwrap(vars(base)["forward"]), "__code__", None)
+            if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
+                return True
+    return False
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from spcore import Forward, Shard, Tower, UnsupportedModelError, Wrap
-from spcore_generic.stacks import NOTE_ON_USE, attention_modules, holds_layers, parameters
+from spcore_generic.stacks import GenericTower, attention_modules, holds_layers, parameters
 
 _REMEDY = "It needs a plugin of its own (`spcore new-plugin`)."
 _MIXER = re.compile(r"(Attention|Mixer|LSTMLayer|RecurrentBlock)$")
@@ -23,64 +23,80 @@ _BY_ROW = ("lang_ids",)
 
 @dataclass(frozen=True)
 class GenericWrap(Wrap):
-    """refusal: why the tower cannot be split, to be raised if it ever runs."""
+    """Checks each layer's arguments, and splits some that the default would not.
+
+    Attributes:
+        refusal: Why the tower cannot be split, to be raised if it ever runs.
+    """
 
     refusal: str | None = None
 
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> None:
-        if refusal := self.refusal or _refuse_arguments(forward, arguments):
+        refusal = self.refusal or _argument_refusal(forward, arguments)
+        if refusal is not None:
             raise UnsupportedModelError(refusal)
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
-        rows, length = shard.forward.shape
-        # A factor for each query, shaped to broadcast over heads: its rows and tokens are not next to each other.
-        shape = (rows, 1, length - shard.forward.past, 1)
-        factors = {name: value for name, value in arguments.items() if getattr(value, "shape", None) == shape}
-        by_row = {name: value[:1] for name in _BY_ROW if isinstance(value := arguments.get(name), Tensor)}
-        rest = {name: value for name, value in arguments.items() if name not in (*_SHARED, *factors, *by_row)}
-        return {
-            **super().split(shard, rest),
-            **by_row,
-            **{name: shard.split(value[:, 0])[:, None] for name, value in factors.items()},
-        }
+        batch_size, length = shard.forward.shape
+        # A factor for each query, shaped to broadcast over heads: its batch and token dimensions are not adjacent.
+        factor_shape = (batch_size, 1, length - shard.forward.past, 1)
+        special, ordinary = {}, {}
+        for name, value in arguments.items():
+            if getattr(value, "shape", None) == factor_shape:
+                special[name] = shard.split(value[:, 0])[:, None]
+            elif name in _BY_ROW and isinstance(value, Tensor):
+                special[name] = value[:1]
+            elif name in _SHARED:
+                special[name] = value
+            else:
+                ordinary[name] = value
+        return {**super().split(shard, ordinary), **special}
 
 
-def make_wrap(tower: Tower) -> GenericWrap:
-    refusal = _refuse_structure(tower)
-    if refusal is not None and tower.note != NOTE_ON_USE:
+def make_wrap(tower: GenericTower) -> GenericWrap:
+    refusal = _structure_refusal(tower)
+    if refusal is not None and not tower.refuse_on_use:
         raise UnsupportedModelError(refusal)
     return GenericWrap(refusal)
 
 
 def _label(tower: Tower) -> str:
-    return f"`{'.'.join(filter(None, [tower.name, tower.layers]))}` ({type(tower.module).__name__})"
+    path = f"{tower.name}.{tower.layers}" if tower.name else tower.layers
+    return f"`{path}` ({type(tower.module).__name__})"
 
 
-def _refuse_structure(tower: Tower) -> str | None:
-    module, label = tower.module, _label(tower)
+def _structure_refusal(tower: Tower) -> str | None:
+    """Why no batch could be split in this tower, if that shows in its modules."""
+    module = tower.module
+    label = _label(tower)
     layers = module.get_submodule(tower.layers)
     classes = [type(inner).__name__ for inner in layers.modules()]
     if not attention_modules(layers):
-        mixer = next((f", such as {name}" for name in classes if _MIXER.search(name)), "")
+        mixers = [name for name in classes if _MIXER.search(name)]
+        example = f", such as {mixers[0]}" if mixers else ""
         return (
             f"The layers at {label} never call transformers' attention interface: they mix tokens in code of "
-            f"their own{mixer}. {_REMEDY}"
+            f"their own{example}. {_REMEDY}"
         )
-    if indexer := next((name for name in classes if name.endswith("Indexer")), None):
-        return f"The layers at {label} choose their keys with {indexer}, which would see one shard alone. {_REMEDY}"
+    indexers = [name for name in classes if name.endswith("Indexer")]
+    if indexers:
+        return f"The layers at {label} choose their keys with {indexers[0]}, which would see one shard alone. {_REMEDY}"
     has_encoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
     if has_encoder and "encoder_hidden_states" in parameters(module):
         return f"The layers at {label} attend to an encoder, and cross-attention is not split. {_REMEDY}"
-    if sum(isinstance(child, nn.ModuleList) and holds_layers(child) for child in module.children()) > 1:
+    stacks = [child for child in module.children() if isinstance(child, nn.ModuleList) and holds_layers(child)]
+    if len(stacks) > 1:
         return f"The layers at {label} are one of several stacks that run in one pass. {_REMEDY}"
     return None
 
 
-def _refuse_arguments(forward: Forward, arguments: Mapping[str, Any]) -> str | None:
-    label, (rows, length) = _label(forward.tower), forward.shape
+def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | None:
+    """Why a layer with these arguments cannot be split, if it cannot."""
+    label = _label(forward.tower)
+    batch_size, length = forward.shape
     given = forward.arguments.get("attention_mask")
-    callers_own = isinstance(given, Mapping) or (isinstance(given, Tensor) and given.ndim > 2)
-    packed = len(forward.documents) > rows
+    is_callers_mask = isinstance(given, Mapping) or (isinstance(given, Tensor) and given.ndim > 2)
+    packed = len(forward.documents) > batch_size
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             continue
@@ -89,7 +105,8 @@ def _refuse_arguments(forward: Forward, arguments: Mapping[str, Any]) -> str | N
             return f"The layers at {label} attend to `{name}`, and cross-attention is not split. Leave that input out."
         if name in _BY_ROW and bool((value != value[:1]).any()):
             return f"The layers at {label} get `{name}` that differ between rows. Pass rows that agree in one batch."
-        if "mask" in name and value.ndim == 4 and value.shape[-1] == length > 1 and not callers_own:
+        is_dense_mask = "mask" in name and value.ndim == 4 and length > 1 and value.shape[-1] == length
+        if is_dense_mask and not is_callers_mask:
             if value.shape[-2] > 1:
                 return f"The layers at {label} get a length x length `{name}` that the model builds itself. {_REMEDY}"
             if packed:

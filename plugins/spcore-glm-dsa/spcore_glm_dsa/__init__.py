@@ -1,10 +1,15 @@
 """DeepSeek sparse attention (DSA): an indexer picks each query's keys, and attention reads their compressed latent."""
 
+from __future__ import annotations
+
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import spcore
 from spcore import Example, Patch, Tower
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _DECODER = Tower(
     attention=("self_attn",),
@@ -17,16 +22,16 @@ _FAMILY = spcore.Family(
         "DeepseekV32Model": replace(_DECODER, model_type="deepseek_v32"),
     }
 )
-_HOME = "transformers.models.{model_type}.modeling_{model_type}"
+_MODELING = "transformers.models.{model_type}.modeling_{model_type}"
 _PATCHES = spcore.PatchTable(
     {
         "glm_moe_dsa": [
-            Patch(f"{_HOME}.GlmMoeDsaAttention.forward", "spcore_glm_dsa.layers:glm_attention"),
-            Patch(f"{_HOME}.GlmMoeDsaIndexer.forward", "spcore_glm_dsa.layers:glm_indexer"),
+            Patch(f"{_MODELING}.GlmMoeDsaAttention.forward", "spcore_glm_dsa.layers:glm_attention"),
+            Patch(f"{_MODELING}.GlmMoeDsaIndexer.forward", "spcore_glm_dsa.layers:glm_indexer"),
         ],
         "deepseek_v32": [
-            Patch(f"{_HOME}.DeepseekV32Attention.forward", "spcore_glm_dsa.layers:deepseek_attention"),
-            Patch(f"{_HOME}.DeepseekV32Indexer.forward", "spcore_glm_dsa.layers:deepseek_indexer"),
+            Patch(f"{_MODELING}.DeepseekV32Attention.forward", "spcore_glm_dsa.layers:deepseek_attention"),
+            Patch(f"{_MODELING}.DeepseekV32Indexer.forward", "spcore_glm_dsa.layers:deepseek_indexer"),
         ],
     }
 )
@@ -63,13 +68,13 @@ examples = {
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | spcore.Projector]:
     return _FAMILY.detect(model)
 
 
 @spcore.hookimpl
-def spcore_wrap(tower: Tower) -> "spcore.Wrap | None":
-    if tower.model_type not in examples:
+def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
+    if not _FAMILY.owns(tower):
         return None
     from spcore_glm_dsa.masks import SparseWrap
 
@@ -78,7 +83,7 @@ def spcore_wrap(tower: Tower) -> "spcore.Wrap | None":
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch]:
-    if tower.model_type not in examples:
+    if not _FAMILY.owns(tower):
         return []
     from spcore_glm_dsa.masks import mask_patches
 

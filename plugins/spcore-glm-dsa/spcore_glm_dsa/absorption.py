@@ -21,10 +21,13 @@ def matrix_of(projection: nn.Module, latent: Tensor) -> Tensor | None:
         return None
     if type(projection) is nn.Linear and not projection._forward_pre_hooks:
         return projection.weight
-    return projection(torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)[None])[0].T
+    # Called on the identity, the module gives its matrix, with its adapters added and its sharded weights gathered.
+    identity = torch.eye(latent.shape[-1], dtype=latent.dtype, device=latent.device)
+    return projection(identity[None])[0].T
 
 
 def _is_linear(module: nn.Module) -> bool:
+    """Whether the module is a linear map, provided that its children are."""
     forward = type(module).forward
     if forward is nn.Linear.forward:
         # A tensor subclass may quantise the inputs too.
@@ -37,6 +40,8 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _is_unhooked(module: nn.Module) -> bool:
-    hooks = (hook for table in _HOOKS for hook in getattr(module, table).values())
-    known = all(getattr(hook, "__module__", "").startswith(_WEIGHT_SHARDERS) for hook in hooks)
-    return known and "forward" not in vars(module)
+    for table in _HOOKS:
+        for hook in getattr(module, table).values():
+            if not getattr(hook, "__module__", "").startswith(_WEIGHT_SHARDERS):
+                return False
+    return "forward" not in vars(module)

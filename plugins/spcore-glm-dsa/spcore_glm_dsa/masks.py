@@ -33,21 +33,25 @@ class SparseWrap(Wrap):
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
         local = super().split(shard, arguments)
-        # Their shape `[rows, length, top_k]` does not show where the tokens are if all three sizes are equal.
-        if (indices := arguments.get("prev_topk_indices")) is not None:
+        # Their shape `[batch, length, top_k]` does not show where the tokens are if all three sizes are equal.
+        indices = arguments.get("prev_topk_indices")
+        if indices is not None:
             local["prev_topk_indices"] = shard.split(indices)
         return local
 
 
 def mask_patches(model_type: str) -> list[Patch]:
-    home = f"transformers.models.{model_type}.modeling_{model_type}"
-    counts = hasattr(import_module(home), "create_compression_mask")
-    return [Patch(f"{home}.create_compression_mask", _count_tokens)] if counts else []
+    """A check of the caller's mask, in those versions of transformers that turn it into a count."""
+    modeling = f"transformers.models.{model_type}.modeling_{model_type}"
+    if not hasattr(import_module(modeling), "create_compression_mask"):
+        return []
+    return [Patch(f"{modeling}.create_compression_mask", _refuse_dense_mask)]
 
 
-def _count_tokens(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Stock would fail on a dense mask with an IndexError."""
-    if isinstance(given := kwargs.get("attention_mask"), Tensor) and given.ndim != 2:
+def _refuse_dense_mask(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Around `create_compression_mask`, which would fail on a dense mask with an IndexError."""
+    given = kwargs.get("attention_mask")
+    if isinstance(given, Tensor) and given.ndim != 2:
         raise SpcoreError(
             f"The attention mask has shape {list(given.shape)}, but this version of transformers takes only a 2-D mask "
             "for sparse attention. Pass [batch, length], and mark packed documents with position_ids."
@@ -56,18 +60,19 @@ def _count_tokens(original: Callable[..., Tensor], *args: Any, **kwargs: Any) ->
 
 
 def _from_counts(forward: Forward, counts: Tensor) -> Mask:
+    """The mask for `counts [batch, length + 1]`, which rise by one at each real token."""
     mask = forward.default_mask(causal=True)
     if counts.ndim == 1:  # made from `cu_seq_lens_q`, which the core has read too
         return mask
-    rows, length = forward.shape
+    batch_size, length = forward.shape
     steps = counts[:, -length - 1 :].diff(dim=1)
-    on_host = steps.cpu()  # the one wait of a pass, before its first layer runs
-    if steps.shape != (rows, length) or ((on_host != 0) & (on_host != 1)).any():
+    on_cpu = steps.cpu()  # the one wait of a pass, before its first layer runs
+    if steps.shape != (batch_size, length) or ((on_cpu != 0) & (on_cpu != 1)).any():
         raise SpcoreError(
-            f"Sparse attention needs an attention mask of zeros and ones, of shape [{rows}, {length}]. "
+            f"Sparse attention needs an attention mask of zeros and ones, of shape [{batch_size}, {length}]. "
             "Mark packed documents with position_ids or cu_seq_lens_q."
         )
-    real = on_host.bool().flatten()
+    real = on_cpu.bool().flatten()
     mask = mask.with_keys(real)
     if mask.allow is not None:  # holes are looked up on the device
         on_device = steps.bool().flatten()

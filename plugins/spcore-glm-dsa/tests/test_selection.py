@@ -28,8 +28,9 @@ def test_ties_go_to_the_earliest_and_hidden_keys_are_never_chosen(k, levels, hid
 
 
 def test_tiles_choose_what_whole_scores_would(monkeypatch):
-    monkeypatch.setattr(selection, "_HOST", (8, 200))
-    monkeypatch.setattr(selection, "_LONG", 10)
+    monkeypatch.setattr(selection, "_STRIP_QUERIES_ON_CPU", 8)
+    monkeypatch.setattr(selection, "_TILE_SCORES_ON_CPU", 200)
+    monkeypatch.setattr(selection, "_LONG_SEQUENCE", 10)
     torch.manual_seed(0)
     # Whole numbers, so that scores are exact, and often equal.
     q, weights, keys = (torch.randint(-2, 3, shape).float() for shape in ((60, 3, 4), (60, 3), (60, 4)))

@@ -1,16 +1,22 @@
 """InternVL's vision tower and projector. The decoder belongs to its own family's plugin."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import spcore
 from spcore import Example, Projector, Tower
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PreTrainedConfig
 
 __all__ = ["examples"]
 
 _FAMILY = spcore.Family(
     {
         "InternVLVisionModel": Tower(layers="encoder.layer", kind="vision", class_token=True, tokenwise=("layernorm",)),
-        # The pixel shuffle, which needs whole tiles, comes before the projector and has no weights.
+        # The pixel shuffle, which needs whole crops, comes before the projector and has no weights.
         "InternVLModel": Projector(path="multi_modal_projector", tokenwise=True),
     }
 )
@@ -21,21 +27,22 @@ _VOCABULARY = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_tok
 _DECODER = {**_LAYERS, **_VOCABULARY, "model_type": "qwen2", "num_key_value_heads": 2}
 
 
-def _tiles(config: Any, length: int) -> dict[str, Any]:
+def _crops(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     return {"pixel_values": torch.randn(3, config.num_channels, *config.image_size)}
 
 
-def _conversations(config: Any, length: int) -> dict[str, Any]:
-    """An image of two tiles in the first row, and one of a single tile in the second."""
+def _conversations(config: PreTrainedConfig, length: int) -> dict[str, Any]:
+    """An image of two crops in the first row, and one of a single crop in the second."""
     import torch
 
     size = config.image_seq_length
     tokens = torch.randint(3, config.text_config.vocab_size // 2, (2, max(length, 2 * size + 7)))
-    tokens[0, 2 : 2 + 2 * size] = tokens[1, 5 : 5 + size] = config.image_token_id
+    tokens[0, 2 : 2 + 2 * size] = config.image_token_id
+    tokens[1, 5 : 5 + size] = config.image_token_id
     labels = tokens.masked_fill(tokens == config.image_token_id, -100)
-    return {**_tiles(config.vision_config, length), "input_ids": tokens, "labels": labels}
+    return {**_crops(config.vision_config, length), "input_ids": tokens, "labels": labels}
 
 
 examples = {
@@ -45,11 +52,11 @@ examples = {
         batch=_conversations,
     ),
     "internvl_vision": Example(
-        config={**_VISION, "use_mean_pooling": False}, model_class="InternVLVisionModel", batch=_tiles
+        config={**_VISION, "use_mean_pooling": False}, model_class="InternVLVisionModel", batch=_crops
     ),
 }
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
     return _FAMILY.detect(model)

@@ -1,10 +1,15 @@
 """Dense decoders whose layers mix tokens only through transformers' attention interface."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import spcore
 from spcore import Example, Tower
 from spcore_llama.internlm2 import load_internlm2, refuse_internlm2
+
+if TYPE_CHECKING:
+    from torch import nn
 
 __all__ = ["examples", "load_internlm2"]
 
@@ -55,6 +60,6 @@ examples = {
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | spcore.Projector]:
     refuse_internlm2(model)
     return _FAMILY.detect(model)

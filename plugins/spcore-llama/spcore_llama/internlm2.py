@@ -19,7 +19,12 @@ if TYPE_CHECKING:
     from transformers import LlamaConfig, LlamaForCausalLM
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = [
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+]
 # The settings that both configs have, with InternLM2's defaults.
 _SHARED_SETTINGS = {
     "vocab_size": 103168,
@@ -52,8 +57,10 @@ _RENAMED = re.compile(rf"\b({'|'.join(map(re.escape, _LLAMA_NAMES))})\b")
 
 
 def refuse_internlm2(model: nn.Module) -> None:
+    """Raise if the model runs InternLM2's remote code, and point to `load_internlm2`."""
     for module in model.modules():
-        if getattr(vars(module).get("config"), "model_type", None) == "internlm2":
+        config = vars(module).get("config")  # its own, not one that a wrapper looks up in the model inside
+        if getattr(config, "model_type", None) == "internlm2":
             raise spcore.UnsupportedModelError(
                 f"{type(module).__name__} is InternLM2's remote code, whose attention spcore cannot reach. Load the "
                 "checkpoint with spcore_llama.load_internlm2(name_or_folder), which gives an equal LlamaForCausalLM."
@@ -63,7 +70,9 @@ def refuse_internlm2(model: nn.Module) -> None:
 def load_internlm2(name_or_folder: str | os.PathLike[str], **options: Any) -> LlamaForCausalLM:
     """An InternLM2 or InternLM2.5 checkpoint as a `LlamaForCausalLM` with the same results. No remote code runs.
 
-    options: those of `from_pretrained`, such as `dtype`, `device_map` and `revision`.
+    Args:
+        name_or_folder: The checkpoint's name on the hub, or its folder.
+        **options: Those of `from_pretrained`, such as `dtype`, `device_map` and `revision`.
     """
     from transformers import GenerationConfig, LlamaForCausalLM
 
@@ -76,13 +85,16 @@ def load_internlm2(name_or_folder: str | os.PathLike[str], **options: Any) -> Ll
             f"{source} has model type {settings.get('model_type')!r}, not 'internlm2'. Load it with transformers."
         )
     config = _llama_config(settings)
-    config.update({name: options.pop(name) for name in list(options) if name in vars(config) and name != "dtype"})
+    # As in `from_pretrained`, an option that names a setting of the config overrides it.
+    overridden = [name for name in options if name in vars(config) and name != "dtype"]
+    config.update({name: options.pop(name) for name in overridden})
     weights = _llama_weights(_read_weights(source, hub), config)
     model, report = LlamaForCausalLM.from_pretrained(
         None, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     for kind in ("missing", "unexpected", "mismatched"):
-        if names := sorted(map(str, report[f"{kind}_keys"])):
+        names = sorted(str(key) for key in report[f"{kind}_keys"])
+        if names:
             raise spcore.SpcoreError(
                 f"{source} has {len(names)} {kind} weights, such as {names[0]}. "
                 "Pass a complete checkpoint of a plain InternLM2ForCausalLM."
@@ -130,31 +142,37 @@ def _find(source: str, names: list[str], hub: dict[str, Any]) -> str:
 def _read_weights(source: str, hub: dict[str, Any]) -> dict[str, Tensor]:
     from transformers.modeling_utils import load_state_dict
 
-    paths = [_find(source, [name + suffix for name in _WEIGHT_FILES for suffix in (".index.json", "")], hub)]
-    if paths[0].endswith(".json"):
-        shards = sorted(set(json.loads(Path(paths[0]).read_text())["weight_map"].values()))
-        paths = [_find(source, [shard], hub) for shard in shards]
-    return {name: tensor for path in paths for name, tensor in load_state_dict(path, weights_only=True).items()}
+    path = _find(source, _WEIGHT_FILES, hub)
+    if not path.endswith(".index.json"):
+        return load_state_dict(path, weights_only=True)
+    weights = {}
+    for file_name in sorted(set(json.loads(Path(path).read_text())["weight_map"].values())):
+        weights.update(load_state_dict(_find(source, [file_name], hub), weights_only=True))
+    return weights
 
 
 def _llama_weights(weights: dict[str, Tensor], config: LlamaConfig) -> dict[str, Tensor]:
-    """Empties `weights`, so that each fused tensor is freed as its parts are made."""
-    groups, size = config.num_key_value_heads, config.head_dim
-    queries = config.num_attention_heads // groups
+    """The weights under Llama's names. Empties `weights`, so that each fused tensor is freed as its parts are made."""
     converted = {}
     while weights:
         name, tensor = weights.popitem()
-        if ".attention.wqkv." not in name:
-            if not name.endswith("rotary_emb.inv_freq"):
-                converted[_RENAMED.sub(lambda match: _LLAMA_NAMES[match[1]], name)] = tensor
-            continue
-        if len(tensor) != groups * (queries + 2) * size:
-            raise spcore.SpcoreError(
-                f"{name} has {len(tensor)} rows, which does not fit {config.num_attention_heads} heads and {groups} "
-                f"KV heads of size {size}. Pass the config.json that belongs to these weights."
-            )
-        # Each KV group holds its query heads, then its key, then its value.
-        parts = tensor.unflatten(0, (groups, -1)).split([queries * size, size, size], dim=1)
-        for letter, part in zip("qkv", parts, strict=True):
-            converted[name.replace("attention.wqkv", f"self_attn.{letter}_proj")] = part.flatten(0, 1).clone()
+        if ".attention.wqkv." in name:
+            for letter, part in zip("qkv", _split_qkv(name, tensor, config), strict=True):
+                converted[name.replace("attention.wqkv", f"self_attn.{letter}_proj")] = part
+        elif not name.endswith("rotary_emb.inv_freq"):
+            converted[_RENAMED.sub(lambda match: _LLAMA_NAMES[match[1]], name)] = tensor
     return converted
+
+
+def _split_qkv(name: str, fused: Tensor, config: LlamaConfig) -> list[Tensor]:
+    """The rows of a fused weight or bias come in KV groups: a group's query heads, then its key, then its value."""
+    groups = config.num_key_value_heads
+    size = config.head_dim
+    queries_per_group = config.num_attention_heads // groups
+    if len(fused) != groups * (queries_per_group + 2) * size:
+        raise spcore.SpcoreError(
+            f"{name} has {len(fused)} rows, which does not fit {config.num_attention_heads} heads and {groups} "
+            f"KV heads of size {size}. Pass the config.json that belongs to these weights."
+        )
+    parts = fused.unflatten(0, (groups, -1)).split([queries_per_group * size, size, size], dim=1)
+    return [part.flatten(0, 1).clone() for part in parts]

@@ -6,13 +6,22 @@ when read, so the model's own balancing loss is that of the whole batch.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import spcore
 from spcore import Example, Patch, Tower
 
+if TYPE_CHECKING:
+    from torch import nn
+
+_DECODER = Tower(tokenwise=("norm",))
 _FAMILY = spcore.Family(
-    dict.fromkeys(("Qwen3MoeModel", "MixtralModel", "GptOssModel", "DeepseekV3Model"), Tower(tokenwise=("norm",)))
+    {
+        "Qwen3MoeModel": _DECODER,
+        "MixtralModel": _DECODER,
+        "GptOssModel": _DECODER,
+        "DeepseekV3Model": _DECODER,
+    }
 )
 _EXPAND_KV = "transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention.expand_kv"
 _PATCHES = spcore.PatchTable({"deepseek_v3": [Patch(_EXPAND_KV, "spcore_moe.latent:keep_compressed")]})
@@ -54,13 +63,13 @@ examples = {
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | spcore.Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | spcore.Projector]:
     return _FAMILY.detect(model)
 
 
 @spcore.hookimpl
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
-    if tower.model_type != "deepseek_v3" or not _FAMILY.detect(tower.module):  # remote code uses this type too
+    if not _FAMILY.owns(tower) or tower.model_type != "deepseek_v3":
         return None
     from spcore_moe.latent import LatentWrap
 
@@ -69,4 +78,4 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch]:
-    return _PATCHES.patches(tower)
+    return _PATCHES.patches(tower) if _FAMILY.owns(tower) else []

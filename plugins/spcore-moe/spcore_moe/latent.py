@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import spcore
+
+if TYPE_CHECKING:
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Attention
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -23,15 +26,24 @@ class LatentWrap(spcore.Wrap):
     """Settles, once a pass, which projections are bare on every rank: one rank's hook changes what all must send."""
 
     def split(self, shard: spcore.Shard, arguments: dict[str, Any]) -> dict[str, Any]:
-        forward = shard.forward
-        if LatentWrap not in forward.memo:
-            projections = [m.kv_b_proj for m in forward.tower.module.modules() if "kv_b_proj" in m._modules]
-            device = arguments["position_embeddings"][0].device
-            objections = torch.tensor([not _is_bare(p) for p in projections], dtype=torch.int32, device=device)
-            # A decoding step's layout has one rank, but its cache knows the whole group.
-            counts = (shard.cache.stack(objections).sum(0) if shard.cache else shard.layout.sum(objections)).tolist()
-            forward.memo[LatentWrap] = {p for p, count in zip(projections, counts, strict=True) if not count}
+        memo = shard.forward.memo
+        if LatentWrap not in memo:
+            cos, _ = arguments["position_embeddings"]
+            memo[LatentWrap] = _bare_on_all_ranks(shard, cos.device)
         return super().split(shard, arguments)
+
+
+def _bare_on_all_ranks(shard: spcore.Shard, device: torch.device) -> set[nn.Module]:
+    """Those of the tower's `kv_b_proj` that no rank has changed. A collective."""
+    modules = shard.forward.tower.module.modules()
+    projections = [module.kv_b_proj for module in modules if "kv_b_proj" in module._modules]
+    is_changed = torch.tensor(
+        [not _is_bare(projection) for projection in projections], dtype=torch.int32, device=device
+    )
+    # A decoding step's layout has one rank, but its cache knows the whole group.
+    cache = shard.cache
+    changes = shard.layout.sum(is_changed) if cache is None else cache.stack(is_changed).sum(0)
+    return {projection for projection, count in zip(projections, changes.tolist(), strict=True) if count == 0}
 
 
 def _is_bare(projection: nn.Module) -> bool:
@@ -44,7 +56,9 @@ def _is_bare(projection: nn.Module) -> bool:
     )
 
 
-def keep_compressed(original: Callable[..., Any], self: Any, kv_nope: Tensor, k_rot: Tensor) -> tuple[Any, Any]:
+def keep_compressed(
+    original: Callable[..., tuple[Tensor, Tensor]], self: DeepseekV3Attention, kv_nope: Tensor, k_rot: Tensor
+) -> tuple[Tensor, Tensor] | tuple[spcore.Latent, None]:
     """In place of `expand_kv`. The attention function takes a `Latent` for the keys, and then no values."""
     projection = self.kv_b_proj
     bare = projection in spcore.current_shard().forward.memo.get(LatentWrap, ())
@@ -52,7 +66,8 @@ def keep_compressed(original: Callable[..., Any], self: Any, kv_nope: Tensor, k_
     if not bare or type(projection.weight) not in (nn.Parameter, Tensor):
         return original(self, kv_nope, k_rot)
     expand = partial(_expand, heads=self.num_heads, key_size=self.qk_nope_head_dim)
-    return spcore.Latent(torch.cat([kv_nope[0, 0], k_rot[0, 0]], dim=-1), expand, (projection.weight,)), None
+    latent = torch.cat([kv_nope[0, 0], k_rot[0, 0]], dim=-1)  # [n, rank + rotary size]
+    return spcore.Latent(latent, expand, (projection.weight,)), None
 
 
 def _expand(latent: Tensor, weight: Tensor, *, heads: int, key_size: int) -> tuple[Tensor, Tensor]:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import spcore
 from spcore import Patch, Projector, Tower
 from spcore_qwen2vl._examples import examples
+
+if TYPE_CHECKING:
+    from torch import nn
+    from transformers import PreTrainedModel
 
 __all__ = ["examples", "vision_claims", "vision_wrap"]
 
@@ -27,7 +31,7 @@ _FAMILY = spcore.Family(
 )
 
 
-def vision_claims(module: Any) -> list[Tower | Projector]:
+def vision_claims(module: PreTrainedModel) -> list[Tower | Projector]:
     """For `spcore_detect`: the claims on a vision tower built like Qwen's, and on its merger."""
     tokenwise = tuple(name for name in ("patch_embed", "merger", "deepstack_merger_list") if hasattr(module, name))
     tower = replace(_VISION, module=module, tokenwise=tokenwise, merge=module.spatial_merge_size**2)
@@ -41,26 +45,25 @@ def vision_wrap() -> spcore.Wrap:
     return VisionWrap()
 
 
-def _is_ours(tower: Tower) -> bool:
-    return any(claim.module is tower.module for claim in _FAMILY.detect(tower.module))
-
-
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
     found: list[Tower | Projector] = []
     for claim in _FAMILY.detect(model):
-        found += vision_claims(claim.module) if isinstance(claim, Tower) and claim.kind == "vision" else [claim]
+        if isinstance(claim, Tower) and claim.kind == "vision":
+            found += vision_claims(claim.module)
+        else:
+            found.append(claim)
     return found
 
 
 @spcore.hookimpl
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
-    return vision_wrap() if tower.kind == "vision" and _is_ours(tower) else None
+    return vision_wrap() if tower.kind == "vision" and _FAMILY.owns(tower) else None
 
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch] | None:
-    if not _is_ours(tower):
+    if not _FAMILY.owns(tower):
         return None
     if tower.kind == "vision":
         return [Patch((type(tower.module), "forward"), "spcore_qwen2vl._layers:encode_checked")]

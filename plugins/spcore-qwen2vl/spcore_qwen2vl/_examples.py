@@ -1,8 +1,14 @@
 """Tiny configs, and a batch that has images of three sizes and a video."""
 
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 from spcore import Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _TEXT = {
     "vocab_size": 128,
@@ -26,31 +32,47 @@ _DEEPSTACK = {**_VISION, "num_position_embeddings": 25, "deepstack_visual_indexe
 _ROWS = ((("image", (1, 2, 3)), ("image", (1, 4, 3))), (("video", (2, 2, 2)), ("image", (1, 1, 2))))
 
 
-def _batch(config: Any, length: int) -> dict[str, Any]:
+def _batch(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
+    placeholders = [_placeholders(config, media) for media in _ROWS]
+    length = max(length, max(len(row) for row in placeholders) + 4)
+    tokens = torch.randint(3, config.text_config.vocab_size // 2, (len(_ROWS), length))
+    for number, row in enumerate(placeholders):
+        start = number + 1
+        tokens[number, start : start + len(row)] = torch.tensor(row)
+    token_types = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
+    labels = tokens.masked_fill(token_types > 0, -100)
+    batch = {"input_ids": tokens, "mm_token_type_ids": token_types, "labels": labels}
+
     vision = config.vision_config
-    grids: dict[str, list[list[int]]] = {"image": [], "video": []}
-    rows = []
-    for media in _ROWS:
-        row: list[int] = []
-        for kind, (frames, height, width) in media:
-            grids[kind].append([frames, height * vision.spatial_merge_size, width * vision.spatial_merge_size])
-            # From Qwen3-VL on, each frame has its own pair of markers.
-            spans = 1 if config.model_type in ("qwen2_vl", "qwen2_5_vl") else frames
-            placeholders = [getattr(config, f"{kind}_token_id")] * (frames * height * width // spans)
-            row += [config.vision_start_token_id, *placeholders, config.vision_end_token_id] * spans
-        rows.append(torch.tensor(row))
-    tokens = torch.randint(3, config.text_config.vocab_size // 2, (len(rows), max(length, max(map(len, rows)) + 4)))
-    for number, markup in enumerate(rows):
-        tokens[number, number + 1 :][: len(markup)] = markup
-    kinds = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
-    batch = {"input_ids": tokens, "mm_token_type_ids": kinds, "labels": tokens.masked_fill(kinds > 0, -100)}
-    values = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+    values_per_patch = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
     for kind, name in (("image", "pixel_values"), ("video", "pixel_values_videos")):
-        grid = batch[f"{kind}_grid_thw"] = torch.tensor(grids[kind])
-        batch[name] = torch.randn(int(grid.prod(-1).sum()), values)
+        grids = torch.tensor(_grids(kind, vision.spatial_merge_size))
+        batch[f"{kind}_grid_thw"] = grids
+        batch[name] = torch.randn(int(grids.prod(-1).sum()), values_per_patch)
     return batch
+
+
+def _placeholders(config: PreTrainedConfig, media: Iterable[tuple[str, tuple[int, int, int]]]) -> list[int]:
+    """The tokens that stand for one row's images and videos, with their markers."""
+    row: list[int] = []
+    for kind, (frames, height, width) in media:
+        # From Qwen3-VL on, each frame has its own pair of markers.
+        spans = 1 if config.model_type in ("qwen2_vl", "qwen2_5_vl") else frames
+        span = [getattr(config, f"{kind}_token_id")] * (frames * height * width // spans)
+        row += [config.vision_start_token_id, *span, config.vision_end_token_id] * spans
+    return row
+
+
+def _grids(wanted: str, merge: int) -> list[list[int]]:
+    """Frames, height and width, in patches, of all images or of all videos."""
+    grids = []
+    for media in _ROWS:
+        for kind, (frames, height, width) in media:
+            if kind == wanted:
+                grids.append([frames, height * merge, width * merge])
+    return grids
 
 
 def _example(text: dict[str, Any], vision: dict[str, Any]) -> Example:

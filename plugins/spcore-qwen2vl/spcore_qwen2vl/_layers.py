@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 import spcore
 from spcore import Forward, Mask, Shard
@@ -20,7 +21,7 @@ class VisionWrap(spcore.Wrap):
 
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask:
         if not forward.masks:
-            # The layout is fixed at the first block. If that one has windows, it would not see the dearer frames.
+            # The layout is fixed at the first block. If that one has windows, it would miss the costlier frames.
             forward.masks.append(_frames(forward))
         edges = arguments["cu_seqlens"]
         if id(edges) not in forward.memo:
@@ -30,21 +31,26 @@ class VisionWrap(spcore.Wrap):
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
         # Told of a single segment, a block attends in one call, and the mask keeps the real segments apart.
-        # The edges stay on the host, where the block wants them.
+        # The edges stay on the CPU, where the block wants them.
         segment = torch.tensor([0, shard.layout.rows], dtype=torch.int32, device="cpu")
         rotary = tuple(shard.split_if_tokens(table) for table in arguments["position_embeddings"])
         return {**arguments, "cu_seqlens": segment, "position_embeddings": rotary}
 
 
 def _frames(forward: Forward) -> Mask:
-    if (edges := forward.arguments.get("cu_seqlens")) is not None:
-        return _segments(forward, edges)
-    frames, height, width = np.array(forward.arguments["grid_thw"].tolist()).T
-    return _segments(forward, np.r_[0, np.repeat(height * width, frames).cumsum()])
+    """Attention within each frame of each image and video."""
+    edges = forward.arguments.get("cu_seqlens")
+    if edges is None:
+        frames, height, width = np.array(forward.arguments["grid_thw"].tolist()).T
+        frame_lengths = np.repeat(height * width, frames)
+        edges = np.concatenate([[0], frame_lengths.cumsum()])
+    return _segments(forward, edges)
 
 
 def _segments(forward: Forward, edges: Tensor | np.ndarray) -> Mask:
-    lengths, patches = np.diff(edges.tolist()), forward.shape[1]
+    """Attention in both directions, between each edge and the next."""
+    lengths = np.diff(edges.tolist())
+    patches = forward.shape[1]
     if lengths.sum() != patches or (lengths < 0).any():
         raise spcore.SpcoreError(
             f"The edges of the frames or windows must rise from 0 to the number of patches ({patches}), but they "
@@ -54,27 +60,28 @@ def _segments(forward: Forward, edges: Tensor | np.ndarray) -> Mask:
 
 
 def encode_checked(
-    original: Callable[..., Any], tower: Any, hidden_states: Tensor, grid_thw: Tensor | None, **kwargs: Any
+    original: Callable[..., Any], tower: PreTrainedModel, hidden_states: Tensor, grid_thw: Tensor | None, **kwargs: Any
 ) -> Any:
-    """Refuse grids that do not describe the patches. The layout, and the cuts between merge groups, rely on them."""
+    """Around the vision tower's `forward`: refuses grids that do not describe the patches. The layout needs them."""
     grids = [] if grid_thw is None else grid_thw.tolist()
-    embed, merge = tower.patch_embed, tower.spatial_merge_size
-    values = embed.in_channels * embed.temporal_patch_size * embed.patch_size**2
-    patches = hidden_states.numel() // values
+    embed = tower.patch_embed
+    values_per_patch = embed.in_channels * embed.temporal_patch_size * embed.patch_size**2
+    patches = hidden_states.numel() // values_per_patch
     described = sum(frames * height * width for frames, height, width in grids)
     if described != patches:
         raise spcore.SpcoreError(
             f"The pixel values hold {patches} patches, but their grids describe {described}. "
             "Pass the pixel values and `image_grid_thw` or `video_grid_thw` from one call of the processor."
         )
+    merge = tower.spatial_merge_size
     for _, height, width in grids:
         if height % merge or width % merge:
             raise spcore.SpcoreError(
                 f"A grid of {height} x {width} patches cannot be merged {merge} x {merge}. "
                 "Resize the image with the model's own processor."
             )
-    # The stock embedding takes any shape, but it is shared out by rows.
-    return original(tower, hidden_states.reshape(patches, values), grid_thw, **kwargs)
+    # The stock embedding takes any shape, but it is sharded along its first dimension.
+    return original(tower, hidden_states.reshape(patches, values_per_patch), grid_thw, **kwargs)
 
 
 def add_deepstack(
@@ -87,7 +94,7 @@ def add_deepstack(
     """Add `visual_embeds [visual tokens, D]` where `visual_pos_masks [B, S]` is true, to this rank's tokens only."""
     shard = spcore.current_shard()
     visual = visual_pos_masks.to(visual_embeds.device)
-    feature_numbers = visual.flatten().cumsum(0).view_as(visual) - 1
+    feature_numbers = visual.flatten().cumsum(0).view_as(visual) - 1  # each visual token's row of `visual_embeds`
     mine = shard.split(visual)
     # A rank with no visual token selects no rows, and so still joins the vision tower's backward pass.
     features = visual_embeds[shard.split(feature_numbers)[mine]]

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import spcore_qwen2vl
 
 import spcore
 from spcore import Example, Patch, Projector, Tower
 
+if TYPE_CHECKING:
+    from torch import nn
+
 _DECODER = Tower(
     attention=("linear_attn", "self_attn"),
     tokenwise=("norm",),
-    note="Under every strategy, the linear_attention layers trade tokens for heads. The strategy is for the others.",
+    note="Under every strategy, the linear_attention layers use an all-to-all. The strategy is for the others.",
 )
-_VISION = Tower(kind="vision")
+_VISION = Tower(layers="blocks", kind="vision")
 _FAMILY = spcore.Family(
     {
         "Qwen3NextModel": _DECODER,
@@ -25,11 +28,11 @@ _FAMILY = spcore.Family(
         "Qwen3_5MoeVisionModel": _VISION,
     }
 )
-_HOME = "transformers.models.{model_type}.modeling_{model_type}"
+_MODELING = "transformers.models.{model_type}.modeling_{model_type}"
 _PATCHES = (
-    Patch(f"{_HOME}.*GatedDeltaNet.forward", "spcore_qwen3next.layers:delta_net"),
-    Patch(f"{_HOME}.causal_conv1d_fn", "spcore_qwen3next.layers:convolution"),
-    Patch(f"{_HOME}.torch_chunk_gated_delta_rule", "spcore_qwen3next.layers:delta_rule"),
+    Patch(f"{_MODELING}.*GatedDeltaNet.forward", "spcore_qwen3next.layers:delta_net"),
+    Patch(f"{_MODELING}.causal_conv1d_fn", "spcore_qwen3next.layers:convolution"),
+    Patch(f"{_MODELING}.torch_chunk_gated_delta_rule", "spcore_qwen3next.layers:delta_rule"),
 )
 
 _TINY: dict[str, Any] = {
@@ -60,6 +63,7 @@ _MOE_TEXT = {**_TINY, **_EXPERTS, "rope_parameters": _MROPE}
 
 
 def _with_vision(text: dict[str, Any]) -> Example:
+    """Qwen3-VL's example, with this decoder, and without the deepstack features that Qwen3.5 lacks."""
     base = spcore_qwen2vl.examples["qwen3_vl"]
     vision = {name: value for name, value in base.config["vision_config"].items() if "deepstack" not in name}
     return replace(base, config={**base.config, "text_config": text, "vision_config": vision})
@@ -74,22 +78,20 @@ examples = {
 }
 
 
-def _is_ours(tower: Tower) -> bool:
-    return any(claim.module is tower.module for claim in _FAMILY.detect(tower.module))
-
-
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
     found: list[Tower | Projector] = []
     for claim in _FAMILY.detect(model):
-        is_vision = isinstance(claim, Tower) and claim.kind == "vision"
-        found += spcore_qwen2vl.vision_claims(claim.module) if is_vision else [claim]
+        if isinstance(claim, Tower) and claim.kind == "vision":
+            found += spcore_qwen2vl.vision_claims(claim.module)
+        else:
+            found.append(claim)
     return found
 
 
 @spcore.hookimpl
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
-    if not _is_ours(tower):
+    if not _FAMILY.owns(tower):
         return None
     from spcore_qwen3next.layers import DeltaWrap
 
@@ -98,4 +100,4 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> tuple[Patch, ...] | None:
-    return _PATCHES if tower.kind == "text" and _is_ours(tower) else None
+    return _PATCHES if tower.kind == "text" and _FAMILY.owns(tower) else None

@@ -1,11 +1,17 @@
 """SigLIP's towers, and the vision-language models built on them. Decoders belong to their own families' plugins."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import spcore
 from spcore import Patch, Projector, Tower
 from spcore_siglip._examples import examples
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from transformers import PreTrainedModel
 
 __all__ = ["examples"]
 
@@ -34,6 +40,7 @@ _FAMILY = spcore.Family(
         "SmolVLMConnector": _PROJECTION,
     }
 )
+# For a vision tower's model type, the model that merges its features into the text.
 _MERGING_MODELS = {
     "idefics2_vision": "Idefics2Model",
     "idefics3_vision": "Idefics3Model",
@@ -42,7 +49,7 @@ _MERGING_MODELS = {
 
 
 @spcore.hookimpl
-def spcore_detect(model: Any) -> list[Tower | Projector]:
+def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
     return _FAMILY.detect(model)
 
 
@@ -54,13 +61,19 @@ def spcore_patch(tower: Tower) -> list[Patch] | None:
 
     model_class = getattr(transformers, _MERGING_MODELS[tower.model_type])
     # Where the method is gone, transformers counts the tokens itself.
-    return [Patch((model_class, "inputs_merger"), _merge_counted)] if hasattr(model_class, "inputs_merger") else None
+    if not hasattr(model_class, "inputs_merger"):
+        return None
+    return [Patch((model_class, "inputs_merger"), _merge_counted)]
 
 
 def _merge_counted(
-    original: Callable[..., Any], model: Any, input_ids: Any, inputs_embeds: Any, image_hidden_states: Any
-) -> Any:
-    """transformers 5.17 silently drops the features for which these models find no image token."""
+    original: Callable[..., Tensor],
+    model: PreTrainedModel,
+    input_ids: Tensor | None,
+    inputs_embeds: Tensor,
+    image_hidden_states: Tensor,
+) -> Tensor:
+    """Around `inputs_merger`: refuses features without an image token, which transformers 5.17 silently drops."""
     import torch
 
     if input_ids is None:
@@ -68,7 +81,8 @@ def _merge_counted(
         is_image = (inputs_embeds == model.get_input_embeddings()(token)).all(-1)
     else:
         is_image = input_ids == model.config.image_token_id
-    tokens, features = int(is_image.sum()), image_hidden_states.shape[:-1].numel()
+    tokens = int(is_image.sum())
+    features = image_hidden_states.shape[:-1].numel()
     if tokens != features:
         raise spcore.SpcoreError(
             f"Image features and image tokens do not match, tokens: {tokens}, features: {features}. "

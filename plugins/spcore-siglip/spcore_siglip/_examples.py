@@ -1,9 +1,15 @@
 """Tiny configs and batches. Each batch has three images, with padded patches wherever the model allows them."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spcore import Example
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _VOCABULARY = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -25,13 +31,13 @@ _PERCEIVER = {
 _IMAGES = 3
 
 
-def _images(config: Any, length: int) -> dict[str, Any]:
+def _images(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     return {"pixel_values": torch.randn(_IMAGES, config.num_channels, config.image_size, config.image_size)}
 
 
-def _padded_patches(config: Any, length: int) -> dict[str, Any]:
+def _padded_patches(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     side = int(config.num_patches**0.5)
@@ -43,18 +49,18 @@ def _padded_patches(config: Any, length: int) -> dict[str, Any]:
     }
 
 
-def _captions(config: Any, length: int) -> dict[str, Any]:
+def _captions(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     return {"input_ids": torch.randint(3, config.vocab_size, (_IMAGES, min(length, config.max_position_embeddings)))}
 
 
-def _pairs(config: Any, length: int) -> dict[str, Any]:
+def _pairs(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     images = _padded_patches if config.model_type == "siglip2" else _images
     return {**images(config.vision_config, length), **_captions(config.text_config, length), "return_loss": True}
 
 
-def _conversations(config: Any, length: int, size: int, starts: list[tuple[int, int]]) -> dict[str, Any]:
+def _conversations(config: PreTrainedConfig, length: int, size: int, starts: list[tuple[int, int]]) -> dict[str, Any]:
     """Two rows of text, with the `size` tokens of an image at each `(row, start)`."""
     import torch
 
@@ -65,7 +71,7 @@ def _conversations(config: Any, length: int, size: int, starts: list[tuple[int, 
     return {**_images(config.vision_config, length), "input_ids": tokens, "labels": labels}
 
 
-def _paligemma(config: Any, length: int) -> dict[str, Any]:
+def _paligemma(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     import torch
 
     size = (config.vision_config.image_size // config.vision_config.patch_size) ** 2
@@ -74,17 +80,18 @@ def _paligemma(config: Any, length: int) -> dict[str, Any]:
     return {**batch, "token_type_ids": suffix.long(), "labels": batch["labels"].masked_fill(~suffix, -100)}
 
 
-def _gemma3(config: Any, length: int) -> dict[str, Any]:
+def _gemma3(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     size = config.mm_tokens_per_image
     batch = _conversations(config, length, size, [(0, 1), (0, size + 4), (1, 5)])
     return {**batch, "token_type_ids": (batch["input_ids"] == config.image_token_id).long()}
 
 
-def _idefics(config: Any, length: int) -> dict[str, Any]:
+def _idefics(config: PreTrainedConfig, length: int) -> dict[str, Any]:
     """Rows are padded with an all-zero image, and smaller images with masked pixels."""
     import torch
 
-    side, patch = config.vision_config.image_size, config.vision_config.patch_size
+    side = config.vision_config.image_size
+    patch = config.vision_config.patch_size
     if config.model_type == "idefics2":
         size = config.perceiver_config.resampler_n_latents
     else:
@@ -92,12 +99,17 @@ def _idefics(config: Any, length: int) -> dict[str, Any]:
     batch = _conversations(config, length, size, [(0, 1), (0, size + 4), (1, 5)])
     images = batch["pixel_values"]
     batch["pixel_values"] = torch.cat([images, torch.zeros_like(images[:1])]).unflatten(0, (2, 2))
-    real = batch["pixel_attention_mask"] = torch.ones(2, 2, side, side, dtype=torch.bool)
-    real[0, 1, :, side - patch :] = real[1, 0, side // 2 :] = real[1, 1] = False
+    real = torch.ones(2, 2, side, side, dtype=torch.bool)
+    real[0, 1, :, side - patch :] = False  # a narrower image
+    real[1, 0, side // 2 :] = False  # a shorter one
+    real[1, 1] = False  # none
+    batch["pixel_attention_mask"] = real
     return batch
 
 
-def _language_model(batch: Any, text: dict[str, Any], vision: dict[str, Any], **config: Any) -> Example:
+def _language_model(
+    batch: Callable[..., dict[str, Any]], text: dict[str, Any], vision: dict[str, Any], **config: Any
+) -> Example:
     config = {**config, "text_config": {**_DECODER, **text}, "vision_config": vision}
     return Example(config=config, model_class="AutoModelForImageTextToText", batch=batch)
 
