@@ -80,8 +80,9 @@ def pack(tiles: Iterable[Tile], device: torch.device, max_tiles: int) -> list[Ca
             batches.append(batch)
             continue
         for stretch in _stretches(batch.tiles):
-            first, last = stretch[0], stretch[-1]
-            if max(last.q_stop - first.q_start, last.k_stop - first.k_start) >= _OWN_CALL_ROWS:
+            queries = stretch[-1].q_stop - stretch[0].q_start
+            keys = stretch[-1].k_stop - stretch[0].k_start
+            if max(queries, keys) >= _OWN_CALL_ROWS:
                 batches += TileBatch.pack(stretch, device)
             else:
                 short += stretch
@@ -90,6 +91,7 @@ def pack(tiles: Iterable[Tile], device: torch.device, max_tiles: int) -> list[Ca
 
 
 def _stretches(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
+    """Groups of tiles in which each one's queries and keys directly follow those of the one before."""
     stretch = [tiles[0]]
     for before, tile in pairwise(tiles):
         if (before.q_stop, before.k_stop) != (tile.q_start, tile.k_start):
@@ -101,9 +103,11 @@ def _stretches(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
 
 def reads_a_cache(tiles: Sequence[Tile]) -> bool:
     """Whether these are the tiles of a decoding step: few queries each, on keys of their own."""
-    few = all(tile.is_full and tile.shape[0] <= FEW_QUERIES for tile in tiles)
-    windows = all(tile.shape[0] == tile.shape[1] for tile in tiles)  # of an image, say
-    return few and not windows and all(before.k_stop <= tile.k_start for before, tile in pairwise(tiles))
+    have_few_queries = all(tile.is_full and tile.shape[0] <= FEW_QUERIES for tile in tiles)
+    are_squares = all(tile.shape[0] == tile.shape[1] for tile in tiles)  # the windows of an image, say
+    if not have_few_queries or are_squares:
+        return False
+    return all(before.k_stop <= tile.k_start for before, tile in pairwise(tiles))
 
 
 def pack_in_place(tiles: Iterable[Tile], device: torch.device, max_tiles: int) -> list[Call]:

@@ -43,6 +43,7 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
 
 
 def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | None:
+    """The answer to `spcore_kernel` for dense attention."""
     if config.dtype == torch.float64 or not config.needs <= {"softcap", "bias", "allow"}:
         return None
 
@@ -57,11 +58,11 @@ def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | Non
         for later in later_versions(config.implementation, major_capability(device)):
             if passes_trial(later, config, device, *_TRIALS[FlashKernel]):
                 return later()
-    usable = (kind for kind in (FlashKernel, EfficientKernel) if kind in offered and passes(kind))
-    ragged = next(usable, None)
-    if ragged is None:
-        return None
-    return WithCudnn(ragged()) if CudnnKernel in offered and passes(CudnnKernel) else ragged()
+    for ragged in (FlashKernel, EfficientKernel):
+        if ragged in offered and passes(ragged):
+            with_cudnn = CudnnKernel in offered and passes(CudnnKernel)
+            return WithCudnn(ragged()) if with_cudnn else ragged()
+    return None
 
 
 def major_capability(device: torch.device) -> int:
@@ -73,6 +74,7 @@ def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
     backends = torch.backends.cuda
 
     def layer(head_size: int, value_size: int) -> torch.backends.cuda.SDPAParams:
+        """A small causal layer in training, for torch to judge."""
         q, k, v = (
             torch.empty(1, 2, 256, padded_size(size), dtype=config.dtype, device=device, requires_grad=True)
             for size in (head_size, head_size, value_size)
@@ -80,11 +82,12 @@ def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
         return backends.SDPAParams(q, k, v, None, 0.0, True, False)
 
     with torch.cuda.device(device), torch.inference_mode(False), torch.enable_grad():
-        sizes = config.head_size, config.value_size
+        as_given = layer(config.head_size, config.value_size)
+        larger = max(config.head_size, config.value_size)  # flash gets keys and values padded to one size
         offers = {
-            FlashKernel: backends.can_use_flash_attention(layer(max(sizes), max(sizes))),
-            EfficientKernel: backends.can_use_efficient_attention(layer(*sizes)),
+            FlashKernel: backends.can_use_flash_attention(layer(larger, larger)),
+            EfficientKernel: backends.can_use_efficient_attention(as_given),
             # Its lead over flash comes from Hopper's instructions.
-            CudnnKernel: major_capability(device) >= 9 and backends.can_use_cudnn_attention(layer(*sizes)),
+            CudnnKernel: major_capability(device) >= 9 and backends.can_use_cudnn_attention(as_given),
         }
     return {kind for kind, offered in offers.items() if offered}

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from spcore import Kernel, Work
+from spcore import Kernel, Rows, Work
 from spcore_cuda import cudnn_share
 from spcore_cuda.cudnn_share import Sizes, padded_shape
 from spcore_cuda.tensors import aligned, heads_first, padded_size, tokens_first
@@ -29,19 +28,24 @@ class CudnnKernel:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, Tensor, Tensor]]:
         for tile in work.tiles:
-            (real, _), (queries, keys) = tile.shape, padded_shape(tile)
+            real_queries = tile.shape[0]
+            queries, keys = padded_shape(tile)
             inputs = _input(q, tile.q_start, queries), _input(k, tile.k_start, keys), _input(v, tile.k_start, keys)
+            # After the inputs: no bias, with the lse, no dropout, the mask, and no debug mask.
             out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
                 *inputs, None, True, 0.0, tile.is_causal, False, scale=work.scale
             )
-            yield tile.queries, tokens_first(out, v.shape[-1])[:real], lse.reshape(q.shape[1], -1).T[:real]
+            out = tokens_first(out, v.shape[-1])
+            lse = lse.reshape(q.shape[1], -1).T
+            yield tile.queries, out[:real_queries], lse[:real_queries]
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
         seed = q.new_empty((), dtype=torch.int64)  # read only with dropout
         for tile in work.tiles:
-            (real_queries, real_keys), (queries, keys) = tile.shape, padded_shape(tile)
+            real_queries, real_keys = tile.shape
+            queries, keys = padded_shape(tile)
             # The op wants these two in one layout.
             d_out, merged = (
                 heads_first(_rows(tensor, tile.q_start, queries), padded_size(v.shape[-1])) for tensor in (grad, out)
@@ -94,25 +98,30 @@ class WithCudnn:
     rates = cudnn_share.RATES
 
     def __init__(self, rest: Kernel) -> None:
-        self.rest, self.name = rest, f"cudnn+{rest.name}"
+        self.rest = rest
+        self.name = f"cudnn+{rest.name}"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[Any]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         for kernel, share in self._shares(q, k, work):
             yield from kernel.forward(q, k, v, share)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-    ) -> Iterator[Any]:
+    ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         for kernel, share in self._shares(q, k, work):
             yield from kernel.backward(grad, q, k, v, out, lse, share)
 
-    def _shares(self, q: Tensor, k: Tensor, work: Work) -> list[tuple[Any, Work]]:
+    def _shares(self, q: Tensor, k: Tensor, work: Work) -> list[tuple[Kernel, Work]]:
+        """Each kernel that has something to do, and its part of the work."""
         key = (self.name, q.shape, k.shape)
         if key not in work.cache:
             sizes = Sizes(q.shape[0], k.shape[0], q.shape[1], k.shape[1], q.shape[2])
-            work.cache[key] = *map(tuple, cudnn_share.divide(work.tiles, sizes)), {}
-        taken, left, cache = work.cache[key]
-        if not taken:
+            taken, left = cudnn_share.divide(work.tiles, sizes)
+            work.cache[key] = (tuple(taken), tuple(left), {})  # `rest` needs a cache of its own for its other tiles
+        cudnn_tiles, other_tiles, cache = work.cache[key]
+        if not cudnn_tiles:
             return [(self.rest, work)]
-        shares = [(CudnnKernel(), replace(work, tiles=taken))]
-        return [*shares, (self.rest, replace(work, tiles=left, cache=cache, needs_lse=True))] if left else shares
+        shares: list[tuple[Kernel, Work]] = [(CudnnKernel(), replace(work, tiles=cudnn_tiles))]
+        if other_tiles:
+            shares.append((self.rest, replace(work, tiles=other_tiles, cache=cache, needs_lse=True)))
+        return shares

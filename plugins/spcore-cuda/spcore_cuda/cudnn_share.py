@@ -10,7 +10,7 @@ Costs are counted in cuDNN's time for one (query, key) pair of one head, forward
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from spcore import Rates, Tile
@@ -18,8 +18,8 @@ from spcore import Rates, Tile
 # Measured on an H200, in bfloat16 with heads of 128.
 RATES = Rates(flops=325e12, dense_flops=552e12, dense_call_seconds=2.3e-4)
 _FLOPS_A_PAIR = 14 * 128
-FLASH_PAIR = RATES.dense_flops / RATES.flops
-CALL = RATES.dense_call_seconds * RATES.dense_flops / _FLOPS_A_PAIR
+FLASH_PAIR = RATES.dense_flops / RATES.flops  # what a pair costs in FlashAttention
+CALL = RATES.dense_call_seconds * RATES.dense_flops / _FLOPS_A_PAIR  # what one more call of cuDNN costs
 COPIED_ROW = 63.0  # reading and writing one head of one token, at 2.5 TB/s
 _MOST_ELEMENTS = 1 << 29  # of a call's queries, so that offsets fit 32 bits, in a wider buffer too
 
@@ -41,7 +41,9 @@ class Grid(NamedTuple):
 
 
 # A rectangle has two sides that vary, so each needs a coarser grid for the shapes to stay few.
-CAUSAL_SIDES, RECTANGLE_QUERIES, RECTANGLE_KEYS = Grid(256, 32), Grid(256, 8), Grid(1024, 4)
+CAUSAL_SIDES = Grid(least_step=256, per_octave=32)
+RECTANGLE_QUERIES = Grid(least_step=256, per_octave=8)
+RECTANGLE_KEYS = Grid(least_step=1024, per_octave=4)
 
 
 def padded_shape(tile: Tile) -> tuple[int, int]:
@@ -54,7 +56,7 @@ def padded_shape(tile: Tile) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of the tensors in one call of the kernel."""
+    """The sizes of the tensors in one call of the kernel."""
 
     queries: int
     keys: int
@@ -62,56 +64,70 @@ class Sizes:
     kv_heads: int
     head_size: int
 
-    def copies(self, rows: int, of_queries: float, of_keys: float) -> float:
+    def copies(self, rows: int, of_queries: float = 0, of_keys: float = 0) -> float:
         """The cost of copying `rows` tokens of so many tensors with query heads, and so many with KV heads."""
         return COPIED_ROW * rows * (of_queries * self.heads + of_keys * self.kv_heads)
+
+
+@dataclass
+class _Division:
+    """Tiles as they are being divided: cuDNN's, those that it leaves, and the cost that this saves."""
+
+    taken: list[Tile] = field(default_factory=list)
+    left: list[Tile] = field(default_factory=list)
+    saved: float = 0.0
+
+    def take_if_cheaper(self, piece: Tile, rest: Tile, sizes: Sizes) -> bool:
+        """Give cuDNN this piece of `rest` if that saves time. Returns whether it does."""
+        saving = _saving(piece, sizes, merges=piece != rest)
+        if saving > 0:
+            self.taken.append(piece)
+            self.saved += saving
+        return saving > 0
 
 
 def divide(tiles: Iterable[Tile], sizes: Sizes) -> tuple[list[Tile], list[Tile]]:
     """cuDNN's tiles, and what they leave of the given ones."""
     tiles = list(tiles)
     longest = _power_of_two_within(_MOST_ELEMENTS // (sizes.heads * sizes.head_size))
-    taken: list[Tile] = []
-    left: list[Tile] = []
-    saved = 0.0
+    division = _Division()
     for tile in tiles:
-        mine, rest, saving = _divide_tile(tile, sizes, longest)
-        taken += mine
-        left += rest
-        saved += saving
+        is_dense = tile.is_full or (tile.left, tile.right) == (None, 0)
+        most_saved = sizes.heads * tile.area * (FLASH_PAIR - 1)
+        if not is_dense or most_saved <= CALL:
+            division.left.append(tile)
+            continue
+        for q_start in range(tile.q_start, tile.q_stop, longest):
+            strip = tile.clip(q_start, q_start + longest, tile.k_start, tile.k_stop)
+            assert strip is not None
+            rest = _take_from_strip(division, strip, sizes, longest)
+            if rest is not None:
+                division.left.append(rest)
+
     # Several calls' results have to be put together: the output and three gradients are zeroed and filled.
-    assembly = sizes.copies(sizes.queries, 3, 0) + sizes.copies(sizes.keys, 0, 3) if len(taken + left) > 1 else 0
-    return (taken, left) if saved > assembly else ([], tiles)
+    assembly = 0.0
+    if len(division.taken) + len(division.left) > 1:
+        assembly = sizes.copies(sizes.queries, of_queries=3) + sizes.copies(sizes.keys, of_keys=3)
+    if division.saved > assembly:
+        return division.taken, division.left
+    return [], tiles
 
 
-def _divide_tile(tile: Tile, sizes: Sizes, longest: int) -> tuple[list[Tile], list[Tile], float]:
-    """cuDNN's parts of a tile, the others, and the saving."""
-    is_dense = tile.is_full or (tile.left, tile.right) == (None, 0)
-    if not is_dense or sizes.heads * tile.area * (FLASH_PAIR - 1) <= CALL:
-        return [], [tile], 0.0
-    taken, left, saved = [], [], 0.0
-    for q_start in range(tile.q_start, tile.q_stop, longest):
-        rest = tile.clip(q_start, q_start + longest, tile.k_start, tile.k_stop)
-        assert rest is not None
-        # The keys before `shared_stop` are seen by all these queries, and those after it make a causal square.
-        shared_stop = rest.k_stop if rest.is_full else rest.k_stop - rest.shape[0]
-        for piece in _rectangles(rest, shared_stop, longest):
-            if (saving := _saving(piece, sizes, merges=piece != rest)) <= 0:
-                break
-            taken.append(piece)
-            saved += saving
-            rest = rest.clip(rest.q_start, rest.q_stop, piece.k_stop, rest.k_stop)
-            if rest is None:
-                break
-        if rest is not None and rest.right == 0:
-            square = rest._replace(k_start=shared_stop)
-            if (saving := _saving(square, sizes, merges=square != rest)) > 0:
-                taken.append(square)
-                saved += saving
-                rest = rest.clip(rest.q_start, rest.q_stop, rest.k_start, shared_stop)
-        if rest is not None:
-            left.append(rest)
-    return taken, left, saved
+def _take_from_strip(division: _Division, strip: Tile, sizes: Sizes, longest: int) -> Tile | None:
+    """Give cuDNN rectangles from the left of a full or causal tile, then its causal square. Returns what is left."""
+    # The keys before `shared_stop` are seen by all these queries, and those after it make a causal square.
+    shared_stop = strip.k_stop if strip.is_full else strip.k_stop - strip.shape[0]
+    rest = strip
+    for piece in _rectangles(strip, shared_stop, longest):
+        if not division.take_if_cheaper(piece, rest, sizes):
+            break
+        remainder = rest.clip(rest.q_start, rest.q_stop, piece.k_stop, rest.k_stop)
+        if remainder is None:
+            return None
+        rest = remainder
+    if rest.right == 0 and division.take_if_cheaper(rest._replace(k_start=shared_stop), rest, sizes):
+        return rest.clip(rest.q_start, rest.q_stop, rest.k_start, shared_stop)
+    return rest
 
 
 def _rectangles(strip: Tile, k_stop: int, longest: int) -> Iterator[Tile]:
@@ -130,11 +146,11 @@ def _saving(piece: Tile, sizes: Sizes, *, merges: bool) -> float:
     cost = sizes.heads * pairs + CALL
     # Padding is free where the tensor goes on, and otherwise takes a copy for each pass.
     if piece.q_start + queries > sizes.queries:
-        cost += sizes.copies(queries, 4, 0)
+        cost += sizes.copies(queries, of_queries=4)
     if piece.k_start + keys > sizes.keys:
-        cost += sizes.copies(keys, 0, 4)
+        cost += sizes.copies(keys, of_keys=4)
     if merges:
-        cost += sizes.copies(queries, 5, 0)
+        cost += sizes.copies(queries, of_queries=5)
     return sizes.heads * piece.area * FLASH_PAIR - cost
 
 

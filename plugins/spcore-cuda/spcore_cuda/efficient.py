@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor
 
 import spcore
-from spcore import Tile, TileBatch, Work
+from spcore import Rows, Tile, TileBatch, Work
 from spcore_cuda.calls import Call, pack, pack_in_place, reads_a_cache
 from spcore_cuda.tensors import dense, padded_size
+
+_MAX_TILES = 64  # in one call
+_NO_MASK, _CAUSAL_FROM_BOTTOM_RIGHT = 0, 2  # values of `custom_mask_type`
 
 
 class EfficientKernel:
@@ -21,7 +23,7 @@ class EfficientKernel:
 
     name = "efficient"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         calls, others = self._plan(work, q.device, in_place=reads_a_cache(work.tiles))
         for call in calls:
             queries, keys = call.batch.queries, call.batch.keys
@@ -45,12 +47,14 @@ class EfficientKernel:
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-    ) -> Iterator[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+    ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         calls, others = self._plan(work, q.device)
-        heads, seed = q.shape[1], torch.zeros((), dtype=torch.int64, device="cpu")
+        heads = q.shape[1]
+        seed = torch.zeros((), dtype=torch.int64, device="cpu")  # read only with dropout
         for call in calls:
             queries, keys = call.batch.queries, call.batch.keys
             mask_type, window = _efficient_mask(call.batch)
+            # The op takes the lse as [sequences, heads, padded length].
             statistics = lse.new_full((len(call.batch.tiles), heads, padded_size(call.max_queries, 32)), torch.inf)
             statistics.transpose(1, 2)[call.places] = lse[queries]
             *inputs, merged = _ungrouped(heads, grad[queries], q[queries], k[keys], v[keys], out[queries])
@@ -76,19 +80,22 @@ class EfficientKernel:
             yield from spcore.portable_kernel.backward(grad, q, k, v, out, lse, others)
 
     def _plan(self, work: Work, device: torch.device, *, in_place: bool = False) -> tuple[list[Call], Work]:
+        """The op's calls, and the work that is left for the portable kernel."""
         key = (self.name, device, in_place)
         if key not in work.cache:
-            parts = [_efficient_cut(tile) for tile in work.tiles]
-            fused = sorted((tile for tile, _ in parts if tile), key=_length_class)
-            others = tuple(tile for _, tile in parts if tile)
-            classes = (alike for _, alike in groupby(fused, _length_class))
-            group = pack_in_place if in_place else pack
-            work.cache[key] = [call for alike in classes for call in group(alike, device, max_tiles=64)], others, {}
+            parts = [_divide(tile) for tile in work.tiles]
+            fused = sorted((tile for tile, _ in parts if tile is not None), key=_length_class)
+            others = tuple(tile for _, tile in parts if tile is not None)
+            pack_tiles = pack_in_place if in_place else pack
+            calls: list[Call] = []
+            for _, alike in groupby(fused, _length_class):
+                calls += pack_tiles(alike, device, _MAX_TILES)
+            work.cache[key] = (calls, others, {})  # the portable kernel needs a cache of its own for its tiles
         calls, others, cache = work.cache[key]
         return calls, replace(work, tiles=others, cache=cache, needs_lse=True)
 
 
-def _efficient_cut(tile: Tile) -> tuple[Tile | None, Tile | None]:
+def _divide(tile: Tile) -> tuple[Tile | None, Tile | None]:
     """The part that the op can do, and the rest.
 
     Its only band is a causal window, which the backward pass counts from the top left, so that must be square.
@@ -97,9 +104,10 @@ def _efficient_cut(tile: Tile) -> tuple[Tile | None, Tile | None]:
         return tile, None
     if tile.right != 0:
         return None, tile
-    q0, q1, k0, k1 = tile[:4]
-    corner = k1 - (q1 - q0)
-    return tile.clip(q0, q1, corner, k1), tile.clip(q0, q1, k0, corner)
+    square_start = tile.k_stop - tile.shape[0]
+    square = tile.clip(tile.q_start, tile.q_stop, square_start, tile.k_stop)
+    before_it = tile.clip(tile.q_start, tile.q_stop, tile.k_start, square_start)
+    return square, before_it
 
 
 def _length_class(tile: Tile) -> int:
@@ -108,15 +116,21 @@ def _length_class(tile: Tile) -> int:
 
 
 def _efficient_mask(batch: TileBatch) -> tuple[int, int | None]:
-    """The mask type (none, or causal from the bottom right), and a window that counts the query's own key."""
-    return 0 if batch.right is None else 2, None if batch.left is None else batch.left + 1
+    """The mask type, and a window that counts the query's own key."""
+    mask_type = _NO_MASK if batch.right is None else _CAUSAL_FROM_BOTTOM_RIGHT
+    window = None if batch.left is None else batch.left + 1
+    return mask_type, window
 
 
 def _ungrouped(heads: int, *tensors: Tensor) -> list[Tensor]:
     """`[T, H or G, D]` -> `[1, T, H, D]`: the op knows no grouped heads."""
-    repeated = (t[:, :, None].expand(-1, -1, heads // t.shape[1], -1).flatten(1, 2) for t in tensors)
-    return [dense(tensor, padded_size(tensor.shape[-1]))[None] for tensor in repeated]
+    results = []
+    for tensor in tensors:
+        repeated = tensor[:, :, None].expand(-1, -1, heads // tensor.shape[1], -1).flatten(1, 2)
+        results.append(dense(repeated, padded_size(repeated.shape[-1]))[None])
+    return results
 
 
 def _regrouped(grad: Tensor, like: Tensor) -> Tensor:
+    """`[1, T, H, D]` -> `[T, G, D]`: a KV head's gradient is the sum over its copies."""
     return grad[0, ..., : like.shape[-1]].unflatten(1, (like.shape[1], -1)).sum(2, dtype=torch.float32)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 import spcore
-from spcore import Tile, Work
+from spcore import Rows, Tile, Work
 from spcore_cuda.tensors import heads_first, padded_size, tokens_first, upload
 
 log = logging.getLogger("spcore.cuda")
@@ -25,24 +25,30 @@ _VARIANTS = 64  # compilations allowed: each kind of mask, bias and head count i
 
 
 class FlexKernel:
-    """may_fall_back: a model's own bias or mask function may not compile; hand over to the portable kernel if so."""
+    """Any tiles, with any function of the scores.
+
+    Args:
+        may_fall_back: A model's own bias or mask function may not compile. Hand over to the portable kernel if so.
+    """
 
     name = "flex"
 
     def __init__(self, may_fall_back: bool = False) -> None:
-        self._may_fall_back, self._failed = may_fall_back, False
+        self._may_fall_back = may_fall_back
+        self._failed = False
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterable[tuple[Any, Tensor, Tensor]]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterable[tuple[Rows, Tensor, Tensor]]:
         return self._either(_forward, spcore.portable_kernel.forward, q, k, v, work)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-    ) -> Iterable[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+    ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         return self._either(_backward, spcore.portable_kernel.backward, grad, q, k, v, out, lse, work)
 
     def _either(self, fused: Callable[..., Any], portable: Callable[..., Any], *arguments: Any) -> Iterable[Any]:
         # Decoding has few queries and new lengths at every step: compiling for it would cost more than it saves.
-        if not self._failed and len(arguments[0]) >= BLOCK:
+        queries = len(arguments[0])
+        if not self._failed and queries >= BLOCK:
             try:
                 return fused(*arguments)
             except Exception as error:
@@ -55,13 +61,16 @@ class FlexKernel:
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, work: Work) -> list[tuple[slice, Tensor, Tensor]]:
     inputs = _inputs(q, k, v)
-    results = (_attend(inputs, mask, work) for mask in _masks(q, k, work))
-    return [(_ALL, tokens_first(out, v.shape[-1]), lse[0].T) for out, lse in results]
+    pieces = []
+    for mask in _masks(q, k, work):
+        out, lse = _attend(inputs, mask, work)
+        pieces.append((_ALL, tokens_first(out, v.shape[-1]), lse[0].T))
+    return pieces
 
 
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-) -> list[tuple[Any, ...]]:
+) -> list[tuple[slice, slice, Tensor, Tensor, Tensor]]:
     """The public op takes no merged statistics. So run it again, and differentiate its share of the merge:
 
     merged = sum(weight * part), where weight = exp(part_lse - lse).
@@ -74,8 +83,10 @@ def _backward(
             part, part_lse = _attend(inputs, mask, work)
         weight = (part_lse - lse.T).exp()
         d_lse = weight * ((part.float() - out) * grad).sum(-1)
-        grads = torch.autograd.grad((part, part_lse), inputs, ((grad * weight[..., None]).to(grad.dtype), d_lse))
-        pieces.append((_ALL, _ALL, *(tokens_first(g, t.shape[-1]) for g, t in zip(grads, (q, k, v), strict=True))))
+        d_part = (grad * weight[..., None]).to(grad.dtype)
+        dq, dk, dv = torch.autograd.grad((part, part_lse), inputs, (d_part, d_lse))
+        dq, dk, dv = tokens_first(dq, q.shape[-1]), tokens_first(dk, k.shape[-1]), tokens_first(dv, v.shape[-1])
+        pieces.append((_ALL, _ALL, dq, dk, dv))
     return pieces
 
 
@@ -130,20 +141,24 @@ def key_ranges(tiles: Iterable[Tile], queries: int) -> list[tuple[np.ndarray, np
         first = tile.k_start if tile.left is None else np.maximum(diagonal - tile.left, tile.k_start)
         stop = tile.k_stop if tile.right is None else np.minimum(diagonal + tile.right + 1, tile.k_stop)
         rows = tile.queries
-        call = next(((lo, hi) for lo, hi in calls if ((hi[rows] == 0) | (hi[rows] == first)).all()), None)
-        if call is None:
-            call = np.zeros(queries, dtype=np.int32), np.zeros(queries, dtype=np.int32)
-            calls.append(call)
-        lo, hi = call
-        lo[rows], hi[rows] = np.where(hi[rows] == 0, first, lo[rows]), stop
+        # A call fits if each of these queries has no range in it yet (`hi` is 0), or one that ends where this starts.
+        fitting = [(lo, hi) for lo, hi in calls if ((hi[rows] == 0) | (hi[rows] == first)).all()]
+        if fitting:
+            lo, hi = fitting[0]
+        else:
+            lo, hi = np.zeros(queries, dtype=np.int32), np.zeros(queries, dtype=np.int32)
+            calls.append((lo, hi))
+        lo[rows] = np.where(hi[rows] == 0, first, lo[rows])
+        hi[rows] = stop
     return calls
 
 
 def block_mask(lo: Tensor, hi: Tensor, keys: int) -> BlockMask:
-    """From the ranges' ends alone, without looking at any (query, key) pair."""
+    """The mask for one range of keys a query, from the ranges' ends alone, without looking at any (query, key) pair."""
+    # Each row of `lows` and `highs` is a block of queries, and `starts` has the first key of each block of keys.
     lows, highs = (F.pad(ends, (0, -len(lo) % BLOCK)).view(-1, BLOCK) for ends in (lo, hi))
     starts = torch.arange(0, keys, BLOCK, device=lo.device)
-    lowest = lows.masked_fill(highs == 0, keys).amin(1, keepdim=True)
+    lowest = lows.masked_fill(highs == 0, keys).amin(1, keepdim=True)  # of the queries that have a range
     touched = (lowest < starts + BLOCK) & (starts < highs.amax(1, keepdim=True))
     full = (lows.amax(1, keepdim=True) <= starts) & (starts + BLOCK <= highs.amin(1, keepdim=True))
 

@@ -1,4 +1,4 @@
-"""The indexer of sparse attention: Triton scores a strip of queries, and torch's top-k finds where to cut."""
+"""The indexer of sparse attention: Triton scores a strip of queries, and torch's top-k finds the threshold."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _MAX_KEY_BYTES = 256
 
 
 class TritonIndexer:
+    """The answer to `spcore_kernel` for an indexer. `Shard.top_keys` describes the arguments."""
+
     name = "triton-indexer"
 
     @staticmethod
@@ -35,8 +37,8 @@ class TritonIndexer:
         top_k: int,
         needs_scores: bool,
     ) -> tuple[Tensor, Tensor]:
-        ends = np.stack(ranges, axis=1).astype(np.int32)
-        ends[ends[:, 0] >= ends[:, 1]] = 0
+        ends = np.stack(ranges, axis=1).astype(np.int32)  # [queries, 2]
+        ends[ends[:, 0] >= ends[:, 1]] = 0  # the programs know an empty range as (0, 0)
         on_device = torch.from_numpy(ends).to(q.device, non_blocking=True)
         rows = q.new_empty(len(q), top_k, dtype=torch.int32)
         best = q.new_empty(len(q), top_k, dtype=torch.float32)
@@ -51,17 +53,19 @@ class TritonIndexer:
 
 
 def _width(ends: np.ndarray, top_k: int) -> int:
+    """The columns that these queries' scores take: the longest range, and enough for a top-k."""
     return max(int(np.diff(ends).max()), top_k)
 
 
 def _scores(q: Tensor, weights: Tensor, keys: Tensor, ends: np.ndarray, on_device: Tensor, top_k: int) -> Tensor:
     """`[queries, width]`: each query's scores from the start of its range, then minus infinity."""
-    (queries, heads, size), width = q.shape, _width(ends, top_k)
+    queries, heads, size = q.shape
+    width = _width(ends, top_k)
     scores = q.new_full((queries, width), -math.inf, dtype=torch.float32)
-    seeing = ends[ends[:, 1] > 0]
-    if not len(seeing):
+    nonempty = ends[ends[:, 1] > 0]
+    if not len(nonempty):
         return scores
-    first_key, last_key = int(seeing.min()), int(seeing.max())
+    first_key, last_key = int(nonempty.min()), int(nonempty.max())
     grid = triton.cdiv(last_key - first_key, BLOCK_KEYS), triton.cdiv(queries, BLOCK_QUERIES)
     indexer_triton.score[grid](
         *(q, weights, keys, on_device, scores),
@@ -79,6 +83,7 @@ def _scores(q: Tensor, weights: Tensor, keys: Tensor, ends: np.ndarray, on_devic
 
 def _choose(scores: Tensor, ranges: Tensor, rows: Tensor, best: Tensor) -> None:
     """Fill `rows` and `best`. torch's own indices would break ties in no fixed way."""
-    (queries, width), top_k = scores.shape, rows.shape[1]
-    cuts = scores.topk(top_k, sorted=False).values.amin(1)
-    indexer_triton.collect[(queries,)](scores, cuts, ranges, rows, best, width, top_k, BLOCK=BLOCK_COLUMNS)
+    queries, width = scores.shape
+    top_k = rows.shape[1]
+    thresholds = scores.topk(top_k, sorted=False).values.amin(1)
+    indexer_triton.collect[(queries,)](scores, thresholds, ranges, rows, best, width, top_k, BLOCK=BLOCK_COLUMNS)

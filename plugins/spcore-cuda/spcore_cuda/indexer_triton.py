@@ -39,26 +39,29 @@ def score(
 
 
 @triton.jit(do_not_specialize=["width", "top_k"])
-def collect(scores, cuts, ranges, rows, best, width, top_k, BLOCK: tl.constexpr):
-    """List one query's keys that beat its cut, the `top_k`-th best score, and the earliest of those that equal it.
+def collect(scores, thresholds, ranges, rows, best, width, top_k, BLOCK: tl.constexpr):
+    """List one query's keys that beat its threshold, and the earliest of those that equal it.
 
-    They come out in rising order, before the empty slots.
+    The threshold is the `top_k`-th best score. The keys come out in rising order, before the empty slots.
     """
     query = tl.program_id(0).to(tl.int64)
-    lo, hi, cut = tl.load(ranges + 2 * query), tl.load(ranges + 2 * query + 1), tl.load(cuts + query)
+    lo, hi = tl.load(ranges + 2 * query), tl.load(ranges + 2 * query + 1)
+    threshold = tl.load(thresholds + query)
     scores, rows, best = scores + query * width, rows + query * top_k, best + query * top_k
 
+    # First count the slots that the better keys leave for ties.
     ties_wanted = top_k
     for start in range(0, hi - lo, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        ties_wanted -= tl.sum((tl.load(scores + column, column < hi - lo, other=-float("inf")) > cut).to(tl.int32))
+        values = tl.load(scores + column, column < hi - lo, other=-float("inf"))
+        ties_wanted -= tl.sum((values > threshold).to(tl.int32))
 
     filled = 0
     for start in range(0, hi - lo, BLOCK):
         column = start + tl.arange(0, BLOCK)
         values = tl.load(scores + column, column < hi - lo, other=-float("inf"))
-        tied = (values == cut) & (values > -float("inf"))
-        taken = (values > cut) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties_wanted))
+        tied = (values == threshold) & (values > -float("inf"))
+        taken = (values > threshold) | (tied & (tl.cumsum(tied.to(tl.int32), 0) <= ties_wanted))
         slot = filled + tl.cumsum(taken.to(tl.int32), 0) - 1
         tl.store(rows + slot, lo + column, taken)
         tl.store(best + slot, values, taken)

@@ -27,7 +27,13 @@ log = logging.getLogger("spcore.cuda")
 
 
 class _LaterFlash(FlashKernel):
-    """`interface` is the module that has the functions. `majors` are the compute capabilities that it is made for."""
+    """What versions 3 and 4 have in common.
+
+    Attributes:
+        interface: The module that has the functions.
+        majors: The compute capabilities that the version is made for.
+        forward_function: The name by which a module is known to be of this version.
+    """
 
     interface: ModuleType
     majors: range
@@ -42,7 +48,9 @@ class _LaterFlash(FlashKernel):
 
 
 class Flash3Kernel(_LaterFlash):
-    name, majors, forward_function = "flash3", range(9, 10), "_flash_attn_forward"
+    name = "flash3"
+    majors = range(9, 10)
+    forward_function = "_flash_attn_forward"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
         options = {"softmax_scale": scale, "causal": call.is_causal, **call.window(unlimited=-1)}
@@ -68,7 +76,9 @@ class Flash3Kernel(_LaterFlash):
 
 
 class Flash4Kernel(_LaterFlash):
-    name, majors, forward_function = "flash4", range(9, 13), "_flash_attn_fwd"
+    name = "flash4"
+    majors = range(9, 13)
+    forward_function = "_flash_attn_fwd"
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
         options = {"softmax_scale": scale, "causal": call.is_causal, **call.window(unlimited=None)}
@@ -90,15 +100,18 @@ _NAMED = re.compile(r"flash[-_](attention_|attn)[34]")  # as in flash_attention_
 
 def later_versions(implementation: str, major: int) -> Iterator[type[FlashKernel]]:
     """Those that are made for this compute capability: the one that the model names first, then the installed."""
-    for interface in (_named(implementation), *map(_installed, _PACKAGES)):
+    interfaces = [_named(implementation)] + [_installed(package) for package in _PACKAGES]
+    for interface in interfaces:
+        if interface is None:
+            continue
         for kind in (Flash3Kernel, Flash4Kernel):
-            if interface is not None and hasattr(interface, kind.forward_function) and major in kind.majors:
+            if hasattr(interface, kind.forward_function) and major in kind.majors:
                 yield _bound(kind, interface)
 
 
 @functools.cache
 def _bound(kind: type[_LaterFlash], interface: ModuleType) -> type[FlashKernel]:
-    """One class for each pair, since trials are remembered by class."""
+    """A subclass of `kind` that calls `interface`. There is one for each pair, since trials are remembered by class."""
     return type(kind.__name__, (kind,), {"interface": interface})
 
 
@@ -109,7 +122,8 @@ def _named(implementation: str) -> ModuleType | None:
     from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
     try:
-        (_, ragged_function, *_), _ = lazy_import_flash_attention(implementation)
+        functions, _ = lazy_import_flash_attention(implementation)
+        ragged_function = functions[1]
     except Exception as error:  # loading a compiled extension may raise anything
         log.warning("%s does not load, so another kernel takes its place: %s", implementation, error)
         return None

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from spcore import Rates, Tile, Work
+from spcore import Rates, Rows, Tile, Work
 from spcore_cuda.calls import Call, pack, pack_in_place, reads_a_cache
 from spcore_cuda.cudnn_share import RATES
 from spcore_cuda.tensors import aligned, padded_size
@@ -25,18 +24,20 @@ class FlashKernel:
     name = "flash"
     rates = Rates(RATES.flops)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         value_size = v.shape[-1]
         size = padded_size(max(q.shape[-1], value_size))
         for call in self._forward_calls(work, q.device):
             queries, keys = call.batch.queries, call.batch.keys
             inputs = aligned(q[queries], size), aligned(k[keys], size), aligned(v[keys], size)
             out, lse = self.attend(*inputs, call, work.scale)
-            yield queries, out if size == value_size else out[..., :value_size], lse.T
+            if size != value_size:
+                out = out[..., :value_size]
+            yield queries, out, lse.T
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-    ) -> Iterator[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+    ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         size = padded_size(max(q.shape[-1], v.shape[-1]))
         for call in self._calls(work, q.device):
             queries, keys = call.batch.queries, call.batch.keys
@@ -46,6 +47,7 @@ class FlashKernel:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
         """One call: `out [T, H, D]` and `lse [H, T]`."""
+        # After the lengths, the op takes the dropout, whether it is causal, and whether to return a debug mask.
         flash = torch.ops.aten._flash_attention_forward
         if call.is_one_full_tile:
             lengths = None, None, call.max_queries, call.max_keys
@@ -73,8 +75,9 @@ class FlashKernel:
         key = (self.name, device, "forward")
         if key not in work.cache:
             if reads_a_cache(work.tiles):
-                short = (tile for tile in work.tiles if not _is_long(tile))
-                calls = pack_in_place(short, device, _MAX_TILES) + pack(filter(_is_long, work.tiles), device, 1)
+                short = [tile for tile in work.tiles if not _is_long(tile)]
+                long = [tile for tile in work.tiles if _is_long(tile)]
+                calls = pack_in_place(short, device, _MAX_TILES) + pack(long, device, max_tiles=1)
             else:
                 calls = self._calls(work, device)
             work.cache[key] = calls

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,6 +15,8 @@ from spcore_cuda import sparse_triton
 
 
 class Blocks(NamedTuple):
+    """How many heads a program takes, how many keys it reads at once, and its pipeline's stages."""
+
     heads: int
     keys: int
     stages: int
@@ -33,7 +35,9 @@ _MAX_KEY_BYTES, _MAX_VALUE_BYTES = 1152, 1024
 @cache
 def capability(device: torch.device) -> int:
     """90 for sm_90; 0 for a device that is no GPU."""
-    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    if device.type != "cuda":
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
 
@@ -43,12 +47,18 @@ def block_size(size: int) -> int:
 
 
 class TritonSparseKernel:
+    """The answer to `spcore_kernel` for sparse attention."""
+
     name = "triton-sparse"
 
     @staticmethod
     def fits(config: AttentionConfig) -> bool:
-        size, value_size, itemsize = config.head_size, config.value_size, config.dtype.itemsize
-        fronts = (_front(size, value_size, tied) for tied in (False, value_size <= size))
+        size, value_size = config.head_size, config.value_size
+        itemsize = config.dtype.itemsize
+        # Only a call tells whether the values are the front of the keys, so both forms must fit.
+        fronts = [_front(size, value_size, tied=False)]
+        if value_size <= size:
+            fronts.append(_front(size, value_size, tied=True))
         key_size = max(block_size(front) + block_size(size - front) for front in fronts)
         return key_size * itemsize <= _MAX_KEY_BYTES and block_size(value_size) * itemsize <= _MAX_VALUE_BYTES
 
@@ -72,11 +82,13 @@ class TritonSparseKernel:
 
 def _front(size: int, value_size: int, tied: bool) -> int:
     """How many of a key's channels are in the first of its two parts."""
-    return value_size if tied else 1 << (size.bit_length() - 1)
+    if tied:
+        return value_size
+    return 1 << (size.bit_length() - 1)  # the largest power of two that fits
 
 
-def _blocks(program: Any, q: Tensor, share: int, tied: bool) -> Blocks:
-    """`share` heads have one KV head."""
+def _blocks(program: triton.JITFunction, q: Tensor, share: int, tied: bool) -> Blocks:
+    """The blocks for one of the two programs, if `share` heads have one KV head."""
     # float32 products do without tensor cores, and large blocks of them overflow the registers.
     forward, backward = _SMALL_BLOCKS if q.dtype == torch.float32 else _BLOCKS.get(capability(q.device), _SMALL_BLOCKS)
     heads, keys, stages = forward if program is sparse_triton.forward else backward
@@ -84,11 +96,13 @@ def _blocks(program: Any, q: Tensor, share: int, tied: bool) -> Blocks:
     return Blocks(min(heads, block_size(share)), keys if tied else min(keys, 32), stages)
 
 
-def _launch(program: Any, q: Tensor, k: Tensor, v: Tensor, work: Work, *tensors: Tensor) -> None:
+def _launch(program: triton.JITFunction, q: Tensor, k: Tensor, v: Tensor, work: Work, *tensors: Tensor) -> None:
     assert work.indices is not None
     indices = work.indices.int().contiguous()
-    (queries, heads, size), (_, groups, value_size) = q.shape, v.shape
-    front, blocks = _front(size, value_size, work.tied), _blocks(program, q, heads // groups, work.tied)
+    queries, heads, size = q.shape
+    _, groups, value_size = v.shape
+    front = _front(size, value_size, work.tied)
+    blocks = _blocks(program, q, heads // groups, work.tied)
     grid = queries, groups * triton.cdiv(heads // groups, blocks.heads)
     with torch.cuda.device_of(q):
         program[grid](

@@ -24,11 +24,8 @@ def choose_sparse(config: AttentionConfig, device: torch.device) -> TritonSparse
     trial = replace(config, top_k=_TRIAL_TOP_K)
     if config.needs == {"indexer"} and TritonIndexer.fits(config):
         return TritonIndexer() if passes_trial(TritonIndexer, trial, device, _INDEXER_TRIAL) else None
-    # Atomic sums come in no fixed order; the portable kernel's `index_add_` obeys torch's switch.
-    if (
-        config.needs == {"sparse"}
-        and TritonSparseKernel.fits(config)
-        and not torch.are_deterministic_algorithms_enabled()
-    ):
+    if torch.are_deterministic_algorithms_enabled():
+        return None  # atomic sums come in no fixed order; the portable kernel's `index_add_` obeys torch's switch
+    if config.needs == {"sparse"} and TritonSparseKernel.fits(config):
         return TritonSparseKernel() if passes_trial(TritonSparseKernel, trial, device, _SPARSE_TRIAL) else None
     return None

@@ -91,6 +91,7 @@ def forward(
         scores = _dot(q_back, tl.trans(k_back), _dot(q_front, tl.trans(k_front))) * scale
         scores = tl.where(is_key[None, :], scores, -float("inf"))
 
+        # The online softmax: rescale what has been summed so far to the new maximum.
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shift = tl.where(new_peak == -float("inf"), 0.0, new_peak)  # until a key has been seen
         weights, decay = tl.exp(scores - shift[:, None]), tl.exp(peak - shift)
@@ -113,12 +114,13 @@ def backward(
 ):  # fmt: skip
     """All but `q`, `k` and `v` are contiguous. It adds to the float32 `dk` and `dv`; if `TIED`, both parts to `dk`."""
     query, group, heads, is_head = _place(HEADS, GROUPS, BLOCK_HEADS)
-    q_rows, own = q + query * q_stride + heads * q_head_stride, query * HEADS + heads
+    q_rows = q + query * q_stride + heads * q_head_stride
+    own = query * HEADS + heads  # these heads' rows in the contiguous tensors
     q_front = _load(q_rows, is_head, 0, FRONT, BLOCK_FRONT)
     q_back = _load(q_rows, is_head, FRONT, SIZE, BLOCK_BACK)
     d_out = _load(grad + own * VALUE, is_head, 0, VALUE, BLOCK_VALUE)
     result = _load(out + own * VALUE, is_head, 0, VALUE, BLOCK_VALUE)
-    along = tl.sum(d_out.to(tl.float32) * result.to(tl.float32), 1)
+    delta = tl.sum(d_out.to(tl.float32) * result.to(tl.float32), 1)  # the softmax gradient's term for a whole row
     shift = tl.load(lse + own, is_head, other=0.0)
     indices += query * top_k
 
@@ -134,7 +136,7 @@ def backward(
         values = k_front if TIED else _load(v + rows * v_stride + group * v_head_stride, is_key, 0, VALUE, BLOCK_VALUE)
         scores = _dot(q_back, tl.trans(k_back), _dot(q_front, tl.trans(k_front))) * scale
         weights = tl.exp(tl.where(is_key[None, :], scores - shift[:, None], -float("inf")))
-        d_scores = (weights * (_dot(d_out, tl.trans(values)) - along[:, None]) * scale).to(q_front.dtype)
+        d_scores = (weights * (_dot(d_out, tl.trans(values)) - delta[:, None]) * scale).to(q_front.dtype)
         dq_front = _dot(d_scores, k_front, dq_front)
         dq_back = _dot(d_scores, k_back, dq_back)
 

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_ELEMENTS = 8
+_ELEMENTS = 8  # of two bytes each
 
 
 def padded_size(size: int, multiple: int = _ELEMENTS) -> int:
-    return -(-size // multiple) * multiple
+    """`size`, rounded up to a multiple."""
+    return (size + multiple - 1) // multiple * multiple
 
 
 def aligned(tensor: Tensor, size: int) -> Tensor:
@@ -39,6 +40,6 @@ def tokens_first(tensor: Tensor, size: int) -> Tensor:
 
 
 def upload(values: object, device: torch.device) -> Tensor:
-    """Host integers as int32 on the device, without waiting for it. Plans outlive an inference-mode call."""
-    with torch.inference_mode(False):
+    """Integers as int32 on the device, without waiting for it."""
+    with torch.inference_mode(False):  # plans outlive an inference-mode call
         return torch.tensor(values, dtype=torch.int32, device="cpu").to(device, non_blocking=True)

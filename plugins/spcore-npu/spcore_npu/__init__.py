@@ -10,12 +10,14 @@ import spcore
 if TYPE_CHECKING:
     import torch
 
+    from spcore_npu.indexer import LightningIndexer
+
 _DEVICE = "npu"
 _FUSED_ROTARY = ("qwen2_vl", "qwen2_5_vl")
 
 
 @spcore.hookimpl
-def spcore_kernel(config: spcore.AttentionConfig, device: torch.device) -> spcore.Kernel | None:
+def spcore_kernel(config: spcore.AttentionConfig, device: torch.device) -> spcore.Kernel | LightningIndexer | None:
     if device.type != _DEVICE:
         return None
     from spcore_npu.choice import choose_kernel

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -16,7 +15,8 @@ from spcore_npu.sparse import SparseForwardKernel, SparseKernel, fits_sparse
 from spcore_npu.unpad import UnpadKernel
 
 UNPAD_SWITCH = "SPCORE_NPU_UNPAD"
-_MAX_HEADS, _MAX_HEAD_SIZE = 256, 768
+_MAX_HEADS = 256
+_MAX_HEAD_SIZE = 768
 _TRIAL_TOP_K = 12  # a layer's own varies with the length, and each would be tried anew
 # Only their sizes count: the first has more slots than keys, and the second, like a decoding step, has fewer.
 _SPARSE_TRIALS: list[tuple[Tile, ...]] = [(Tile(0, 12, 0, 30),), (Tile(0, 2, 0, 30),)]
@@ -52,8 +52,8 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
 }
 
 
-def choose_kernel(config: AttentionConfig, device: torch.device) -> Any:
-    """A kernel, an indexer, or None."""
+def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | LightningIndexer | None:
+    """The answer to `spcore_kernel`."""
     if not config.needs:
         return _choose_dense(config, device)
     if config.needs == {"sparse"} and fits_sparse(config):
@@ -63,7 +63,10 @@ def choose_kernel(config: AttentionConfig, device: torch.device) -> Any:
     else:
         return None
     small = replace(config, top_k=_TRIAL_TOP_K)
-    return next((kind() for kind in kinds if passes_trial(kind, small, device, *_TRIALS[kind])), None)
+    for kind in kinds:
+        if passes_trial(kind, small, device, *_TRIALS[kind]):
+            return kind()
+    return None
 
 
 def _choose_dense(config: AttentionConfig, device: torch.device) -> Kernel | None:

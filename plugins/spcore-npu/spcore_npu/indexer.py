@@ -9,19 +9,22 @@ from torch import Tensor
 from spcore import AttentionConfig, Mask, Tile, TileBatch
 from spcore_npu.fusion import MAX_SEQUENCES
 
-_MAX_HEADS, _HEAD_SIZE = 64, 128
+_MAX_HEADS = 64
+_HEAD_SIZE = 128
 _MAX_CALLS = 32  # beyond this many, the model's plugin is faster with its strips
 _SCORED_AT_ONCE = 1 << 18  # pairs of a query and a chosen key
-_NO_MASK, _CAUSAL_FROM_BOTTOM_RIGHT = 0, 3
+_NO_MASK, _CAUSAL_FROM_BOTTOM_RIGHT = 0, 3  # values of `sparse_mode`
 
 
 def fits_indexer(config: AttentionConfig) -> bool:
-    counts = config.top_k in range(1, 2049) or config.top_k in range(3072, 8193, 1024)
-    sizes = config.heads <= _MAX_HEADS and config.head_size == _HEAD_SIZE
-    return counts and sizes and config.dtype in (torch.float16, torch.bfloat16)
+    fits_top_k = config.top_k in range(1, 2049) or config.top_k in range(3072, 8193, 1024)
+    fits_heads = config.heads <= _MAX_HEADS and config.head_size == _HEAD_SIZE
+    return fits_top_k and fits_heads and config.dtype in (torch.float16, torch.bfloat16)
 
 
 class LightningIndexer:
+    """The answer to `spcore_kernel` for an indexer. `Shard.top_keys` describes the arguments."""
+
     name = "npu-indexer"
 
     def top_keys(
@@ -40,7 +43,8 @@ class LightningIndexer:
             return None
         places = q.new_full((len(q), top_k), -1, dtype=torch.int32)
         for batch in batches:
-            q_ends, k_ends = (_on(q.device, ends[1:]) for ends in (batch.q_offsets, batch.k_offsets))
+            q_ends = _upload(batch.q_offsets[1:], q.device)
+            k_ends = _upload(batch.k_offsets[1:], q.device)
             chosen, _ = torch_npu.npu_lightning_indexer(
                 q[batch.queries].contiguous(),
                 keys[batch.keys].contiguous()[:, None],
@@ -54,9 +58,10 @@ class LightningIndexer:
             )
             places[batch.queries] = chosen[:, 0]
         # The op counts from each sequence's first key, and may fill a short row with keys from the query's future.
-        lo, hi = _on(q.device, np.stack(ranges))[..., None]
+        lo, hi = _upload(np.stack(ranges), q.device)[..., None]
         rows = (places + lo).masked_fill_((places < 0) | (places >= hi - lo), -1)
-        return rows, _scores(q, weights, keys, rows) if needs_scores else None
+        scores = _scores(q, weights, keys, rows) if needs_scores else None
+        return rows, scores
 
 
 def _plan(ranges: tuple[np.ndarray, np.ndarray], device: torch.device) -> list[TileBatch] | None:
@@ -76,12 +81,14 @@ def _plan(ranges: tuple[np.ndarray, np.ndarray], device: torch.device) -> list[T
 
 def _scores(q: Tensor, weights: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
     """The chosen keys' scores in float32. The op's own are in the query's dtype: too coarse to merge ranks' offers."""
-    step, parts = max(_SCORED_AT_ONCE // rows.shape[1], 1), []
+    step = max(_SCORED_AT_ONCE // rows.shape[1], 1)
+    parts = []
     for some_q, some_weights, some_rows in zip(q.split(step), weights.split(step), rows.split(step), strict=True):
         chosen = keys.index_select(0, some_rows.clamp_min(0).flatten()).unflatten(0, some_rows.shape)
-        parts.append(some_weights[:, None] @ (some_q.float() @ chosen.float().mT).relu_())
+        by_head = (some_q.float() @ chosen.float().mT).relu_()  # [queries, H, top_k]
+        parts.append(some_weights[:, None] @ by_head)
     return torch.cat(parts).squeeze(1).masked_fill_(rows < 0, -torch.inf)
 
 
-def _on(device: torch.device, numbers: np.ndarray | tuple[int, ...]) -> Tensor:
+def _upload(numbers: np.ndarray | tuple[int, ...], device: torch.device) -> Tensor:
     return torch.from_numpy(np.array(numbers, dtype=np.int32)).to(device, non_blocking=True)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-_MAX_HEADS, _MAX_HEAD_SIZE = 999, 895
+_MAX_HEADS = 999
+_MAX_HEAD_SIZE = 895
 
 
 def vision_rotary(
@@ -16,8 +17,12 @@ def vision_rotary(
     import torch_npu
 
     tokens, heads, size = q.shape
-    if not tokens or heads > _MAX_HEADS or size > _MAX_HEAD_SIZE or size % 2 or cos.shape != (tokens, size):
+    fits_op = tokens > 0 and heads <= _MAX_HEADS and size <= _MAX_HEAD_SIZE and size % 2 == 0
+    if not fits_op or cos.shape != (tokens, size):
         return original(q, k, cos, sin)
     tables = [table.float().reshape(1, tokens, 1, size).contiguous() for table in (cos, sin)]
-    q, k = (torch_npu.npu_rotary_mul(x.float().contiguous()[None], *tables)[0].to(x.dtype) for x in (q, k))
-    return q, k
+
+    def rotate(tensor: Tensor) -> Tensor:
+        return torch_npu.npu_rotary_mul(tensor.float().contiguous()[None], *tables)[0].to(tensor.dtype)
+
+    return rotate(q), rotate(k)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spcore import AttentionConfig, Work, portable_kernel
+from spcore import AttentionConfig, Rows, Work, portable_kernel
 
 _LATENT, _ROTARY = 512, 64  # the channels of a key; the first ones are also its value
 _HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -19,8 +18,8 @@ _MODES = {"sparse_block_size": 1, "sparse_mode": 0, "attention_mode": 2}
 
 
 def fits_sparse(config: AttentionConfig) -> bool:
-    sizes = (config.kv_heads, config.head_size, config.value_size) == (1, _LATENT + _ROTARY, _LATENT)
-    return sizes and config.heads in _HEADS and config.dtype in (torch.float16, torch.bfloat16)
+    fits_sizes = (config.kv_heads, config.head_size, config.value_size) == (1, _LATENT + _ROTARY, _LATENT)
+    return fits_sizes and config.heads in _HEADS and config.dtype in (torch.float16, torch.bfloat16)
 
 
 class SparseForwardKernel:
@@ -28,7 +27,7 @@ class SparseForwardKernel:
 
     name = "npu-sparse-forward"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterable[tuple[Any, Tensor, Tensor]]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterable[tuple[Rows, Tensor, Tensor]]:
         import torch_npu
 
         if not work.tied:
@@ -47,16 +46,18 @@ class SparseForwardKernel:
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-    ) -> Iterable[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+    ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         return portable_kernel.backward(grad, q, k, v, out, lse, work)
 
 
 class SparseKernel(SparseForwardKernel):
+    """With the gradient op too."""
+
     name = "npu-sparse"
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
-    ) -> Iterable[tuple[Any, Any, Tensor, Tensor, Tensor]]:
+    ) -> Iterable[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         import torch_npu
 
         if not work.tied:
@@ -71,7 +72,8 @@ class SparseKernel(SparseForwardKernel):
         dq, dk, dv, dq_rotary, dk_rotary = torch_npu.npu_sparse_flash_attention_grad(
             query, latent, latent, indices, *merged, work.scale, **rotary, **_MODES
         )
-        dq, dk = torch.cat([dq, dq_rotary], dim=-1), torch.cat([dk, dk_rotary], dim=-1)
+        dq = torch.cat([dq, dq_rotary], dim=-1)
+        dk = torch.cat([dk, dk_rotary], dim=-1)
         return [(slice(None), slice(None), dq[0], dk[0, : len(k)], dv[0, : len(k)])]
 
 
@@ -95,7 +97,8 @@ def _operands(q: Tensor, k: Tensor, slots: Tensor) -> tuple[Tensor, Tensor, Tens
     There is a spare key, and there are more keys than slots: with fewer, the gradient op takes a query's keys to be
     the first ones, whatever its indices say.
     """
-    indices = F.pad(slots, (0, -slots.shape[1] % _SLOT_MULTIPLE), value=-1).contiguous()
+    missing_slots = -slots.shape[1] % _SLOT_MULTIPLE
+    indices = F.pad(slots, (0, missing_slots), value=-1).contiguous()
     spare = max(indices.shape[1] - len(k), 0) + 1
     query, query_rope = (part.contiguous()[None] for part in q.split([_LATENT, _ROTARY], dim=-1))
     latent, key_rope = (

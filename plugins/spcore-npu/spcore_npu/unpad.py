@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spcore import TileBatch, Work
+from spcore import Rows, TileBatch, Work
 from spcore_npu.fusion import FusionKernel, plan_calls
 
 
@@ -19,12 +18,13 @@ class UnpadKernel(FusionKernel):
 
     name = "npu-unpad"
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Any, Tensor, Tensor]]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         import torch_npu
 
         images = [] if work.needs_lse else self._images(work, q.device)
         if not images:
             yield from super().forward(q, k, v, work)
+            return
         size = q.shape[-1]
         padding = 128 - size if 64 < size < 128 else 0
         for batch, lengths in images:
@@ -42,18 +42,28 @@ class UnpadKernel(FusionKernel):
                 num_kv_heads=k.shape[1],
                 out=out,
             )
-            yield batch.queries, out[..., :size], out.new_zeros(out.shape[:2], dtype=torch.float32)
+            unread_lse = out.new_zeros(out.shape[:2], dtype=torch.float32)
+            yield batch.queries, out[..., :size], unread_lse
 
     def _images(self, work: Work, device: torch.device) -> list[tuple[TileBatch, Tensor]]:
-        """Batches with their lengths on the host; none unless all tiles are full squares that share no query."""
-        if (self.name, device) not in work.cache:
-            squares = all(tile.is_full and tile.shape[0] == tile.shape[1] for tile in work.tiles)
-            apart = all(a[1] <= b[0] for a, b in pairwise(sorted(tile[:2] for tile in work.tiles)))
-            batches = [call.batch for call in plan_calls(work, device)] if squares and apart else []
-            whole = sum(len(batch.tiles) for batch in batches) == len(work.tiles)  # none was cut to fit a call
-            work.cache[self.name, device] = [(batch, _lengths(batch)) for batch in batches if whole]
-        return work.cache[self.name, device]
+        key = (self.name, device)
+        if key not in work.cache:
+            work.cache[key] = [(batch, _lengths(batch)) for batch in _batches_of_images(work, device)]
+        return work.cache[key]
+
+
+def _batches_of_images(work: Work, device: torch.device) -> list[TileBatch]:
+    """Empty unless all tiles are full squares that share no query."""
+    are_squares = all(tile.is_full and tile.shape[0] == tile.shape[1] for tile in work.tiles)
+    query_ranges = sorted((tile.q_start, tile.q_stop) for tile in work.tiles)
+    are_apart = all(stop <= next_start for (_, stop), (next_start, _) in pairwise(query_ranges))
+    if not are_squares or not are_apart:
+        return []
+    batches = [call.batch for call in plan_calls(work, device)]
+    are_whole = sum(len(batch.tiles) for batch in batches) == len(work.tiles)  # none was divided to fit a call
+    return batches if are_whole else []
 
 
 def _lengths(batch: TileBatch) -> Tensor:
+    """The images' lengths, on the CPU, where the op reads them."""
     return torch.tensor([tile.shape[0] for tile in batch.tiles], dtype=torch.int32, device="cpu")

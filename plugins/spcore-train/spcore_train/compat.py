@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,8 @@ from torch import nn
 from spcore import SpcoreError
 
 if TYPE_CHECKING:
+    from accelerate import Accelerator
+    from torch.utils.data import DataLoader
     from transformers import Trainer as _Base
 else:
     _Base = object
@@ -52,29 +54,34 @@ class BeforeModelUse(_Base):
 def find_fused_head(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]] | None:
     """The module whose `forward` TRL has made to take `fused_lm_head`, and the settings in that function's closure."""
     for module in model.modules():
-        function = getattr(vars(module).get("forward"), "__func__", None)
-        while function is not None:
-            if _is_trls_forward(function):
-                settings = inspect.getclosurevars(function).nonlocals
-                for name in _HEAD_SETTINGS:
-                    if name not in settings:
-                        raise _missing("trl", name, "splitting TRL's fused head")
-                return module, settings
-            function = getattr(function, "__wrapped__", None)
+        function = _trls_forward(module)
+        if function is None:
+            continue
+        settings = inspect.getclosurevars(function).nonlocals
+        for name in _HEAD_SETTINGS:
+            if name not in settings:
+                raise _missing("trl", name, "splitting TRL's fused head")
+        return module, settings
     return None
 
 
-def _is_trls_forward(function: Any) -> bool:
-    home = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith("trl.") and "fused_lm_head" in function.__code__.co_varnames
+def _trls_forward(module: nn.Module) -> Callable[..., Any] | None:
+    """TRL's function among those that override this module's `forward`, one around the other."""
+    function = getattr(vars(module).get("forward"), "__func__", None)
+    while function is not None:
+        defined_in = getattr(function, "__globals__", {}).get("__name__", "")
+        if defined_in.startswith("trl.") and "fused_lm_head" in function.__code__.co_varnames:
+            return function
+        function = getattr(function, "__wrapped__", None)
+    return None
 
 
-def is_prepared(loader: Any) -> bool:
+def is_prepared(loader: DataLoader) -> bool:
     return getattr(loader, "_is_accelerate_prepared", False)
 
 
-def register_loader(accelerator: Any, loader: Any) -> None:
+def register_loader(accelerator: Accelerator, loader: DataLoader) -> None:
     """Let the accelerator save and restore the loader's state, as for those that it has prepared itself."""
     if not hasattr(accelerator, "_dataloaders"):
-        raise _missing("accelerate", "Accelerator._dataloaders", "dealing batches to sequence groups")
+        raise _missing("accelerate", "Accelerator._dataloaders", "sharding batches over sequence groups")
     accelerator._dataloaders.append(loader)

@@ -14,9 +14,17 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from spcore import SpcoreError
 
+# What became of an attempt to read a batch. Any other status describes a failure.
+_BATCH, _END = "batch", "end"
+
 
 def make_mesh(sequence_parallel_size: int, device_type: str | None = None) -> DeviceMesh:
-    """The world as a ("data", "sequence") mesh. Neighbouring ranks, which usually share a host, share a sequence."""
+    """The world as a ("data", "sequence") mesh. Neighbouring ranks, which usually share a node, share a sequence.
+
+    Args:
+        sequence_parallel_size: How many ranks share each batch. It must divide the world's size.
+        device_type: By default the accelerator's, or "cpu" without one or under gloo.
+    """
     if not dist.is_initialized():
         raise SpcoreError("torch.distributed is not initialised. Launch with torchrun, and call init_process_group.")
     world = dist.get_world_size()
@@ -35,13 +43,27 @@ def make_mesh(sequence_parallel_size: int, device_type: str | None = None) -> De
 def make_loader(
     dataset: Any, mesh: DeviceMesh, *, shuffle: bool = False, seed: int = 0, **options: Any
 ) -> SharedBatches:
-    """A loader that deals `dataset` out over the mesh's data dimension. `options` go to `DataLoader`.
+    """A loader that shards `dataset` over the mesh's data dimension, and gives a group's ranks the same batches.
 
-    A map dataset is padded to equal shares, as by `DistributedSampler`. An iterable one is dealt sample by sample.
+    Args:
+        dataset: A map dataset is padded to equal shares, as by `DistributedSampler`. An iterable one is sharded
+            sample by sample.
+        mesh: From `make_mesh`.
+        shuffle: Whether to shuffle a map dataset. Call the loader's `set_epoch` before each epoch, for a new order.
+        seed: For the shuffle. It must be the same on all ranks.
+        **options: For `DataLoader`.
     """
-    groups, index = mesh["data"].size(), mesh["data"].get_local_rank()
+    groups = mesh["data"].size()
+    index = mesh["data"].get_local_rank()
     if not isinstance(dataset, IterableDataset):
-        sampler: Any = DistributedSampler(dataset, groups, index, shuffle, seed, options.get("drop_last", False))
+        sampler: DistributedSampler = DistributedSampler(
+            dataset,
+            num_replicas=groups,
+            rank=index,
+            shuffle=shuffle,
+            seed=seed,
+            drop_last=options.get("drop_last", False),
+        )
         return share_batches(DataLoader(dataset, sampler=sampler, **options), mesh)
     if shuffle:
         raise SpcoreError("An iterable dataset cannot be shuffled by its loader. Shuffle the dataset itself.")
@@ -57,58 +79,77 @@ def share_batches(loader: Iterable[Any], mesh: DeviceMesh) -> SharedBatches:
 
 
 class SharedBatches:
+    """An iterable of batches that are the same within each sequence group. See `share_batches`."""
+
     def __init__(self, loader: Any, mesh: DeviceMesh) -> None:
-        self.loader, self._mesh = loader, mesh
+        self.loader = loader
+        self._mesh = mesh
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def set_epoch(self, epoch: int) -> None:
         """Call it before each epoch, for a new order."""
-        for source in (getattr(self.loader, "sampler", None), getattr(self.loader, "dataset", self.loader)):
-            if hasattr(source, "set_epoch"):
-                source.set_epoch(epoch)  # type: ignore[union-attr]
+        sampler = getattr(self.loader, "sampler", None)
+        dataset = getattr(self.loader, "dataset", self.loader)
+        for source in (sampler, dataset):
+            if source is not None and hasattr(source, "set_epoch"):
+                source.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        sequence, data = self._mesh["sequence"], self._mesh["data"]
+        sequence = self._mesh["sequence"]
         batches = self._read()
         while True:
-            batch, status, failure = None, "", None
+            batch, status, failure = None, _BATCH, None
             if sequence.get_local_rank() == 0:
                 try:
                     batch = next(batches)
                 except StopIteration:
-                    status = "end"
-                except Exception as error:
-                    status, failure = f"rank {dist.get_rank()}: {type(error).__name__}: {error}", error
-                statuses: list[Any] = [status] * data.size()
-                if data.size() > 1:
-                    dist.all_gather_object(statuses, status, group=data.get_group())
-                status = max(statuses)  # a failure sorts after the end, and that after a batch
+                    status = _END
+                except Exception as error:  # the other ranks are waiting, and must hear of it
+                    status = f"rank {dist.get_rank()}: {type(error).__name__}: {error}"
+                    failure = error
+                status = self._worst_status(status)
             batch, status = from_first_rank((batch, status), sequence)
-            if status == "end":
+            if status == _END:
                 return
-            if status:
+            if status != _BATCH:
                 raise SpcoreError(f"Loading a batch failed on {status}") from failure
             yield batch
 
     def _read(self) -> Iterator[Any]:
+        """A generator, so that only a rank that asks for a batch starts the loader, and does so inside its `try`."""
         yield from self.loader
+
+    def _worst_status(self, status: str) -> str:
+        """Over the first ranks of all groups: a failure comes before the end, and that before a batch."""
+        data = self._mesh["data"]
+        statuses = [status] * data.size()
+        if data.size() > 1:
+            dist.all_gather_object(statuses, status, group=data.get_group())
+        failures = [each for each in statuses if each not in (_BATCH, _END)]
+        if failures:
+            return max(failures)
+        return _END if _END in statuses else _BATCH
 
 
 def from_first_rank(value: Any, sequence: DeviceMesh) -> Any:
-    """The first rank's value. Its tensors arrive on the host, since a pickled one would keep the sender's device."""
+    """The first rank's value. Its tensors arrive on the CPU, since a pickled one would keep the sender's device."""
     if sequence.size() == 1:
         return value
-    first = sequence.get_local_rank() == 0
-    box = [send_to_device(value, "cpu") if first else None]
+    is_first = sequence.get_local_rank() == 0
+    box = [send_to_device(value, "cpu") if is_first else None]
     dist.broadcast_object_list(box, group=sequence.get_group(), group_src=0)
     return box[0]
 
 
 class EveryNth(IterableDataset):
+    """The samples `start`, `start + step`, ... of an iterable dataset."""
+
     def __init__(self, dataset: Any, start: int = 0, step: int = 1) -> None:
-        self.dataset, self.start, self.step = dataset, start, step
+        self.dataset = dataset
+        self.start = start
+        self.step = step
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.islice(self.dataset, self.start, None, self.step)

@@ -1,13 +1,13 @@
 """The mixin that makes a `Trainer` sequence parallel.
 
 Every rank of a group holds the group's whole loss, and the mean of their gradients is the true one. So a group looks
-like one process to the Trainer, and only what counts or deals out by process has to change.
+like one process to the Trainer, and only what counts or shards by process has to change.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -26,13 +26,19 @@ from spcore_train.fused_head import split_fused_head
 
 
 class SequenceParallelMixin(BeforeModelUse):
-    """List it before the trainer: `class MyTrainer(SequenceParallelMixin, Trainer)`.
+    """A mixin that makes a `Trainer`, or one of TRL's trainers, sequence parallel.
 
-    sequence_parallel_size: how many neighbouring ranks share each batch. A batch size "per device" is then per group.
-    sequence_parallel_options: further arguments for `spcore.parallelize`.
+    List it before the trainer: `class MyTrainer(SequenceParallelMixin, Trainer)`.
+
+    Args:
+        *args: The trainer's own.
+        sequence_parallel_size: How many neighbouring ranks share each batch. A batch size "per device" is then per
+            group.
+        sequence_parallel_options: Further arguments for `spcore.parallelize`.
+        **kwargs: The trainer's own.
     """
 
-    gather_function: Any
+    gather_function: Callable[..., Any]
 
     def __init__(
         self,
@@ -51,41 +57,45 @@ class SequenceParallelMixin(BeforeModelUse):
         self._parallelize()
 
     def create_accelerator_and_postprocess(self) -> None:
+        # Before accelerate acts on the arguments' config, and again after, since it also reads the environment.
         _refuse_other_parallelism(getattr(self.args, "parallelism_config", None))
         super().create_accelerator_and_postprocess()
         _refuse_other_parallelism(getattr(self.accelerator, "parallelism_config", None))
         if self.args.n_gpu > 1:
             raise SpcoreError("One process sees several GPUs. Launch with torchrun, one process for each.")
-        if (
-            getattr(self.args, "train_sampling_strategy", None) == "batch_rebalance"
-            and self.sequence_parallel_size != 1
-        ):
-            raise SpcoreError('"batch_rebalance" deals by rank, not by group. Use another train_sampling_strategy.')
+        sampling = getattr(self.args, "train_sampling_strategy", None)
+        if sampling == "batch_rebalance" and self.sequence_parallel_size != 1:
+            raise SpcoreError('"batch_rebalance" shards by rank, not by group. Use another train_sampling_strategy.')
         if self.sequence_parallel_size == 1 and not dist.is_initialized():
             return
         self._mesh = make_mesh(self.sequence_parallel_size, self.args.device.type)
         self._by_group = ByGroup(self.accelerator, self._mesh)
         self._by_group.install()
-        self.gather_function = partial(
-            self.accelerator.gather_for_metrics, **getattr(self.gather_function, "keywords", {})
-        )
+        # The trainer has bound the method that was just replaced, perhaps with options.
+        gather_options = getattr(self.gather_function, "keywords", {})
+        self.gather_function = partial(self.accelerator.gather_for_metrics, **gather_options)
 
     def _parallelize(self) -> None:
         for model in (self.model, getattr(self, "ref_model", None)):
-            if model is None or any(module in self._parallel_models for module in model.modules()):
-                continue
-            fused = find_fused_head(model)
-            group = None if self._mesh is None else self._mesh["sequence"]
-            options: dict[str, Any] = {"keep_logits": self._reads_logits(fused is not None)}
-            if self.is_fsdp_enabled and self._parallel_options.get("check_inputs", True):
-                options["check_weights"] = "deferred"  # FSDP may load them on one rank alone, and hand them out later
-            if group is not None and not self.is_fsdp_enabled:
-                _share_new_weights(model, group)
-            spcore.restore(model)  # an earlier trainer may have had it
-            spcore.parallelize(model, group, **{**options, **self._parallel_options})
-            self._parallel_models.add(model)
-            if fused is not None:
-                split_fused_head(*fused)
+            # A model that was done may since have been wrapped, so look inside.
+            if model is not None and not any(module in self._parallel_models for module in model.modules()):
+                self._parallelize_model(model)
+
+    def _parallelize_model(self, model: nn.Module) -> None:
+        fused_head = find_fused_head(model)
+        group = None if self._mesh is None else self._mesh["sequence"]
+        options: dict[str, Any] = {"keep_logits": self._reads_logits(has_fused_head=fused_head is not None)}
+        if self.is_fsdp_enabled and self._parallel_options.get("check_inputs", True):
+            options["check_weights"] = "deferred"  # FSDP may load them on one rank alone, and hand them out later
+        options.update(self._parallel_options)
+
+        if group is not None and not self.is_fsdp_enabled:
+            _share_new_weights(model, group)
+        spcore.restore(model)  # an earlier trainer may have had it
+        spcore.parallelize(model, group, **options)
+        self._parallel_models.add(model)
+        if fused_head is not None:
+            split_fused_head(*fused_head)
 
     def _reads_logits(self, has_fused_head: bool) -> bool:
         """Whether `compute_loss` may pass labels and still read the logits. Trainer's own never does."""
@@ -119,6 +129,7 @@ class SequenceParallelMixin(BeforeModelUse):
 
     @contextmanager
     def compute_loss_context_manager(self) -> Iterator[None]:
+        """While the loss is computed, the trainer's accelerator counts groups in place of processes."""
         accelerator = self.accelerator
         self.accelerator: Any = self._by_group or accelerator
         try:
@@ -131,26 +142,28 @@ class SequenceParallelMixin(BeforeModelUse):
         return super().get_total_train_batch_size(args) // self.sequence_parallel_size
 
     def floating_point_ops(self, inputs: Any) -> int:
-        first = self._mesh is None or self._mesh["sequence"].get_local_rank() == 0
-        return super().floating_point_ops(inputs) if first else 0  # they are summed over all ranks
+        is_first = self._mesh is None or self._mesh["sequence"].get_local_rank() == 0
+        return super().floating_point_ops(inputs) if is_first else 0  # they are summed over all ranks
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         if self._by_group is None:
             yield
             return
-        before, self._by_group.evaluating = self._by_group.evaluating, True
+        before = self._by_group.evaluating
+        self._by_group.evaluating = True
         try:
             yield
         finally:
             self._by_group.evaluating = before
 
 
-def _refuse_other_parallelism(config: Any) -> None:
+def _refuse_other_parallelism(config: object) -> None:
     for name in ("cp_size", "sp_size", "tp_size"):
-        if (getattr(config, name, None) or 1) > 1:
+        size = getattr(config, name, None)
+        if size is not None and size > 1:
             raise SpcoreError(
-                f"accelerate's {name} is {getattr(config, name)}, and cannot be combined with SequenceParallelMixin. "
+                f"accelerate's {name} is {size}, and cannot be combined with SequenceParallelMixin. "
                 "Set it to 1, and use sequence_parallel_size alone."
             )
 
@@ -159,7 +172,8 @@ def _refuse_other_parallelism(config: Any) -> None:
 def _share_new_weights(model: nn.Module, sequence: DeviceMesh) -> None:
     """New heads and adapters are drawn before the Trainer sets its seed. DDP, too, would take the first rank's."""
     for parameter in model.parameters():
-        if parameter.requires_grad and type(parameter) is nn.Parameter and parameter.numel() and not parameter.is_meta:
+        is_whole = type(parameter) is nn.Parameter and parameter.numel() > 0 and not parameter.is_meta
+        if parameter.requires_grad and is_whole:
             shared = parameter.to(sequence.device_type).contiguous()
             dist.broadcast(shared, group=sequence.get_group(), group_src=0)
             parameter.copy_(shared)
