@@ -44,20 +44,20 @@ from .kit.family import Example as Example
 from .kit.family import Family as Family
 from .kit.family import Projector as Projector
 from .kit.family import Tower as Tower
+from .kit.forward import Forward as Forward
 from .kit.mixers.convolution import causal_convolution as causal_convolution
 from .kit.mixers.scan import recurrent_scan as recurrent_scan
 from .kit.patch import Patch as Patch
 from .kit.patch import PatchTable as PatchTable
 from .kit.patch import Template as Template
 from .kit.shard import Shard as Shard
-from .kit.wrap import Forward as Forward
+from .kit.shard import current_shard as current_shard
 from .kit.wrap import Wrap as Wrap
 from .model.discovery.detect import Detection as Detection
 from .model.discovery.detect import detect as detect
-from .model.discovery.targets import Target as Target
 from .model.generation.split_cache import SplitCache as SplitCache
+from .model.patching.patches import Target as Target
 from .model.report.plans import LayerPlan as LayerPlan
 from .model.report.whole import WholePart as WholePart
-from .model.scope import current_shard as current_shard
 
 __version__: str

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from spcore.api.parallelize import Model, parallelize
-from spcore.model.discovery.detect import Named, find_claims
+from spcore.model.discovery.detect import find_claims
+from spcore.model.discovery.towers import Named
 
 
 @dataclass(frozen=True)
 class SPModelInfo:
-    """Pairs of a name, as in `model.named_modules()`, and a module."""
+    """What `detect_model_sp_info` finds, as pairs of a name from `model.named_modules()` and a module.
+
+    Attributes:
+        vit_attn_modules: The attention modules of the vision towers.
+        llm_attn_modules: Those of the text towers.
+        vision_projection_module: The outermost projector, if there is one.
+    """
 
     vit_attn_modules: list[Named]
     llm_attn_modules: list[Named]
@@ -34,6 +41,6 @@ def detect_model_sp_info(model: nn.Module) -> SPModelInfo:
     return SPModelInfo(attention["vision"], attention["text"], next(projectors, None))
 
 
-def auto_wrap_model_for_sp(model: Model, process_group: Any) -> Model:
+def auto_wrap_model_for_sp(model: Model, process_group: ProcessGroup | None) -> Model:
     """`parallelize` with its defaults. A model that no plugin knows raises `UnsupportedModelError`, a `ValueError`."""
     return parallelize(model, process_group)

@@ -15,7 +15,14 @@ from spcore.model.split.state import parallel_of
 
 @dataclass(frozen=True)
 class TowerPlan:
-    """`tokens` has each rank's count. `layers` leaves out those that use an exchange of their own."""
+    """How one tower's last pass was split.
+
+    Attributes:
+        name: The tower's name in the model.
+        plugin: The plugin that claimed it.
+        tokens: Each rank's count.
+        layers: The plan of each layer, by its index. Those that use an exchange of their own are left out.
+    """
 
     name: str
     plugin: str
@@ -25,9 +32,13 @@ class TowerPlan:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """`sent_bytes` counts the tokens' traffic that this rank has really sent since `parallelize`.
+    """What `explain` returns. It is readable when printed.
 
-    `whole` lists what has run whole on every rank since then.
+    Attributes:
+        ranks: The size of the group.
+        towers: Those that have run split.
+        sent_bytes: The tokens' traffic that this rank has really sent since `parallelize`.
+        whole: What has run whole on every rank since then.
     """
 
     ranks: int
@@ -38,22 +49,35 @@ class Explanation:
     def __repr__(self) -> str:
         lines = []
         for tower in self.towers:
-            low, high = min(tower.tokens), max(tower.tokens)
-            share = f"{low}" if low == high else f"{low} to {high}"
+            share = _describe_range(min(tower.tokens), max(tower.tokens), " to ")
             lines.append(
                 f"{tower.name} ({tower.plugin}): {sum(tower.tokens)} tokens, {share} on each of {self.ranks} ranks"
             )
             for plan in dict.fromkeys(tower.layers.values()):
-                spans = runs.union((index, index + 1) for index, other in tower.layers.items() if other == plan)
-                layers = ", ".join(f"{start}" if stop == start + 1 else f"{start}-{stop - 1}" for start, stop in spans)
-                how = f"hybrid (Ulysses over {plan.ulysses_size})" if plan.strategy == "hybrid" else plan.strategy
-                lines.append(
-                    f"  layers {layers}: {how}{' on the latent' * plan.latent}, kernel {plan.kernel}, "
-                    f"{plan.sent_bytes / 2**20:.3g} MiB sent a rank and layer, "
-                    f"busiest rank {plan.imbalance:.2f}x the mean"
-                )
+                indices = [index for index, other in tower.layers.items() if other == plan]
+                lines.append(f"  layers {_describe_indices(indices)}: {_describe_plan(plan)}")
         lines += [f"Whole on every rank: {part.what}. {part.why}" for part in self.whole]
         return "\n".join(lines)
+
+
+def _describe_range(first: int, last: int, separator: str) -> str:
+    return str(first) if first == last else f"{first}{separator}{last}"
+
+
+def _describe_indices(indices: list[int]) -> str:
+    """As in "0-2, 5"."""
+    spans = runs.union((index, index + 1) for index in indices)
+    return ", ".join(_describe_range(start, stop - 1, "-") for start, stop in spans)
+
+
+def _describe_plan(plan: LayerPlan) -> str:
+    how = f"hybrid (Ulysses over {plan.ulysses_size})" if plan.strategy == "hybrid" else plan.strategy
+    if plan.latent:
+        how += " on the latent"
+    return (
+        f"{how}, kernel {plan.kernel}, {plan.sent_bytes / 2**20:.3g} MiB sent a rank and layer, "
+        f"busiest rank {plan.imbalance:.2f}x the mean"
+    )
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -62,5 +86,5 @@ def explain(model: nn.Module) -> Explanation:
     records = [tower.record for tower in parallel.towers if tower.record.tokens]
     if not records and not parallel.whole.parts:
         raise SpcoreError("The plan depends on the batch, and the model has not run split yet. Call it first.")
-    towers = tuple(TowerPlan(r.tower, r.plugin, r.tokens, dict(r.layers)) for r in records)
+    towers = tuple(TowerPlan(record.tower, record.plugin, record.tokens, dict(record.layers)) for record in records)
     return Explanation(parallel.group.size, towers, parallel.group.sent_bytes, tuple(parallel.whole.parts))

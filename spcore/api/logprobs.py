@@ -13,25 +13,21 @@ from torch import Tensor, nn
 from spcore.distributed.agreement import describe
 from spcore.errors import SpcoreError
 from spcore.model.loss.head import head_name
-from spcore.model.loss.logits import Reduce
-from spcore.model.split.state import parallel_of
+from spcore.model.split.state import Reduce, parallel_of
 
 
 @contextmanager
 def reduce_logits(model: nn.Module, function: Reduce) -> Iterator[None]:
     """Inside, a causal LM returns `function`'s values, as `[B, S, ...]`, in the place of its logits.
 
-    `function(logits [n, vocabulary], tokens [n])` gives `[n, ...]` for one tile. `tokens` are the rows' numbers,
-    `b * S + s`. It may run again in the backward pass.
+    `function(logits [n, vocabulary], tokens [n])` gives `[n, ...]` for one chunk of tokens. Token `s` of
+    batch row `b` has the number `b * S + s`. The function may run again in the backward pass.
     """
     parallel = parallel_of(model)
     if not any(head_name(module) for module in parallel.root.modules()):
         raise SpcoreError(f"{type(model).__name__} has no LM head. Use the model's causal LM class.")
-    before, parallel.reducer = parallel.reducer, function
-    try:
+    with parallel.reducing_logits(function):
         yield
-    finally:
-        parallel.reducer = before
 
 
 def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) -> Tensor:
@@ -41,7 +37,9 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
     wrapper (DDP, a DeepSpeed engine), since it is `model` that gets called.
     """
     labels = batch.pop("labels", None)
-    tokens = labels if batch.get("input_ids") is None else batch["input_ids"]
+    tokens = batch.get("input_ids")
+    if tokens is None:
+        tokens = labels
     if tokens is None:
         raise SpcoreError("token_logprobs needs the tokens to score. Pass input_ids, or labels beside inputs_embeds.")
     if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_floating_point() or not tokens.numel():
@@ -56,7 +54,7 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
     targets = F.pad(tokens[:, 1:], (0, 1)).flatten().long()
     largest = int(targets.max())
 
-    def pick(logits: Tensor, numbers: Tensor) -> Tensor:
+    def logprobs_of_targets(logits: Tensor, numbers: Tensor) -> Tensor:
         if largest >= logits.shape[-1]:
             raise SpcoreError(
                 f"Token {largest} is outside the head's vocabulary of {logits.shape[-1]}. Check the batch."
@@ -65,9 +63,10 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
         scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
         return -F.cross_entropy(scaled, wanted.clamp_min(-1), ignore_index=-1, reduction="none")
 
-    with reduce_logits(model, pick):
+    with reduce_logits(model, logprobs_of_targets):
         output = model(**batch)
-    values = output["logits"] if isinstance(output, Mapping) else next(item for item in output if item.ndim)
+    # In a tuple, scalar losses may come first.
+    values = output["logits"] if isinstance(output, Mapping) else next(item for item in output if item.ndim > 0)
     if values.shape != tokens.shape:
         raise SpcoreError(
             f"The model gives logits at {list(values.shape)} positions for {list(tokens.shape)} tokens, as when prompt "

@@ -15,7 +15,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from spcore.cli.options import MIN_CHECK_LENGTH
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
-from spcore.model.patching.overrides import parameter_names
+from spcore.model.patching.arguments import parameter_names
 from spcore.testing.examples import (
     build_model,
     enlarge_weights,

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from spcore.cli.models import Source
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
-from spcore.kit.lazy import map_tensors
+from spcore.nested import map_tensors
 from spcore.testing.examples import build_model, example_batch
 from spcore.testing.families import enable_checkpointing
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 from spcore.compat.library import Library
 from spcore.compat.torch import forward_pre_hooks, module_call
+
+DeepSpeedEngine: TypeAlias = Any
 
 DEEPSPEED = Library("deepspeed", ">=0.20,<0.21")
 _ENGINE_MODULE = "deepspeed.runtime.engine"
@@ -34,21 +37,25 @@ def whole_shape(weight: Tensor) -> tuple[int, ...]:
     return tuple(getattr(weight, _WHOLE_SHAPE, weight.shape))
 
 
-def is_engine(value: Any) -> bool:
+def is_engine(value: object) -> bool:
     home = sys.modules.get(_ENGINE_MODULE)
     return home is not None and isinstance(value, home.DeepSpeedEngine)
 
 
-def find_engine(modules: Iterable[nn.Module]) -> Any:
+def find_engine(modules: Iterable[nn.Module]) -> DeepSpeedEngine | None:
     """The engine that trains these modules, or None. A model holds no reference to it but inside a hook."""
     if _ENGINE_MODULE not in sys.modules:
         return None
     modules = list(modules)
-    hooked = next(filter(None, map(_hooked_engine, modules)), None)
-    return hooked or next((engine for engine in _calling_engines() if modules[0] in engine.module.modules()), None)
+    for module in modules:
+        engine = _hooked_engine(module)
+        if engine is not None:
+            return engine
+    root = modules[0]
+    return next((engine for engine in _calling_engines() if root in engine.module.modules()), None)
 
 
-def _hooked_engine(module: nn.Module) -> Any:
+def _hooked_engine(module: nn.Module) -> DeepSpeedEngine | None:
     for hook in forward_pre_hooks(module).values():
         if getattr(hook, "__module__", None) == _ENGINE_MODULE:
             for cell in getattr(hook, "__closure__", None) or ():
@@ -58,7 +65,7 @@ def _hooked_engine(module: nn.Module) -> Any:
     return None
 
 
-def _calling_engines() -> Iterator[Any]:
+def _calling_engines() -> Iterator[DeepSpeedEngine]:
     """Those of the modules further up the call stack: the engine may wrap a module that wraps the model."""
     call = module_call().__code__
     for frame in _callers():
@@ -66,13 +73,14 @@ def _calling_engines() -> Iterator[Any]:
             yield engine
 
 
-def _callers() -> Iterator[Any]:
-    frame: Any = inspect.currentframe()
-    while frame := frame.f_back:
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame is not None:
         yield frame
+        frame = frame.f_back
 
 
-def is_calling(engine: Any) -> bool:
+def is_calling(engine: DeepSpeedEngine) -> bool:
     """Whether this call came through the engine, which then also takes over a plain `loss.backward()`."""
     ours = (frame for frame in _callers() if frame.f_globals.get("__name__") == _ENGINE_MODULE)
     return any(frame.f_code.co_name == "forward" and frame.f_locals.get("self") is engine for frame in ours)

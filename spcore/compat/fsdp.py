@@ -10,12 +10,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from spcore.compat.torch import TORCH
+
+# Their classes are private, and are read only through this module.
+State: TypeAlias = Any
+Unit: TypeAlias = Any
+ShardedParameter: TypeAlias = Any
 
 GATHERING_MODULES = ("torch.distributed.fsdp.",)  # where its hooks are defined
 _FSDP2 = "FSDP2"
@@ -47,13 +52,14 @@ stage = TORCH.member(_UNIT, "_training_state.name", _SKIPPING)
 is_gathered = TORCH.member(_UNIT, "is_unsharded", _SKIPPING)
 
 
-def all_states(modules: Sequence[nn.Module]) -> set[Any]:
+def all_states(modules: Sequence[nn.Module]) -> set[State]:
     """If FSDP2 may shard these modules, every state in the process: theirs may belong to a module around them."""
     public = sys.modules.get("torch.distributed.fsdp")
     if public is None or not any(is_managed(module) or isinstance(module, public.FSDPModule) for module in modules):
         return set()
     state_class = _state_class()
-    return {state for reference in list(_states_by_module().values()) if isinstance(state := reference(), state_class)}
+    states = [reference() for reference in list(_states_by_module().values())]  # weak references
+    return {state for state in states if isinstance(state, state_class)}
 
 
 def is_managed(module: nn.Module) -> bool:
@@ -61,57 +67,59 @@ def is_managed(module: nn.Module) -> bool:
     return bool(vars(module).get(_MANAGED))
 
 
-def first_module(state: Any) -> nn.Module:
+def first_module(state: State) -> nn.Module:
     return _state_modules(state)[0]
 
 
-def units(state: Any) -> list[Any]:
+def units(state: State) -> list[Unit]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
-    return [unit] if (unit := _only_unit(state)) else []  # before torch 2.12
+    unit = _only_unit(state)  # before torch 2.12
+    return [unit] if unit else []
 
 
-def reduction_method(unit: Any) -> str:
+def reduction_method(unit: Unit) -> str:
     """The name of the unit's method that reduces its gradients."""
-    _post_backward(unit)
+    _post_backward(unit)  # raises if it is gone
     return "post_backward"
 
 
-def forward_methods(unit: Any) -> tuple[str, str]:
+def forward_methods(unit: Unit) -> tuple[str, str]:
     """The names of the unit's methods that run before and after its module."""
-    _pre_forward(unit), _post_forward(unit)
+    _pre_forward(unit)  # these raise if they are gone
+    _post_forward(unit)
     return "pre_forward", "post_forward"
 
 
-def never_gathered(unit: Any) -> bool:
+def never_gathered(unit: Unit) -> bool:
     shard = shards_of(unit)[0]
     if not hasattr(type(shard), "unsharded_param"):
         raise TORCH.missing(f"{_SHARD}.unsharded_param", _FSDP2)
     return not hasattr(shard, "unsharded_param")
 
 
-def whole_parameters(shards: Iterable[Any]) -> list[Tensor]:
+def whole_parameters(shards: Iterable[ShardedParameter]) -> list[Tensor]:
     """What the modules compute with, of those shards that have ever been gathered."""
     return [shard.unsharded_param for shard in shards if hasattr(shard, "unsharded_param")]
 
 
-def fills_unused(unit: Any) -> bool:
+def fills_unused(unit: Unit) -> bool:
     """Whether the user has asked for zeros in place of None, which torch 2.11 cannot do."""
     return getattr(unit, "reduce_scatter_unused_params", False)
 
 
-def whole_gradient(shard: Any) -> Tensor | None:
+def whole_gradient(shard: ShardedParameter) -> Tensor | None:
     """What FSDP2 will reduce. Older versions keep what they accumulate in a wider type beside the parameter."""
     accumulated = getattr(shard, "unsharded_accumulated_grad", None)
     return _whole_parameter(shard).grad if accumulated is None else accumulated
 
 
-def set_zero_gradient(shard: Any) -> None:
+def set_zero_gradient(shard: ShardedParameter) -> None:
     parameter = _whole_parameter(shard)
     parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
 
 
-def unify_gradients(shards: Sequence[Any], *, widen: bool) -> None:
+def unify_gradients(shards: Sequence[ShardedParameter], *, widen: bool) -> None:
     """Bring the whole gradients into a form that FSDP2 can reduce together, whichever passes they came from.
 
     With `widen`, each gets the type in which FSDP2 reduces it, which is the same on all ranks.
@@ -129,24 +137,24 @@ def unify_gradients(shards: Sequence[Any], *, widen: bool) -> None:
             parameter.grad = parameter.grad.to(shard.unsharded_grad_dtype or parameter.dtype)
 
 
-def enter(state: Any) -> None:
+def enter(state: State) -> None:
     """Do what FSDP2 does before the state's module runs."""
     _state_pre_forward(state)(first_module(state), (), {})
 
 
-def leave(state: Any) -> None:
+def leave(state: State) -> None:
     _state_post_forward(state)(first_module(state), (), None)
 
 
-def gather_for_backward(state: Any) -> None:
+def gather_for_backward(state: State) -> None:
     _state_pre_backward(state)(None)
 
 
-def reduce(unit: Any) -> None:
+def reduce(unit: Unit) -> None:
     _post_backward(unit)()
 
 
-def check_can_stand_in(state: Any) -> None:
+def check_can_follow(state: State) -> None:
     """Only the ranks that skip a module call these, and all must fail alike."""
     for method in (_state_pre_forward, _state_post_forward, _state_pre_backward):
         method(state)

@@ -163,5 +163,10 @@ def is_selective_checkpoint(mode: Any) -> bool:
     return type(mode).__module__ == "torch.utils.checkpoint" and any(type(mode) is cls() for cls in _SELECTIVE_MODES)
 
 
+def tensor_leaves(value: object) -> list[Tensor]:
+    """The tensors in the containers that torch's own operations and hooks are given."""
+    return [leaf for leaf in _IMPORTS["tree_leaves"]()(value) if isinstance(leaf, Tensor)]
+
+
 def mutates(operator: Any) -> bool:
     return _schema(operator).is_mutable

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
@@ -117,23 +115,6 @@ def dropout_settings(config: Any, probability: float) -> list[str]:
     """The keys of the config that may have set this attention dropout."""
     keys = [key for key, value in vars(config).items() if "drop" in key and value == probability]
     return [key for key in keys if "att" in key] or keys
-
-
-@contextmanager
-def explaining_unmatched_features() -> Iterator[None]:
-    """transformers checks that each placeholder token gets one feature, and does so on every rank alike."""
-    try:
-        yield
-    except ValueError as error:
-        if isinstance(error, SpcoreError) or not re.search(r"features and \w+ tokens do not match", str(error), re.I):
-            raise
-        raise _UnmatchedFeatures(
-            f"{error}. Pass the text and the images from one call of the processor, and do not truncate image tokens."
-        ) from error
-
-
-class _UnmatchedFeatures(SpcoreError, ValueError):
-    """Still the `ValueError` that code written for the stock model catches."""
 
 
 def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:

@@ -9,63 +9,85 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcore.compat.conventions import text_positions
 from spcore.errors import SpcoreError
 
-_ARGUMENTS = ("position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")
+# Those of a call's arguments that mark its documents and its padding, by name.
+Marks = Mapping[str, Tensor]
+
+_MARKING_ARGUMENTS = ("position_ids", "attention_mask", "cu_seq_lens_q", "cu_seq_lens_k")
 
 
-def marks(arguments: Mapping[str, Any], *, packing: bool) -> dict[str, Any]:
-    """Those of a call's arguments that mark its documents and padding."""
-    given = {name: arguments[name] for name in _ARGUMENTS if isinstance(arguments.get(name), Tensor)}
+def find_marks(arguments: Mapping[str, Any], *, packing: bool) -> dict[str, Tensor]:
+    """Without `packing`, positions mark no documents."""
+    marks = {name: arguments[name] for name in _MARKING_ARGUMENTS if isinstance(arguments.get(name), Tensor)}
+    if "attention_mask" in marks and marks["attention_mask"].ndim != 2:
+        del marks["attention_mask"]
+    # A 4-D mask has the last word. Beside a tree of continuations, say, positions go back without starting a document.
+    if not packing or _has_4d_mask(arguments):
+        marks.pop("position_ids", None)
+    return marks
+
+
+def _has_4d_mask(arguments: Mapping[str, Any]) -> bool:
     mask = arguments.get("attention_mask")
     masks = mask.values() if isinstance(mask, Mapping) else [mask]  # a model may take one for each kind of layer
-    # A 4-D mask has the last word. Beside a tree of continuations, say, positions go back without starting a document.
-    if not packing or any(type(each) is Tensor and each.ndim == 4 for each in masks):
-        given.pop("position_ids", None)
-    return {name: value for name, value in given.items() if name != "attention_mask" or value.ndim == 2}
+    return any(type(each) is Tensor and each.ndim == 4 for each in masks)
 
 
-def is_packed(given: Mapping[str, Any]) -> bool:
-    if "cu_seq_lens_q" in given:
+def padding_only(marks: Marks) -> dict[str, Tensor]:
+    """As in transformers, a call with a cache is never packed: the next step could not tell the documents apart."""
+    return {name: value for name, value in marks.items() if name == "attention_mask"}
+
+
+def is_packed(marks: Marks) -> bool:
+    if "cu_seq_lens_q" in marks:
         return True
-    positions = given.get("position_ids")
+    positions = marks.get("position_ids")
     if positions is None or positions.ndim < 2:
         return False
-    rows, length = given["attention_mask"].shape if "attention_mask" in given else positions.shape[-2:]
-    return bool(len(_resets(given, rows, length)))
+    batch_size, length = marks["attention_mask"].shape if "attention_mask" in marks else positions.shape[-2:]
+    return len(_position_resets(marks, batch_size, length)) > 0
 
 
-def stop_cuts_at_jumps(arguments: dict[str, Any], *, packing: bool, withheld: bool) -> None:
+def prevent_packing_at_jumps(arguments: dict[str, Any], *, packing: bool, cache_withheld: bool) -> None:
     """transformers starts a document wherever positions do not rise by one, unless it has a cache or a mask.
 
-    Give it a mask of ones if the user wants no documents, or if it lacks only a cache that spcore has `withheld`.
+    So add a mask of ones to `arguments` if the user wants no documents, or if the stock model would have had a cache
+    that spcore has withheld.
     """
     positions = arguments.get("position_ids")
-    tokens = arguments["input_ids"] if arguments.get("input_ids") is not None else arguments.get("inputs_embeds")
-    if (
-        not isinstance(positions, Tensor)
-        or not isinstance(tokens, Tensor)
-        or arguments.get("attention_mask") is not None
-    ):
+    tokens = arguments.get("input_ids")
+    if tokens is None:
+        tokens = arguments.get("inputs_embeds")
+    has_mask = arguments.get("attention_mask") is not None
+    if has_mask or not isinstance(positions, Tensor) or not isinstance(tokens, Tensor):
         return
-    if not packing or (withheld and not is_packed(marks(arguments, packing=True)) and (positions.diff() != 1).any()):
+    if not packing or (cache_withheld and _jumps_without_packing(arguments, positions)):
         arguments["attention_mask"] = torch.ones(tokens.shape[:2], dtype=torch.long, device=tokens.device)
 
 
-def real_tokens(given: Mapping[str, Any], rows: int, length: int) -> Tensor | None:
-    """Bool `[rows * length]`, false at padding; None if there is no 2-D mask."""
-    mask = given.get("attention_mask")
-    return mask.bool().flatten() if isinstance(mask, Tensor) and mask.shape == (rows, length) else None
+def _jumps_without_packing(arguments: Mapping[str, Any], positions: Tensor) -> bool:
+    return not is_packed(find_marks(arguments, packing=True)) and bool((positions.diff() != 1).any())
 
 
-def document_lengths(given: Mapping[str, Any], rows: int, length: int) -> np.ndarray:
+def real_tokens(marks: Marks, batch_size: int, length: int) -> Tensor | None:
+    """Bool `[batch_size * length]`, false at padding; None if there is no 2-D mask."""
+    mask = marks.get("attention_mask")
+    if mask is None or mask.shape != (batch_size, length):
+        return None
+    return mask.bool().flatten()
+
+
+def document_lengths(marks: Marks, batch_size: int, length: int) -> np.ndarray:
     """The lengths of the batch's documents, row after row. Padding belongs to a neighbouring document."""
-    starts = [np.arange(rows + 1) * length, _offsets(given, rows * length), _resets(given, rows, length)]
-    return np.diff(np.unique(np.concatenate(starts)))
+    row_edges = np.arange(batch_size + 1) * length
+    edges = [row_edges, _given_offsets(marks, batch_size * length), _position_resets(marks, batch_size, length)]
+    return np.diff(np.unique(np.concatenate(edges)))
 
 
-def _offsets(given: Mapping[str, Any], total: int) -> np.ndarray:
-    queries, keys = (given.get(name) for name in ("cu_seq_lens_q", "cu_seq_lens_k"))
+def _given_offsets(marks: Marks, total: int) -> np.ndarray:
+    queries, keys = marks.get("cu_seq_lens_q"), marks.get("cu_seq_lens_k")
     if queries is None:
         return np.zeros(0, dtype=np.int64)
     offsets = np.array(queries.tolist(), dtype=np.int64).ravel()
@@ -79,15 +101,17 @@ def _offsets(given: Mapping[str, Any], total: int) -> np.ndarray:
     return offsets
 
 
-def _resets(given: Mapping[str, Any], rows: int, length: int) -> np.ndarray:
-    positions = given.get("position_ids")
-    if isinstance(positions, Tensor) and positions.ndim == 3 and len(positions) == 4:
-        positions = positions[0]  # text positions, before three rows of image coordinates that jump and repeat
-    if not isinstance(positions, Tensor) or positions.shape not in ((rows, length), (1, length)):
+def _position_resets(marks: Marks, batch_size: int, length: int) -> np.ndarray:
+    """The numbers of the tokens at which the positions start again, within a batch row. Padding is skipped."""
+    positions = text_positions(marks["position_ids"]) if "position_ids" in marks else None
+    if positions is None or positions.shape not in ((batch_size, length), (1, length)):
         return np.zeros(0, dtype=np.int64)
-    real = real_tokens(given, rows, length)
-    tokens = np.arange(rows * length) if real is None else np.flatnonzero(real.cpu().numpy())
-    values = positions.expand(rows, length).cpu().numpy().ravel()[tokens]
+    real = real_tokens(marks, batch_size, length)
+    tokens = np.arange(batch_size * length) if real is None else np.flatnonzero(real.cpu().numpy())
+    values = positions.expand(batch_size, length).cpu().numpy().ravel()[tokens]
+
+    previous, current = values[:-1], values[1:]
     # A repeat is a reset only at 0, after a document of one token.
-    reset = (values[1:] < values[:-1]) | ((values[1:] == 0) & (values[:-1] == 0))
-    return tokens[1:][reset & (tokens[1:] // length == tokens[:-1] // length)]
+    is_reset = (current < previous) | ((current == 0) & (previous == 0))
+    in_same_row = tokens[1:] // length == tokens[:-1] // length
+    return tokens[1:][is_reset & in_same_row]

@@ -6,11 +6,9 @@ never gathers. Any other code between or after the layers gets the whole tensor,
 
 from __future__ import annotations
 
-import dataclasses
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeGuard
 
 import numpy as np
 import torch
@@ -18,33 +16,52 @@ from torch import Tensor
 
 from spcore.compat.torch import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
 from spcore.distributed import collectives, runs
+from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
-from spcore.model.scope import scope
+from spcore.thread_value import ThreadValue
 
-FACTS = {
+# The functions that ask about a tensor without reading its values.
+METADATA_FUNCTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "layout")),
     *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_meta", "is_nested", "is_sparse")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__, torch.is_floating_point),
 }
+# From the gradient of a whole tensor to that of what it was made from.
+Adjoint = Callable[[Tensor], Tensor]
+
+
+class GraphRecorder(Protocol):
+    """Is told where a call's autograd graph enters and leaves the shards, so that it can average the gradients."""
+
+    def note(self, result: Tensor) -> None: ...
+
+    def note_split(self, local: Tensor) -> None: ...
+
+
+graph_recorder: ThreadValue[GraphRecorder | None] = ThreadValue(None)
 
 
 class Lazy(Tensor):
-    """A subclass supplies `_assemble`, and may answer some operations without it in `_shortcut`."""
+    """A subclass supplies `_assemble`, and may answer some operations without it in `_shortcut`.
+
+    Attributes:
+        assembled: The whole tensor, once something has read it.
+    """
 
     assembled: Tensor | None
+    _tracks_gradients: bool
 
     @classmethod
-    def make(
-        cls, shape: tuple[int, ...], dtype: torch.dtype, source: Tensor, adjoint: Callable[[Tensor], Tensor]
-    ) -> Any:
+    def make(cls, shape: tuple[int, ...], dtype: torch.dtype, source: Tensor, adjoint: Adjoint) -> Self:
         """A custom autograd function bypasses `__torch_function__`; its gradient reaches `source` through `adjoint`."""
-        lazy = _Stand.apply(source, cls, shape, dtype, adjoint)
-        lazy.assembled, lazy._tracks = None, torch.is_grad_enabled()
+        lazy = _MakeLazy.apply(source, cls, shape, dtype, adjoint)
+        lazy.assembled = None
+        lazy._tracks_gradients = torch.is_grad_enabled()
         return lazy
 
     def whole(self) -> Tensor:
         if self.assembled is None:
-            with torch.set_grad_enabled(self._tracks):  # type: ignore[attr-defined]
+            with torch.set_grad_enabled(self._tracks_gradients):
                 self.assembled = self._assemble()
         return self.assembled
 
@@ -52,12 +69,13 @@ class Lazy(Tensor):
         raise NotImplementedError
 
     def _shortcut(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The result of `function(self, *args, **kwargs)`, or `NotImplemented` if that needs the whole tensor."""
         return NotImplemented
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if function in FACTS:
+        if function in METADATA_FUNCTIONS:
             with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         if args and isinstance(args[0], Lazy) and args[0].assembled is None:
@@ -80,9 +98,11 @@ class Lazy(Tensor):
             return self._assemble().detach()
 
 
-class _Stand(torch.autograd.Function):
+class _MakeLazy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, source: Tensor, cls: type, shape: tuple[int, ...], dtype: torch.dtype, adjoint: Any) -> Any:
+    def forward(
+        ctx: Any, source: Tensor, cls: type[Lazy], shape: tuple[int, ...], dtype: torch.dtype, adjoint: Adjoint
+    ) -> Lazy:
         ctx.adjoint = adjoint
         return make_wrapper_subclass(cls, shape, dtype=dtype, device=source.device)
 
@@ -92,48 +112,82 @@ class _Stand(torch.autograd.Function):
 
 
 class Sharded(Lazy):
-    """`[*leading, ...]`, of which this rank holds `local [rows, ...]`. The leading dimensions count the tokens."""
+    """A tensor `[*token_shape, ...]`, of which this rank holds only its own tokens.
+
+    Attributes:
+        local: `[n, ...]`, this rank's tokens.
+        token_layout: Which rank holds which tokens.
+        token_shape: The dimensions that count tokens: `(batch size, length)`, or `(length,)`.
+    """
 
     local: Tensor
-    tokens: Layout
-    leading: tuple[int, ...]
+    token_layout: Layout
+    token_shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, local: Tensor, layout: Layout, leading: tuple[int, ...]) -> Sharded:
+    def of(cls, local: Tensor, layout: Layout, token_shape: tuple[int, ...]) -> Sharded:
         def adjoint(grad: Tensor) -> Tensor:
-            return collectives.push(grad.flatten(0, len(leading) - 1), layout.everything)
+            return collectives.push(grad.flatten(0, len(token_shape) - 1), layout.everything)
 
-        if scope.call is not None:
-            scope.call.graph.note(local)
-        sharded = cls.make((*leading, *local.shape[1:]), local.dtype, local, adjoint)
-        sharded.local, sharded.tokens, sharded.leading = local, layout, leading
+        if graph_recorder.value is not None:
+            graph_recorder.value.note(local)
+        sharded = cls.make((*token_shape, *local.shape[1:]), local.dtype, local, adjoint)
+        sharded.local = local
+        sharded.token_layout = layout
+        sharded.token_shape = token_shape
         return sharded
 
     @classmethod
-    def evenly(cls, tensor: Tensor, group: Any) -> Sharded:
-        """`tensor [..., features]` as it is, if it is still a shard; otherwise cut into equal parts."""
-        if is_shard(tensor) and len(tensor.leading) == tensor.ndim - 1:  # type: ignore[attr-defined]
-            return tensor  # type: ignore[return-value]
-        layout = Layout.contiguous(group, math.prod(tensor.shape[:-1]))
-        return cls.of(enter_shard(tensor.reshape(-1, tensor.shape[-1]), layout), layout, tuple(tensor.shape[:-1]))
+    def evenly(cls, tensor: Tensor, group: Group) -> Sharded:
+        """`tensor [..., features]` as it is, if it is still a shard; otherwise split into equal parts."""
+        if is_shard(tensor) and len(tensor.token_shape) == tensor.ndim - 1:
+            return tensor
+        token_shape = tuple(tensor.shape[:-1])
+        layout = Layout.contiguous(group, math.prod(token_shape))
+        local = enter_shard(tensor.reshape(-1, tensor.shape[-1]), layout)
+        return cls.of(local, layout, token_shape)
+
+    def with_local(self, local: Tensor) -> Sharded:
+        """The same tokens with other values, such as a token-wise function's of `self.local`."""
+        return Sharded.of(local, self.token_layout, self.token_shape)
 
     def _assemble(self) -> Tensor:
-        return self.tokens.gather(self.local).unflatten(0, self.leading)
+        return self.token_layout.gather(self.local).unflatten(0, self.token_shape)
 
     def _shortcut(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`hidden[:, positions, :]`, as `logits_to_keep` does it, fetches only those positions."""
-        index = args[0] if function is Tensor.__getitem__ and len(self.leading) == 2 else None
-        if not isinstance(index, tuple) or len(index) != 3 or not (_is_all(index[0]) and _is_all(index[2])):
+        if function is not Tensor.__getitem__ or len(self.token_shape) != 2:
             return NotImplemented
-        if _is_all(index[1]):
-            return self
-        if not isinstance(index[1], int | slice | Tensor):
+        index = args[0]
+        if not isinstance(index, tuple) or len(index) != 3:
             return NotImplemented
-        chosen = index[1].cpu() if isinstance(index[1], Tensor) else index[1]
-        numbers = torch.arange(self.tokens.total, device="cpu").view(self.leading)[:, chosen]
-        wanted, inverse = np.unique(numbers.numpy(), return_inverse=True)
-        fetched = self.tokens.fetch(self.local, [runs.from_numbers(wanted)] * self.tokens.size)
-        return fetched[torch.from_numpy(inverse).view(numbers.shape).to(self.device)]
+        batch_rows, positions, features = index
+        if not (_takes_all(batch_rows) and _takes_all(features) and isinstance(positions, int | slice | Tensor)):
+            return NotImplemented
+        return self if _takes_all(positions) else self._fetch_positions(positions)
+
+    def _fetch_positions(self, positions: int | slice | Tensor) -> Tensor:
+        layout = self.token_layout
+        if isinstance(positions, Tensor):
+            positions = positions.cpu()
+        numbers = torch.arange(layout.total, device="cpu").view(self.token_shape)[:, positions]
+        distinct, places = np.unique(numbers.numpy(), return_inverse=True)
+        fetched = layout.fetch(self.local, [runs.from_numbers(distinct)] * layout.size)
+        return fetched[torch.from_numpy(places).view(numbers.shape).to(self.device)]
+
+
+def _takes_all(index: object) -> bool:
+    return isinstance(index, slice) and index in (slice(None), slice(0, None))
+
+
+def is_shard(value: object) -> TypeGuard[Sharded]:
+    """Once the whole tensor exists, it may have been changed in place or given a hook, so it alone counts."""
+    return isinstance(value, Sharded) and value.assembled is None
+
+
+def assemble(tensor: Tensor) -> Tensor:
+    """An ordinary tensor, for code that must not meet a lazy one."""
+    return tensor.whole() if isinstance(tensor, Lazy) else tensor
 
 
 def enter_shard(whole: Tensor, layout: Layout) -> Tensor:
@@ -147,52 +201,6 @@ def enter_shard(whole: Tensor, layout: Layout) -> Tensor:
         local = whole.view_as(whole)
     else:
         local = collectives.scatter(whole, layout.tokens(whole.device), layout.everything)
-    if scope.call is not None:
-        scope.call.graph.note_split(local)
+    if graph_recorder.value is not None:
+        graph_recorder.value.note_split(local)
     return local
-
-
-def _is_all(index: Any) -> bool:
-    return isinstance(index, slice) and index in (slice(None), slice(0, None))
-
-
-def is_shard(value: Any) -> bool:
-    """Once the whole tensor exists, it may have been changed in place or given a hook, so it alone counts."""
-    return isinstance(value, Sharded) and value.assembled is None
-
-
-def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    """Apply `function` to the tensors in nested containers. A container in which nothing changes is kept."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if value is None or isinstance(value, int):
-        return value
-    if isinstance(value, list | tuple):
-        items = [map_tensors(item, function) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _map_dataclass(value, function)
-    changed = _changed(value, function) if isinstance(value, MutableMapping) else None
-    return type(value)({**value, **changed}) if changed else value
-
-
-def _changed(items: Mapping[str, Any], function: Callable[[Tensor], Any]) -> dict[str, Any]:
-    return {name: new for name, item in items.items() if (new := map_tensors(item, function)) is not item}
-
-
-def _map_dataclass(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    # Models also hang results on an output class that has no field for them.
-    extras = {k: v for k, v in vars(value).items() if k not in fields} if isinstance(value, Mapping) else {}
-    changed = _changed({**fields, **extras}, function)
-    if not changed:
-        return value
-    twin = dataclasses.replace(value, **{name: new for name, new in changed.items() if name in fields})
-    for name, item in extras.items():
-        setattr(twin, name, changed.get(name, item))
-    if isinstance(value, OrderedDict):  # `output[1]` goes by the order in which the model has set its results
-        for name in filter(twin.__contains__, value):
-            twin.move_to_end(name)
-    return twin

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, cast
+from typing import Protocol, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
@@ -17,86 +18,145 @@ from spcore.attention.mask import Mask
 from spcore.compat.torch import in_backward
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
+from spcore.kit.cache import LayerCache
+from spcore.kit.forward import Forward
 from spcore.kit.lazy import Lazy, Sharded, is_shard
-from spcore.kit.wrap import Forward
+from spcore.thread_value import ThreadValue
 
-if TYPE_CHECKING:
-    from spcore.kit.cache import LayerCache
-    from spcore.model.split.tower_pass import Cut
+Keys = tuple[Tensor, Tensor] | Latent
 
-_config = lru_cache(maxsize=256)(AttentionConfig)  # validating one is a noticeable part of a decoding step
+_attention_config = lru_cache(maxsize=256)(AttentionConfig)  # validating one is a noticeable part of a decoding step
+
+
+class RunningPass(Protocol):
+    """All that a `Shard` knows of the pass through its tower. `TowerPass` implements and explains it."""
+
+    forward: Forward
+    layout: Layout
+    token_shape: tuple[int, ...]
+    builds_cache: bool
+    implementation: str
+    ignored_arguments: frozenset[str]
+    splits: dict[int, tuple[Tensor, Tensor]]
+
+    def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel: ...
+
+    def attend(
+        self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
+    ) -> Tensor: ...
+
+    def layer_cache(self, index: int) -> LayerCache | None: ...
+
+    def note_uncached(self, mixer: nn.Module) -> None: ...
+
+    def recomputing(self, shard: Shard) -> AbstractContextManager[None]: ...
 
 
 class Shard:
-    """This rank's part in one call of one layer.
+    """This rank's part in one call of one layer. A patch or a hook gets it from `current_shard`.
 
-    The layer sees the rank's tokens, from all batch rows, as one row: `[1, layout.rows, ...]`, or
-    `[layout.rows, ...]` in a tower without a batch dimension.
+    The layer sees the rank's `n = layout.rows` tokens, from all batch rows, as one row: `[1, n, ...]`, or `[n, ...]`
+    in a tower without a batch dimension.
     """
 
-    def __init__(self, cut: Cut, index: int, given_mask: Mask | None) -> None:
-        self.cut, self.index, self.given_mask = cut, index, given_mask
-        self.implied_causal: bool | None = None  # see `compat.left_to_the_module`
-        self.in_layer = True
+    def __init__(self, tower_pass: RunningPass, index: int, given_mask: Mask | None) -> None:
+        # These are the core's own bookkeeping. The properties and the methods are what is public.
+        self.tower_pass = tower_pass
+        self.index = index  # of the layer
+        self.given_mask = given_mask  # from transformers, the caller or the plugin's `Wrap`
+        self.implied_causal: bool | None = None  # see `compat.transformers.left_to_the_module`
+        self.in_layer = True  # false once the layer has returned
         self.mixed = False  # whether anything in the layer has taken notice of the split
         self.records_graph = False  # whether its token mixers ran with gradients on
         self.cache_uses = 0
 
     @property
     def layout(self) -> Layout:
-        return self.cut.layout
+        """Which rank holds which tokens, and the exchanges between them."""
+        return self.tower_pass.layout
 
     @property
     def forward(self) -> Forward:
-        return self.cut.forward
+        """The pass through the tower: the whole batch's shape, documents and padding."""
+        return self.tower_pass.forward
 
     @property
     def mask(self) -> Mask:
         """The layer's mask. Without one: each document, causal in a text tower, less the padding."""
-        return self.given_mask or self.forward.default_mask(causal=self.forward.tower.kind == "text", padding=True)
+        if self.given_mask is not None:
+            return self.given_mask
+        return self.forward.default_mask(causal=self.forward.tower.kind == "text", padding=True)
 
     @property
     def cache(self) -> LayerCache | None:
-        """In a call that builds or extends a cache. `attention` stores its own keys there."""
+        """The layer's cache in a call that builds or extends one, else None. `attention` stores its own keys there."""
         self.cache_uses += 1
-        recomputing = in_backward()  # the tokens are stored already
-        return None if recomputing else self.cut.layer_cache(self.index)
+        if in_backward():  # a checkpoint computes the layer again, and its tokens are stored already
+            return None
+        return self.tower_pass.layer_cache(self.index)
 
     def split(self, whole: Tensor, dim: int = 0) -> Tensor:
-        """This rank's part of a tensor whose `(rows or 1, length)` dimensions start at `dim`. They become `(1, n)`.
+        """This rank's part of a tensor whose `(batch size or 1, length)` dimensions start at `dim`.
 
-        In a tower without a batch dimension, `dim` alone counts the tokens.
+        They become `(1, n)`. In a tower without a batch dimension, `dim` alone counts the tokens.
         """
-        layout, leading = self.layout, self.cut.leading
-        if self._is_whole and whole.shape[dim : dim + len(leading)] == leading and not isinstance(whole, Lazy):
-            return whole if leading[:-1] in ((), (1,)) else whole.flatten(dim, dim + 1).unsqueeze(dim)
-        if is_shard(whole) and whole.tokens is layout and dim == 0:  # type: ignore[attr-defined]
-            local = whole.local  # type: ignore[attr-defined]
-        elif len(leading) == 1 or whole.shape[dim] == leading[0]:
-            local = layout.split(whole.flatten(dim, dim + len(leading) - 1).movedim(dim, 0)).movedim(0, dim)
-        else:
-            local = whole.squeeze(dim).index_select(dim, layout.tokens(whole.device) % leading[1])
-        return local if len(leading) == 1 else local.unsqueeze(dim)
+        layout, token_shape = self.layout, self.tower_pass.token_shape
+        has_batch = len(token_shape) == 2
+        # On a single rank, and in a decoding step, the shard is all the batch's rows joined into one.
+        is_only_joined = layout.size == 1 and not isinstance(whole, Lazy)
+        if is_only_joined and whole.shape[dim : dim + len(token_shape)] == token_shape:
+            if has_batch and token_shape[0] > 1:
+                return whole.flatten(dim, dim + 1).unsqueeze(dim)
+            return whole
+
+        if is_shard(whole) and whole.token_layout is layout and dim == 0:
+            local = whole.local
+        elif not has_batch or whole.shape[dim] == token_shape[0]:
+            tokens_first = whole.flatten(dim, dim + len(token_shape) - 1).movedim(dim, 0)
+            local = layout.split(tokens_first).movedim(0, dim)
+        else:  # one row serves the whole batch, as a rotary table does
+            positions = layout.tokens(whole.device) % token_shape[1]
+            local = whole.squeeze(dim).index_select(dim, positions)
+        return local.unsqueeze(dim) if has_batch else local
 
     def split_if_tokens(self, tensor: Tensor) -> Tensor:
         """`split`, if the tensor's shape shows an entry for each token; otherwise the tensor itself."""
         if isinstance(tensor, Sharded):
             return self.split(tensor)
-        if id(tensor) not in self.cut.splits:
-            self.cut.splits[id(tensor)] = tensor, self._split_by_shape(tensor)
-        return self.cut.splits[id(tensor)][1]
+        splits = self.tower_pass.splits
+        if id(tensor) not in splits:
+            splits[id(tensor)] = (tensor, self._split_by_shape(tensor))
+        _, local = splits[id(tensor)]
+        return local
+
+    def _split_by_shape(self, tensor: Tensor) -> Tensor:
+        shape, token_shape = tensor.shape, self.tower_pass.token_shape
+        if len(token_shape) == 1:
+            return self.split(tensor) if shape[:1] == token_shape else tensor
+        batch_size, length = token_shape
+        # Features end a float tensor, as in [3, batch, length, size]; an integer one may end at the tokens.
+        likeliest = tensor.ndim - (3 if tensor.is_floating_point() else 2)
+        for dim in (likeliest, *range(tensor.ndim - 1)):
+            if dim >= 0 and shape[dim] in (1, batch_size) and shape[dim + 1] == length:
+                return self.split(tensor, dim)
+        if shape[:1] == (length,):
+            return self.split(tensor[None])[0]
+        return tensor
 
     def gather(self, local: Tensor) -> Tensor:
         """The inverse of `split`. Nothing travels unless the result is read, and `split` does not read it."""
-        leading = self.cut.leading
-        # Hidden states can do without the lazy tensor. With any other, it tells `split_if_tokens` where the tokens are.
-        if self._is_whole and local.ndim == 3 and len(leading) == 2 and local.is_floating_point():
-            return local if leading[0] == 1 else local.squeeze(0).unflatten(0, leading)
-        return Sharded.of(local if len(leading) == 1 else local.squeeze(0), self.layout, leading)
+        layout, token_shape = self.layout, self.tower_pass.token_shape
+        if len(token_shape) == 1:
+            return Sharded.of(local, layout, token_shape)
+        # On one rank, hidden states can do without the lazy tensor. With any other tensor, it tells
+        # `split_if_tokens` where the tokens are.
+        if layout.size == 1 and local.ndim == 3 and local.is_floating_point():
+            return local if token_shape[0] == 1 else local.squeeze(0).unflatten(0, token_shape)
+        return Sharded.of(local.squeeze(0), layout, token_shape)
 
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
         """The kernel that the backends offer, for a token mixer with an exchange of its own."""
-        return self.cut.parallel.engine.kernel(config, device)
+        return self.tower_pass.kernel(config, device)
 
     @torch.compiler.disable
     def attention(
@@ -109,19 +169,36 @@ class Shard:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        """Attention over all ranks' tokens: `q [n, H, D]` and `(k [n, G, D], v [n, G, Dv])` -> `[n, H, Dv]`."""
+        """Attention of this rank's queries over all ranks' tokens. Every rank must call it.
+
+        Args:
+            q: `[n, H, D]`.
+            keys: `(k [n, G, D], v [n, G, Dv])`, or a `Latent` that expands to them.
+            mask: By default, the layer's.
+            scale: Of the scores. By default, `D ** -0.5`.
+            softcap: The scores become `softcap * tanh(scores / softcap)`.
+            sinks: `[H]`, a score for each head that takes part in the softmax and has no value.
+
+        Returns:
+            `[n, H, Dv]`.
+        """
         self.mixed = True
-        mask, dtype = mask or self.mask, compute_dtype(q)
-        keys = _cast(keys, dtype)
+        if mask is None:
+            mask = self.mask
+        dtype = compute_dtype(q)
+        keys = _cast_keys(keys, dtype)
         if isinstance(keys, Latent):
-            with torch.no_grad():
+            with torch.no_grad():  # one token shows the shapes
                 k, v = keys.expand(keys.values[:1], *keys.weights)
         else:
             k, v = keys
-        if sinks is not None and sinks.numel() != q.shape[1]:
-            raise SpcoreError(f"There are {sinks.numel()} attention sinks for {q.shape[1]} heads. Give one for each.")
-        config = _config(
-            q.shape[1],
+        heads = q.shape[1]
+        if sinks is not None:
+            if sinks.numel() != heads:
+                raise SpcoreError(f"There are {sinks.numel()} attention sinks for {heads} heads. Give one for each.")
+            sinks = sinks.reshape(-1)
+        config = _attention_config(
+            heads,
             q.shape[2],
             kv_heads=k.shape[1],
             value_size=v.shape[2],
@@ -130,37 +207,56 @@ class Shard:
             softcap=softcap or None,
             sinks=sinks is not None,
             bias=mask.bias is not None,
-            implementation=self.cut.implementation,
+            implementation=self.tower_pass.implementation,
             **mask.nearest_config,
         )
-        return self.cut.attend(self, _as(dtype, q), keys, mask, config, None if sinks is None else sinks.reshape(-1))
+        return self.tower_pass.attend(self, _cast(q, dtype), keys, mask, config, sinks)
 
     @torch.compiler.disable
     def sparse_attention(
         self, q: Tensor, k: Tensor, v: Tensor | int, indices: Tensor, *, scale: float | None = None
     ) -> tuple[Tensor, Tensor]:
-        """`q [n, H, D]` on the rows `indices [n, top_k]` (-1: none) of this rank's `k [m, G, D]` and `v [m, G, Dv]`.
+        """Attention of each query to the keys that it names, all of which this rank holds. Nothing travels.
 
-        A number `Dv` for `v` means the first channels of `k`, as with a latent, which kernels then read only once.
-        Nothing travels. Returns `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
+        Args:
+            q: `[n, H, D]`.
+            k: `[m, G, D]`.
+            v: `[m, G, Dv]`. A number `Dv` means the first channels of `k`, as with a latent, which kernels then read
+                only once.
+            indices: `[n, top_k]`, rows of `k` and `v`; -1 is none.
+            scale: Of the scores. By default, `D ** -0.5`.
+
+        Returns:
+            `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
         """
         dtype = compute_dtype(q)
-        q, k, tied = q.to(dtype), k.to(dtype), isinstance(v, int)
-        if isinstance(v, int) and not 0 < v <= k.shape[-1]:
-            raise SpcoreError(f"The keys have {k.shape[-1]} channels, so the values cannot be their first {v}.")
-        v = k[..., :v] if isinstance(v, int) else v.to(dtype)
-        config = sparse_config(q, k, v, indices, scale)
-        return attend_sparse(self.kernel(config, q.device), config, q, k, v, indices, tied=tied)
+        q, k = q.to(dtype), k.to(dtype)
+        if isinstance(v, int):
+            if not 0 < v <= k.shape[-1]:
+                raise SpcoreError(f"The keys have {k.shape[-1]} channels, so the values cannot be their first {v}.")
+            values = k[..., :v]
+        else:
+            values = v.to(dtype)
+        config = sparse_config(q, k, values, indices, scale)
+        return attend_sparse(self.kernel(config, q.device), config, q, k, values, indices, tied=isinstance(v, int))
 
     @torch.compiler.disable
     @torch.no_grad()
     def top_keys(
         self, q: Tensor, weights: Tensor, keys: Tensor, ranges: Ranges, top_k: int, *, needs_scores: bool = False
     ) -> Selection | None:
-        """A backend's indexer on this rank's `q [n, H, D]`, `weights [n, H]` and `keys [m, D]`; None if there is none.
+        """Run a backend's indexer, which scores a key as the sum over heads of `weights * relu(q . key)`.
 
-        Query `i` scores the rows `ranges[0][i] .. ranges[1][i]` as `sum over heads of weights * relu(q . key)`.
-        Returns the best rows `[n, top_k]` (-1: none), and their scores, which may be None unless `needs_scores`.
+        Args:
+            q: `[n, H, D]`.
+            weights: `[n, H]`.
+            keys: `[m, D]`, which this rank holds.
+            ranges: Query `i` scores the rows `ranges[0][i] .. ranges[1][i]` of `keys`.
+            top_k: How many to choose for each query.
+            needs_scores: Without it, the scores may be None.
+
+        Returns:
+            The best rows `[n, top_k]` (-1: none) and their scores; or None if no backend has an indexer.
         """
         dtype = compute_dtype(q)
         q, weights, keys = q.to(dtype), weights.float(), keys.to(dtype)
@@ -172,29 +268,28 @@ class Shard:
         with without_autocast(q):
             return indexer.top_keys(q, weights, keys, ranges, top_k, needs_scores)
 
-    @property
-    def _is_whole(self) -> bool:
-        """On a single rank, and in a decoding step, the shard is all the batch's rows joined into one."""
-        return self.cut.layout.size == 1
 
-    def _split_by_shape(self, tensor: Tensor) -> Tensor:
-        shape, leading = tensor.shape, self.cut.leading
-        if len(leading) == 1:
-            return self.split(tensor) if shape[:1] == leading else tensor
-        # Features end a float tensor, as in [3, rows, length, size]; an integer one may end at the tokens.
-        likeliest = tensor.ndim - (3 if tensor.is_floating_point() else 2)
-        for dim in (likeliest, *range(tensor.ndim - 1)):
-            if dim >= 0 and shape[dim] in (1, leading[0]) and shape[dim + 1] == leading[1]:
-                return self.split(tensor, dim)
-        return self.split(tensor[None])[0] if shape[:1] == leading[1:] else tensor
-
-
-def _cast(keys: Any, dtype: torch.dtype) -> Any:
+def _cast_keys(keys: Keys, dtype: torch.dtype) -> Keys:
     """As autocast does for stock attention, whose rotated queries and keys may be wider than its values."""
     if isinstance(keys, Latent):
         return Latent(keys.values.to(dtype), keys.expand, tuple(weight.to(dtype) for weight in keys.weights))
-    return _as(dtype, keys[0]), _as(dtype, keys[1])
+    return _cast(keys[0], dtype), _cast(keys[1], dtype)
 
 
-def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a decoding step's time is in such calls
+
+
+running_shard: ThreadValue[Shard | None] = ThreadValue(None)
+
+
+def current_shard() -> Shard:
+    """For a patch or a hook: this rank's share of the layer that is running, or of the last one if between layers."""
+    shard = running_shard.value
+    if shard is None:
+        raise SpcoreError(
+            "No split layer is running. Call spcore.current_shard() from a patch or a hook of code that runs "
+            "in or after a tower's first layer."
+        )
+    shard.mixed = True
+    return shard

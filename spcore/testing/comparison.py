@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from spcore.errors import SpcoreError
 from spcore.model.discovery.detect import detect
-from spcore.model.patching.overrides import parameter_names
+from spcore.model.patching.arguments import parameter_names
 
 TOLERANCE = 1e-4
 # A gradient that is zero in theory (a key's bias) is rounding noise in both models. Errors are therefore relative to

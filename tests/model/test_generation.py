@@ -18,7 +18,7 @@ from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
 from spcore.distributed.unix_sockets import UnixSockets
 from spcore.model.generation.split_cache import SplitCache
-from spcore.model.patching.overrides import parameter_names
+from spcore.model.patching.arguments import parameter_names
 from spcore.testing import assert_same_step, check_generation, example_model, run_ranks, run_step
 from spcore.testing.comparison import relative_error
 from spcore.testing.families import enable_checkpointing

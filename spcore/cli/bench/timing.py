@@ -22,8 +22,8 @@ from spcore.cli.ranks import threads_per_rank
 from spcore.cli.workload import Workload
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
-from spcore.kit.lazy import map_tensors
 from spcore.model.discovery.detect import detect
+from spcore.nested import map_tensors
 from spcore.testing.comparison import run_step
 from spcore.testing.launch import RankFailure, report, run_ranks
 

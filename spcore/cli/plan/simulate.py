@@ -7,7 +7,7 @@ the attention kernel are imaginary.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from spcore.api.explain import Explanation, explain
-from spcore.api.parallelize import parallelize, restore
+from spcore.api.parallelize import restore
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.indexer import NoIndexer
@@ -24,12 +24,10 @@ from spcore.attention.kernels.merge import wide
 from spcore.cli.measuring import train_step
 from spcore.cli.plan.fake_tensors import Hollow, HollowWeights, LiveBytes
 from spcore.distributed.group import Group, Transfer
-from spcore.model.guard import guard
-from spcore.model.patching.overrides import shadowed
-from spcore.model.split import memory
-from spcore.model.split.state import parallel_of
-
-_GUARDS = ("check_model", "layer", "tokenwise")
+from spcore.model.entry.attach import Parts, attach
+from spcore.model.guard.guard import Guard
+from spcore.model.split.offload import Fetch, HostOffload
+from spcore.model.split.state import Options
 
 
 @dataclass(frozen=True)
@@ -72,38 +70,48 @@ class ImaginaryGroup(Group):
 
 def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_host: bool, **options: Any) -> Rehearsal:
     """One step of a `hollow` model, with `parallelize`'s options. Not thread-safe."""
-    offloaded = []
-
-    def to_host(shape: torch.Size, tensor: Tensor) -> Any:
-        if tensor.shape != shape:
-            return tensor.detach
-        offloaded.append(tensor.numel() * tensor.element_size())
-        like = tensor.new_empty(0)
-        return lambda: like.new_empty(shape)
-
-    changes: dict[tuple[object, str], Any] = {(guard, name): _unguarded for name in _GUARDS}  # they compare values
-    if not on_host:
-        changes.update({(memory, "to_host"): to_host, (memory, "from_host"): lambda fetch: fetch()})
+    counting = _CountingOffload()
+    parts = Parts(select_kernel=_kernel, guard_class=_NoGuard, offload=HostOffload() if on_host else counting)
     weights = HollowWeights(model)
     existing = [*weights.twins.values(), *model.buffers(), *batch.values()]
     try:
-        with shadowed(changes), mock.patch.object(Hollow, "is_cpu", on_host):
-            parallelize(model, group, check_inputs=False, **options)
-            changes = {(parallel_of(model).engine, "kernel"): _kernel}
-            with shadowed(changes), LiveBytes(existing) as live, weights:
+        with mock.patch.object(Hollow, "is_cpu", on_host):
+            attach(model, group, Options(check_inputs=False, check_weights=False, **options), parts)
+            with LiveBytes(existing) as live, weights:
                 train_step(model, batch)
-        return Rehearsal(live.peak, sum(offloaded), explain(model))
+        return Rehearsal(live.peak, counting.bytes, explain(model))
     finally:
         restore(model).zero_grad(set_to_none=True)
+
+
+class _NoGuard(Guard):
+    """The real one compares values."""
+
+    def check_model(self, *args: Any) -> None:
+        pass
+
+    def around_layer(self, *args: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def around_tokenwise(self, *args: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class _CountingOffload(HostOffload):
+    """Counts what would wait in host memory, and lets go of it."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+
+    def store(self, tensor: Tensor) -> Fetch:
+        self.bytes += tensor.numel() * tensor.element_size()
+        shape, like = tensor.shape, tensor.new_empty(0)
+        return lambda: like.new_empty(shape)
 
 
 def _kernel(config: AttentionConfig, device: torch.device) -> Any:
     """An indexer is left to the model's plugin."""
     return NoIndexer() if config.indexer else _HollowKernel()
-
-
-def _unguarded(*args: Any, **kwargs: Any) -> Any:
-    return nullcontext()
 
 
 class _HollowKernel:

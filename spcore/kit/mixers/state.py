@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from spcore.errors import SpcoreError
+from spcore.kit.forward import Forward
 from spcore.kit.shard import Shard
-from spcore.kit.wrap import Forward
 
 
 def new_document_lengths(forward: Forward) -> np.ndarray:

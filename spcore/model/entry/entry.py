@@ -1,198 +1,214 @@
-"""One call of a parallel model, from whichever of its modules the caller enters by."""
+"""Where a call of a parallel model begins and ends.
+
+`Entry` overrides `forward` on the root, on each tower, and on the transformers models between them. A call passes
+through several of these. The outermost starts the `Call`; each of them then prepares its own module.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import Cache, PreTrainedModel
+from torch import nn
+from transformers import PreTrainedModel
 
-from spcore.attention.mask import Mask
+from spcore.compat import conventions
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.kit import documents
-from spcore.kit.lazy import Lazy, Sharded, map_tensors
-from spcore.model.entry.rank_check import Start, compare_ranks
-from spcore.model.generation.cache_choice import DefaultCache, cache_of, choose_cache, with_cache
-from spcore.model.generation.cached_pass import CachedCut
-from spcore.model.generation.filling_pass import WHY_WHOLE, FillingCut
+from spcore.kit.lazy import assemble
+from spcore.kit.shard import running_shard
+from spcore.model.entry.rank_check import Agreed, compare_ranks
+from spcore.model.generation.cache_choice import cache_of, choose_cache, with_cache
+from spcore.model.generation.cached_pass import CachedPass
+from spcore.model.generation.filling_pass import WHY_WHOLE, FillingPass
 from spcore.model.generation.split_cache import SplitCache
 from spcore.model.generation.withheld import WithheldCache
-from spcore.model.gradients.graph import CallGraph
-from spcore.model.guard import guard
 from spcore.model.loss import head
-from spcore.model.patching.overrides import by_name, by_position, parameter_names, shadowed
-from spcore.model.replicas.randomness import Randomness, first_ranks_host_draws
-from spcore.model.scope import scope
-from spcore.model.split.state import Parallel, SplitTower
-from spcore.model.split.tower_pass import Cut
+from spcore.model.patching.arguments import by_name, by_position, parameter_names
+from spcore.model.patching.overrides import shadowed
+from spcore.model.patching.patches import active_patches
+from spcore.model.replicas.randomness import first_ranks_host_draws
+from spcore.model.split.call import Call, Nesting, current_call, inside_call
+from spcore.model.split.state import Parallel
+from spcore.model.split.tower import SplitTower
+from spcore.model.split.tower_pass import TowerPass
 from spcore.model.wrappers import fsdp
 from spcore.model.wrappers.placement import compute_device
-from spcore.model.wrappers.survey import Survey, survey
+from spcore.model.wrappers.survey import Survey, take_survey
+from spcore.nested import map_tensors
 
 
-class Call:
-    """masks: built by transformers, and not yet taken by a tower. given: the caller's packing and padding.
+@dataclass(frozen=True)
+class _MethodCall:
+    """`module.method(...)`, about to be made. `arguments` are by name, and spcore may still change them."""
 
-    filled: the caller's own cache, if the call fills it.
-    """
+    module: nn.Module
+    method: str
+    original: Callable[..., Any]
+    arguments: dict[str, Any]
+    positional: int
 
-    def __init__(self, parallel: Parallel, split: bool, start: Start, device: torch.device) -> None:
-        self.parallel, self.split, self.start = parallel, split, start
-        self.randomness = Randomness(start.seed if split else None, parallel.group.rank, device)
-        self.tracks_gradients = torch.is_grad_enabled()
-        self.graph = CallGraph(parallel.group)
-        self.masks: list[Mask] = []
-        self.given: dict[str, Any] = {}
-        self.parameters: set[str] = set()
-        self.default_cache: DefaultCache | None = None
-        self.filled: Cache | None = None
-        self.lazy_outputs = False
-        self.ran_head = False
-
-    def assemble(self, tensor: Tensor) -> Tensor:
-        return tensor.whole() if isinstance(tensor, Lazy) else tensor
-
-    def cut(self, tower: SplitTower, arguments: dict[str, Any]) -> Cut:
-        cache = cache_of(arguments)
-        if cache is None:
-            return Cut(self, tower, arguments)
-        return (FillingCut if cache is self.filled else CachedCut)(self, tower, arguments, cache)
+    def run_stock(self) -> Any:
+        args, kwargs = by_position(self.arguments, self.positional)
+        return self.original(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The override of a method by which a call may enter: on a tower's module, or on a model around it."""
+    """The override of a method by which a call may enter: `forward`, or one such as `get_image_features`."""
 
     parallel: Parallel
     method: str = "forward"
 
     @torch.compiler.disable  # a layer that is compiled by itself still runs compiled
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        parallel, call = self.parallel, scope.call
         arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
-        if call is not None and call.parallel is parallel:
-            return self._run(call, module, original, arguments, len(args))
-        with parallel.group.call_lock:
-            return self._enter(module, original, arguments, len(args))
+        entered = _MethodCall(module, self.method, original, arguments, len(args))
+        call = current_call()
+        if call is not None and call.parallel is self.parallel:
+            return _run_module(call, entered)
+        with self.parallel.group.call_lock:
+            return _run_call(self.parallel, entered)
 
-    def _enter(
-        self, module: nn.Module, original: Callable[..., Any], arguments: dict[str, Any], positional: int
-    ) -> Any:
-        parallel = self.parallel
-        generation = None if parallel.alone else parallel.generation
-        found: Survey | None
-        if generation is not None and generation.found is not None and _only_decodes(module, arguments):
-            # The ranks have compared this generation's arguments and first call, and they share every token since.
-            found = generation.found
-            call = Call(parallel, True, Start(), generation.device)
+
+# Once for each call.
+
+
+def _run_call(parallel: Parallel, entered: _MethodCall) -> Any:
+    call, survey, agreed = _start_call(parallel, entered)
+    if call.split and call.tracks_gradients:
+        entered = replace(entered, arguments=map_tensors(entered.arguments, call.graph.with_true_gradient))
+    with ExitStack() as stack:
+        stack.callback(call.graph.close)
+        stack.enter_context(inside_call(call))
+        stack.enter_context(running_shard.set_to(None))  # a hook in another model's layer may have made this call
+        stack.enter_context(first_ranks_host_draws(parallel.group, agreed.host_fingerprints))
+        if call.split:
+            stack.enter_context(parallel.patches.applied())
+            stack.enter_context(call.randomness.shared())
+            stack.enter_context(conventions.explaining_unmatched_features())
         else:
-            found = None if parallel.alone else survey(parallel.root, parallel.group)
-            call = self._begin(module, arguments, found)
-            if generation is not None and generation.ends_together:
-                generation.found = found
-        if call.split and call.tracks_gradients:
-            arguments = map_tensors(arguments, call.graph.with_true_gradient)
-        with ExitStack() as stack:
-            stack.callback(call.graph.close)
-            stack.enter_context(scope.bound(call=call, parallel=parallel if call.split else None, shard=None))
-            stack.enter_context(first_ranks_host_draws(parallel.group, call.start.host))
-            if call.split:
-                stack.enter_context(parallel.patches.applied())
-                stack.enter_context(call.randomness.shared())
-                stack.enter_context(compat.explaining_unmatched_features())
-            forward = partial(self._run, call, module, original, arguments, positional)
-            if found is None:
-                return forward()
-            towers, compares = [tower.spec for tower in parallel.towers], parallel.weights.enabled
-            output = parallel.gradients.run(forward, arguments, towers, found, call.graph, compares)
-            parallel.weights.check_suspects(parallel.root)
-            return output
-
-    def _begin(self, module: nn.Module, arguments: Mapping[str, Any], found: Survey | None) -> Call:
-        parallel, group, cache = self.parallel, self.parallel.group, cache_of(arguments)
-        if isinstance(cache, WithheldCache):
-            cache.refuse()
-        # Under FSDP2's CPU offload, the weights wait on the host.
-        device = (
-            fsdp.compute_device(found.states[0])
-            if found is not None and found.states
-            else compute_device(module, arguments.values())
+            stack.enter_context(active_patches.set_to(None))
+        if survey is None:
+            return _run_module(call, entered)
+        output = parallel.gradients.run(
+            partial(_run_module, call, entered),
+            entered.arguments,
+            [tower.spec for tower in parallel.towers],
+            survey,
+            call.graph,
+            compares_values=parallel.weights.enabled,
         )
-        group.use_device(device)
-        start = Start()
-        if found is not None and group.size > 1:
-            start = compare_ranks(parallel, module, self.method, arguments, cache, found, device)
-        split = not parallel.alone and (start.fills or isinstance(cache, SplitCache | None))
-        call = Call(parallel, split, start, device)
-        call.filled = cache if start.fills else None
-        if not call.split and not parallel.alone:
-            parallel.whole.note(f"a call with a {type(cache).__name__}", WHY_WHOLE)
-        if not call.split and torch.is_grad_enabled():
-            parallel.note_unsplit_graph()
-        return call
+        parallel.weights.check_suspects(parallel.root)
+        return output
 
-    def _run(
-        self, call: Call, module: nn.Module, original: Callable[..., Any], arguments: dict[str, Any], positional: int
-    ) -> Any:
-        tower = self.parallel.tower_of(module) if self.method == "forward" else None
-        head_name = head.head_name(module) if self.method == "forward" else None
-        # Lazy tensors pass only through transformers' own code, never into the caller's or a wrapper's.
-        outermost = call.split and not call.lazy_outputs and (tower is not None or isinstance(module, PreTrainedModel))
-        default = None
-        with ExitStack() as stack:
-            if call.split:
-                names = parameter_names(type(module), self.method)
-                call.parameters.update(names)
-                _refuse_attention_weights(module, arguments)
-                given = {**call.given, **documents.marks(arguments, packing=self.parallel.options.packing)}
-                default = choose_cache(call, module, names, arguments, tower, given)
-                if "attention_mask" in names and cache_of(arguments) is None:
-                    withheld = tower is not None and default is not None and default.cache is not None
-                    documents.stop_cuts_at_jumps(arguments, packing=self.parallel.options.packing, withheld=withheld)
-                changes = compat.routed_configs([module], only=self.parallel.tower_configs())
-                changes.update({(call, "given"): given, (call, "default_cache"): default})
-                if head_name is not None:
-                    changes.update(head.head_changes(call, module, head_name, arguments))
-                stack.enter_context(shadowed({**changes, **({(call, "lazy_outputs"): True} if outermost else {})}))
-                if tower is not None:
-                    stack.enter_context(call.cut(tower, dict(arguments)).running())
-            args, kwargs = by_position(arguments, positional)
-            output = original(*args, **kwargs)
-        if head_name is not None:
-            output = head.finish_logits(call, module, output, arguments)
-        if outermost:
-            output = map_tensors(output, call.assemble)
-        return output if default is None or default.cache is None else with_cache(output, default.cache)
+
+def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey | None, Agreed]:
+    """Compare the ranks, and decide whether the call is split. Inside `unsplit` there is no survey."""
+    module, arguments, group = entered.module, entered.arguments, parallel.group
+    cache = cache_of(arguments)
+    generation = None if parallel.alone else parallel.generation
+    if generation is not None and generation.survey is not None and _only_decodes(module, cache):
+        # The ranks have compared this generation's arguments and first call, and they share every token since.
+        return Call(parallel, generation.device, split=True, seed=None, filled=None), generation.survey, Agreed()
+
+    survey = None if parallel.alone else take_survey(parallel.root, group)
+    if isinstance(cache, WithheldCache):
+        cache.refuse()
+    if survey is not None and survey.states:  # under FSDP2's CPU offload, the weights wait in host memory
+        device = fsdp.compute_device(survey.states[0])
+    else:
+        device = compute_device(module, arguments.values())
+    group.use_device(device)
+    agreed = Agreed()
+    if survey is not None and group.size > 1:
+        agreed = compare_ranks(parallel, module, entered.method, arguments, survey, device)
+    if generation is not None and generation.ends_together:
+        generation.survey = survey
+
+    split = not parallel.alone and (agreed.can_fill or isinstance(cache, SplitCache | None))
+    if not split and not parallel.alone:
+        parallel.whole.note(f"a call with a {type(cache).__name__}", WHY_WHOLE)
+    if not split and torch.is_grad_enabled():
+        parallel.note_unsplit_graph()
+    filled = cache if agreed.can_fill else None
+    return Call(parallel, device, split=split, seed=agreed.seed, filled=filled), survey, agreed
+
+
+def _only_decodes(module: nn.Module, cache: object) -> bool:
+    trains = module.training or torch.is_grad_enabled()
+    return isinstance(cache, SplitCache) and cache.get_seq_length() > 0 and not trains
+
+
+# Once for each module that the call enters.
+
+
+def _run_module(call: Call, entered: _MethodCall) -> Any:
+    parallel, module, arguments = call.parallel, entered.module, entered.arguments
+    is_forward = entered.method == "forward"
+    tower = parallel.tower_of(module) if is_forward else None
+    head_name = head.head_name(module) if is_forward else None
+    if not call.split:
+        output = entered.run_stock()
+        return output if head_name is None else head.finish_logits(call, module, output, arguments)
+
+    nesting = _prepare_arguments(call, entered, tower)
+    changes = compat.routed_configs([module], only=parallel.tower_config_ids())
+    if head_name is not None:
+        changes.update(head.head_changes(call, module, head_name, arguments))
+    with call.nested(nesting), shadowed(changes):
+        if tower is None:
+            output = entered.run_stock()
+        else:
+            with _new_pass(call, tower, dict(arguments)).running():
+                output = entered.run_stock()
+
+    if head_name is not None:
+        output = head.finish_logits(call, module, output, arguments)
+    # Lazy tensors pass only through transformers' own code, never into the caller's or a wrapper's.
+    if nesting.in_transformers and not call.nesting.in_transformers:
+        output = map_tensors(output, assemble)
+    if nesting.default_cache is not None and nesting.default_cache.cache is not None:
+        output = with_cache(output, nesting.default_cache.cache)
+    return output
+
+
+def _prepare_arguments(call: Call, entered: _MethodCall, tower: SplitTower | None) -> Nesting:
+    """Check them, and set the cache among them. Returns what the modules inside this one need to know."""
+    module, arguments, packing = entered.module, entered.arguments, call.parallel.options.packing
+    parameters = parameter_names(type(module), entered.method)
+    call.parameters.update(parameters)
+    _refuse_attention_weights(module, arguments)
+
+    marks = {**call.nesting.marks, **documents.find_marks(arguments, packing=packing)}
+    default_cache = choose_cache(call, module, parameters, arguments, tower, marks)
+    if "attention_mask" in parameters and cache_of(arguments) is None:
+        withheld = tower is not None and default_cache is not None and default_cache.cache is not None
+        documents.prevent_packing_at_jumps(arguments, packing=packing, cache_withheld=withheld)
+    in_transformers = call.nesting.in_transformers or tower is not None or isinstance(module, PreTrainedModel)
+    return Nesting(marks, default_cache, in_transformers)
 
 
 def _refuse_attention_weights(module: nn.Module, arguments: Mapping[str, Any]) -> None:
     wanted = arguments.get("output_attentions")
-    if getattr(getattr(module, "config", None), "output_attentions", False) if wanted is None else wanted:
+    if wanted is None:
+        wanted = getattr(getattr(module, "config", None), "output_attentions", False)
+    if wanted:
         raise SpcoreError(
             "output_attentions asks for length x length weights, which a split model never builds. "
             "Leave it out, or make that call inside spcore.unsplit(model)."
         )
 
 
-def run_projector(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The override of a token-wise projector's `forward`: each rank projects a share of the tokens."""
-    call = scope.call
-    if call is None or not call.split or len(args) != 1 or kwargs or not args[0].numel():
-        return original(*args, **kwargs)
-    features = Sharded.evenly(args[0], call.parallel.group)
-    given = features.local[None]
-    with guard.tokenwise(call.parallel, module, given, forward=original), call.randomness.own():
-        local = original(given).squeeze(0)
-    return Sharded.of(local, features.tokens, features.leading).whole()
-
-
-def _only_decodes(module: nn.Module, arguments: Mapping[str, Any]) -> bool:
+def _new_pass(call: Call, tower: SplitTower, arguments: dict[str, Any]) -> TowerPass:
     cache = cache_of(arguments)
-    trains = module.training or torch.is_grad_enabled()
-    return isinstance(cache, SplitCache) and cache.get_seq_length() > 0 and not trains
+    if cache is None:
+        return TowerPass(call, tower, arguments)
+    if cache is call.filled:
+        return FillingPass(call, tower, arguments, cache)
+    return CachedPass(call, tower, arguments, cache)

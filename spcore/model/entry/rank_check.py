@@ -11,24 +11,30 @@ from transformers import Cache
 
 from spcore.attention.kernels.contract import autocast_dtype
 from spcore.distributed.agreement import agree, describe
+from spcore.model.generation.cache_choice import cache_of
 from spcore.model.generation.filling_pass import can_fill
 from spcore.model.replicas.randomness import host_fingerprint, offer_seed
 from spcore.model.replicas.weights import Fingerprint, describe_weights
 from spcore.model.split.state import Parallel
 from spcore.model.wrappers.survey import Survey
 
-_METHOD, _MODE, _CACHE, _TRAINABLE = "the method", "the mode", "the cache's length", "the set of trainable weights"
+_METHOD = "the method"
+_MODE = "the mode"
+_TRAINABLE = "the set of trainable weights"
 
 
-class Start(NamedTuple):
-    """seed: for torch's generators, from the first rank. host: each rank's fingerprint of Python's and NumPy's.
+class Agreed(NamedTuple):
+    """What the ranks have learnt of each other. The defaults are for a call that compares nothing.
 
-    fills: whether all ranks can fill the caller's cache in a split pass.
+    Attributes:
+        seed: For torch's generators, from the first rank.
+        host_fingerprints: Each rank's, of Python's and NumPy's generators.
+        can_fill: Whether all ranks can fill the caller's cache in a split pass.
     """
 
     seed: int | None = None
-    host: tuple[int, ...] = ()
-    fills: bool = False
+    host_fingerprints: tuple[int, ...] = ()
+    can_fill: bool = False
 
 
 def compare_ranks(
@@ -36,25 +42,27 @@ def compare_ranks(
     module: nn.Module,
     method: str,
     arguments: Mapping[str, Any],
-    cache: Any,
-    found: Survey,
+    survey: Survey,
     device: torch.device,
-) -> Start:
+) -> Agreed:
     """Raises `RankMismatchError` on every rank if they differ."""
-    contents = parallel.options.check_inputs
+    cache = cache_of(arguments)
     past = cache.get_seq_length() if isinstance(cache, Cache) else 0
+    contents = parallel.options.check_inputs
     facts = {name: describe(value, contents=contents) for name, value in arguments.items() if value is not None}
     facts[_METHOD] = f"{type(module).__name__}.{method}"
-    facts[_CACHE] = str(past)
-    facts[_MODE] = _mode(module, parallel, device.type)
-    facts[_TRAINABLE] = describe_weights(found)
+    facts["the cache's length"] = str(past)
+    facts[_MODE] = _describe_mode(module, parallel, device.type)
+    facts[_TRAINABLE] = describe_weights(survey)
+
     sliced = not past or torch.is_grad_enabled()  # a decoding step is too short to read a share of the weights
-    fills = can_fill(parallel, module, cache, arguments)
-    numbers = [offer_seed(), host_fingerprint(), fills, *parallel.weights.fingerprint(found, sliced=sliced)]
-    rows = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.channel)
-    seeds, host, fillers, *fingerprints = zip(*rows, strict=True)
-    parallel.weights.check(found, list(map(Fingerprint, *fingerprints)), sliced=sliced)
-    return Start(seeds[0], host, all(fillers))
+    weights = parallel.weights.fingerprint(survey, sliced=sliced)
+    numbers = [offer_seed(), host_fingerprint(), can_fill(parallel, module, cache, arguments), *weights]
+    by_rank = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.channel)
+
+    parallel.weights.check(survey, [Fingerprint(*theirs[3:]) for theirs in by_rank], sliced=sliced)
+    seeds, host_fingerprints, can_fills = zip(*(theirs[:3] for theirs in by_rank), strict=True)
+    return Agreed(seeds[0], host_fingerprints, all(can_fills))
 
 
 def _remedy(differing: list[str]) -> str:
@@ -69,14 +77,13 @@ def _remedy(differing: list[str]) -> str:
     )
 
 
-def _mode(module: nn.Module, parallel: Parallel, kind: str) -> str:
+def _describe_mode(module: nn.Module, parallel: Parallel, device_type: str) -> str:
     """All else that decides which collectives run, and on what sizes."""
-    checkpointed = sum(
-        bool(getattr(layer, "gradient_checkpointing", False)) for t in parallel.towers for layer in t.layers
-    )
+    layers = (layer for tower in parallel.towers for layer in tower.layers)
+    checkpointed = sum(1 for layer in layers if getattr(layer, "gradient_checkpointing", False))
     return (
-        f"device={kind}, training={module.training}, grad={torch.is_grad_enabled()}, "
-        f"autocast={autocast_dtype(kind)}, "
+        f"device={device_type}, training={module.training}, grad={torch.is_grad_enabled()}, "
+        f"autocast={autocast_dtype(device_type)}, "
         f"checkpointed_layers={checkpointed}, reduce_logits={parallel.reducer is not None}, "
         f"keep_logits={parallel.options.keep_logits}"
     )

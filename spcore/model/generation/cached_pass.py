@@ -10,12 +10,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from spcore.attention.cache.decoding import Turn
+from spcore.attention.cache.store import Store
 from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
 from spcore.attention.mask import Mask
@@ -24,160 +25,176 @@ from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.kit.cache import LayerCache
-from spcore.kit.lazy import map_tensors
-from spcore.kit.shard import Shard
+from spcore.kit.documents import Marks, padding_only
+from spcore.kit.shard import Keys, Shard, running_shard
 from spcore.kit.wrap import Wrap
 from spcore.model.generation.split_cache import SplitCache
-from spcore.model.hf.placeholder import Placeholder, carried_mask, carrier
-from spcore.model.scope import scope
-from spcore.model.split.tower_pass import Cut
+from spcore.model.hf.placeholder import Placeholder, mask_behind, plain_placeholder
+from spcore.model.split.call import Call
+from spcore.model.split.tower import SplitTower
+from spcore.model.split.tower_pass import TowerPass
+from spcore.nested import map_tensors
 
-if TYPE_CHECKING:
-    from spcore.model.entry.entry import Call
-    from spcore.model.split.state import SplitTower
-
-_FEW_TOKENS = 8  # new tokens a row, up to which reading the weights costs more than computing with them
+_FEW_TOKENS = 8  # new tokens a batch row, up to which reading the weights costs more than computing with them
 
 
-class CachedCut(Cut):
-    turn: Turn
+class CachedPass(TowerPass):
+    """A `TowerPass` whose layout counts only the new tokens, while its masks count the cached ones too."""
+
     builds_cache = True
+    _turn: Turn
+    _placeholder: Tensor
 
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any], cache: SplitCache) -> None:
         super().__init__(call, tower, arguments)
-        group = self.parallel.group
-        if (cache.rank, cache.ranks, len(cache.layers)) != (group.rank, group.size, len(tower.layers)):
-            raise SpcoreError("The cache was made by another model, group or rank. Start from a new one.")
-        if cache.uncached is not None:
-            raise UnsupportedModelError(
-                f"{cache.uncached} mixes tokens, but keeps nothing in `shard.cache`, so it would forget the earlier "
-                "ones. Pass use_cache=False, or make its plugin store its state there."
-            )
-        if not cache.intact:
-            raise SpcoreError("A call failed while it was extending this cache. Start from a new one.")
-        self.cache, self.past = cache, cache.get_seq_length()
-        self._uses: Counter[int] = Counter()
-        self._step_masks: dict[Mask, Mask] = {}
+        _check_can_extend(cache, tower, call.parallel.group)
+        self.past = cache.get_seq_length()
+        self._cache = cache
+        self._attention_calls: Counter[int] = Counter()  # by layer, since one may attend several times
+        self._step_masks: dict[Mask, Mask] = {}  # transformers' masks that `run_layer` has seen, and the layers' own
 
     @contextmanager
     def running(self) -> Iterator[None]:
         with super().running():
             yield
         if self.started:
-            self.cache.rows, length = self.forward.shape
-            for layer in self.cache.layers:
+            batch_size, length = self.forward.shape
+            self._cache.rows = batch_size
+            for layer in self._cache.layers:
                 layer.length = length
-            self.cache.intact = True
+            self._cache.intact = True
 
-    def layer_cache(self, index: int) -> LayerCache:
-        layer = self.cache.layers[index]
-        return LayerCache(self.turn, layer.stores, layer.state)
+    def run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """In a decoding step, only the first layer with each mask takes the long way."""
+        masks = [mask for mask in map(mask_behind, (*args, *kwargs.values())) if mask is not None]
+        if len(masks) == 1 and masks[0] in self._step_masks:
+            return self._run_decoding_layer(Shard(self, index, self._step_masks[masks[0]]), layer, args, kwargs)
+        output = super().run_layer(index, layer, *args, **kwargs)
+        if len(masks) == 1 and self._is_plain_decoding_step(layer):
+            self._step_masks[masks[0]] = self._masks.within_documents(masks[0])
+        return output
 
-    def note_uncached(self, mixer: nn.Module) -> None:
-        self.cache.uncached = type(mixer).__name__
+    def _is_plain_decoding_step(self, layer: nn.Module) -> bool:
+        if not self.past or self.layout.size > 1 or type(self._tower.wrap) is not Wrap or torch.is_grad_enabled():
+            return False
+        return self._batch_size == 1 or not compat.captured_outputs(layer)  # those would keep the joined rows
+
+    def _run_decoding_layer(self, shard: Shard, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Nothing is split. The batch's rows are only joined into one, and parted again."""
+        has_one_row = self._batch_size == 1
+
+        def prepared(value: Any) -> Any:
+            if value is self._cache:
+                return None
+            if isinstance(value, Placeholder):
+                return self._placeholder
+            return value if has_one_row else map_tensors(value, shard.split_if_tokens)
+
+        running_shard.value = shard
+        output = layer(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
+        self._check_mixed(shard)
+        shard.in_layer = False
+        return output if has_one_row else map_tensors(output, partial(self._join, shard))
+
+    def _describe_batch(self, hidden: Tensor) -> None:
+        super()._describe_batch(hidden)
+        self._placeholder = plain_placeholder(hidden.device)
+        if self.past and self._batch_size != self._cache.rows:
+            raise SpcoreError(
+                f"The cache has {self._cache.rows} rows and the batch {self._batch_size}. Make them equal."
+            )
+
+    def _marks(self) -> Marks:
+        marks = super()._marks()
+        documents = len(marks.get("cu_seq_lens_q", ())) - 1
+        if documents > self._batch_size:
+            raise SpcoreError("Packed documents (cu_seq_lens_q) cannot be cached. Pass use_cache=False.")
+        return padding_only(marks)
+
+    def _choose_layout(self, first_mask: Mask | None, width: int) -> Layout:
+        group = self._parallel.group
+        new_tokens = self.token_shape[-1]
+        if not self.past:
+            layout = super()._choose_layout(first_mask, width)
+        else:  # the cache, not the layout, balances the attention
+            sharing = Group(None) if new_tokens <= _FEW_TOKENS else group
+            layout = Layout.contiguous(sharing, self._batch_size * new_tokens)
+        self._turn = Turn(group, self._parallel.channel, layout, self._batch_size, self.past, new_tokens)
+        self._cache.intact = False
+        return layout
+
+    def _split_arguments(
+        self, shard: Shard, arguments: dict[str, Any], hidden_name: str, masks: list[str]
+    ) -> dict[str, Any]:
+        without_cache = {name: None if value is self._cache else value for name, value in arguments.items()}
+        return super()._split_arguments(shard, without_cache, hidden_name, masks)
+
+    def _join(self, shard: Shard, local: Tensor) -> Tensor:
+        if self.past and local.grad_fn is not None:
+            local.register_hook(_refuse_gradient)
+        if self.layout.size == 1 and self._batch_size == 1:
+            return local
+        return super()._join(shard, local)
 
     def attend(
-        self, shard: Shard, q: Tensor, keys: Any, mask: Mask, config: AttentionConfig, sinks: Tensor | None
+        self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
-        carried = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
-        if shard.cache is None:
+        if shard.cache is None:  # a checkpoint's recomputation
             return super().attend(shard, q, keys, mask, config, sinks)
-        layer, use = self.cache.layers[shard.index], self._uses[shard.index]
-        self._uses[shard.index] += 1
-        keep_from = max(self.forward.shape[1] - layer.window + 1, 0) if layer.window else 0
+        layer = self._cache.layers[shard.index]
+        number = self._attention_calls[shard.index]
+        self._attention_calls[shard.index] += 1
+        _, length = self.forward.shape
+        # The first position that the next call's window can reach. This call's own queries may need earlier ones.
+        keep_from = max(length - layer.window + 1, 0) if layer.window else 0
+
+        to_store = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
         appends = [
-            self.turn.append(layer.stores, (use, i), t, 0 if self.past else keep_from) for i, t in enumerate(carried)
+            self._turn.append(layer.stores, (number, part), tensor, 0 if self.past else keep_from)
+            for part, tensor in enumerate(to_store)
         ]
-        # A prompt attends as in training, while its keys travel to their stores.
         try:
-            out = None if self.past else super().attend(shard, q, keys, mask, config, sinks)
+            if not self.past:  # a prompt attends as in training, while its keys travel to their stores
+                return super().attend(shard, q, keys, mask, config, sinks)
         finally:  # a transfer that is dropped would stall the next call's
             for _, finish in appends:
                 finish()
-        if out is not None:
-            return out
+
         stores = [store for store, _ in appends]
-        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():
-            if isinstance(keys, Latent):
-                k, v = keys.expand(stores[0].flat.reshape(-1, *keys.values.shape[1:]), *keys.weights)
-            else:
-                k, v = stores[0].flat, stores[1].flat
-            out = self.turn.attend(q, k, v, stores[0], mask, config, shard.kernel(config, q.device), sinks)
+        out = self._attend_to_stores(q, keys, stores, mask, config, sinks)
         if keep_from:
             for store in stores:
                 store.forget(keep_from)
         return out
 
-    def _run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """A decoding step splits nothing. Once a mask has been seen, its layers only get their rows joined."""
-        masks = [mask for value in (*args, *kwargs.values()) if (mask := carried_mask(value)) is not None]
-        known = self._step_masks.get(masks[0]) if len(masks) == 1 else None
-        if known is None:
-            output = super()._run_layer(index, layer, *args, **kwargs)
-            if len(masks) == 1 and self._is_plain_step(layer):
-                self._step_masks[masks[0]] = self._within_documents(masks[0])
-            return output
-        scope.shard = shard = Shard(self, index, known)
-        one_row = self.turn.rows == 1
+    def _attend_to_stores(
+        self, q: Tensor, keys: Keys, stores: list[Store], mask: Mask, config: AttentionConfig, sinks: Tensor | None
+    ) -> Tensor:
+        with torch.no_grad() if torch.is_grad_enabled() else nullcontext():  # entering `no_grad` takes time
+            if isinstance(keys, Latent):
+                k, v = keys.expand(stores[0].flat.reshape(-1, *keys.values.shape[1:]), *keys.weights)
+            else:
+                k, v = stores[0].flat, stores[1].flat
+            return self._turn.attend(q, k, v, stores[0], mask, config, self.kernel(config, q.device), sinks)
 
-        def prepared(value: Any) -> Any:
-            if value is self.cache:
-                return None
-            if isinstance(value, Placeholder):
-                return self._carrier
-            return value if one_row else map_tensors(value, shard.split_if_tokens)
+    def layer_cache(self, index: int) -> LayerCache:
+        layer = self._cache.layers[index]
+        return LayerCache(self._turn, layer.stores, layer.state)
 
-        output = layer(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
-        self._check_mixed(shard)
-        shard.in_layer = False
-        return output if one_row else map_tensors(output, partial(self._join, shard))
+    def note_uncached(self, mixer: nn.Module) -> None:
+        self._cache.uncached = type(mixer).__name__
 
-    def _is_plain_step(self, layer: nn.Module) -> bool:
-        if not self.past or self.layout.size > 1 or type(self.tower.wrap) is not Wrap or torch.is_grad_enabled():
-            return False
-        return self.turn.rows == 1 or not compat.captured_outputs(layer)  # those would keep the joined rows
 
-    def _without_cache(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {name: None if value is self.cache else value for name, value in arguments.items()}
-
-    def _describe(self, hidden: Tensor) -> None:
-        super()._describe(hidden)
-        self._carrier = carrier(hidden.device)
-        if self.past and self.forward.shape[0] != self.cache.rows:
-            raise SpcoreError(
-                f"The cache has {self.cache.rows} rows and the batch {self.forward.shape[0]}. Make them equal."
-            )
-
-    def _given(self) -> dict[str, Any]:
-        # As in transformers, a cached call is never packed: the next step could not tell the documents apart.
-        given = super()._given()
-        if len(given.get("cu_seq_lens_q", ())) > (1, *self.leading)[-2] + 1:
-            raise SpcoreError("Packed documents (cu_seq_lens_q) cannot be cached. Pass use_cache=False.")
-        return {name: value for name, value in given.items() if name == "attention_mask"}
-
-    def _lay_out(self, first: Mask | None, width: int) -> None:
-        group, (rows, length) = self.parallel.group, self.forward.shape
-        count = length - self.past
-        if self.past:  # the cache, not the layout, balances the attention
-            self.layout = Layout.contiguous(Group(None) if count <= _FEW_TOKENS else group, rows * count)
-            self.started = True
-        else:
-            super()._lay_out(first, width)
-        self.turn = Turn(group, self.parallel.channel, self.layout, rows, self.past, count)
-        self.cache.intact = False
-
-    def _dense(self, value: Any) -> Mask:
-        if self.past:
-            raise SpcoreError("A 4-D mask cannot be used to continue from a split cache. Pass a 2-D mask.")
-        return super()._dense(value)
-
-    def _split(self, shard: Shard, arguments: dict[str, Any], first: str, holders: list[str]) -> dict[str, Any]:
-        return super()._split(shard, self._without_cache(arguments), first, holders)
-
-    def _join(self, shard: Shard, tensor: Tensor) -> Tensor:
-        if self.past and tensor.grad_fn is not None:
-            tensor.register_hook(_refuse_gradient)
-        return tensor if self.layout.size == 1 and self.turn.rows == 1 else super()._join(shard, tensor)
+def _check_can_extend(cache: SplitCache, tower: SplitTower, group: Group) -> None:
+    if (cache.rank, cache.ranks, len(cache.layers)) != (group.rank, group.size, len(tower.layers)):
+        raise SpcoreError("The cache was made by another model, group or rank. Start from a new one.")
+    if cache.uncached is not None:
+        raise UnsupportedModelError(
+            f"{cache.uncached} mixes tokens, but keeps nothing in `shard.cache`, so it would forget the earlier "
+            "ones. Pass use_cache=False, or make its plugin store its state there."
+        )
+    if not cache.intact:
+        raise SpcoreError("A call failed while it was extending this cache. Start from a new one.")
 
 
 def _refuse_gradient(grad: Tensor) -> NoReturn:

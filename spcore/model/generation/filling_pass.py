@@ -7,21 +7,21 @@ token's keys, and only the work of filling it is split.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from spcore.kit.documents import Marks, padding_only
 from spcore.kit.lazy import Sharded
 from spcore.kit.shard import Shard
 from spcore.model.guard import custom_attention
-from spcore.model.guard.hooks import user_hooks
-from spcore.model.split.tower_pass import Cut
-
-if TYPE_CHECKING:
-    from spcore.model.entry.entry import Call
-    from spcore.model.split.state import Parallel, SplitTower
+from spcore.model.patching.hooks import user_hooks
+from spcore.model.split.call import Call
+from spcore.model.split.state import Parallel
+from spcore.model.split.tower import SplitTower
+from spcore.model.split.tower_pass import TowerPass
 
 WHY_WHOLE = (
     "Such a cache holds every token's keys. At most the filling of an empty DynamicCache is split, without gradients "
@@ -31,44 +31,48 @@ WHY_WHOLE = (
 
 def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether a call with this cache is sure to work split. One that is not runs whole, and is never refused."""
-    if type(cache) is not DynamicCache or any(map(cache.get_seq_length, range(len(cache.layers)))):
+    if type(cache) is not DynamicCache or any(cache.get_seq_length(index) for index in range(len(cache.layers))):
         return False
-    if torch.is_grad_enabled() or any(True for _ in user_hooks(module)):
+    if torch.is_grad_enabled() or list(user_hooks(module)):
         return False
     if arguments.get("output_attentions") or arguments.get("cu_seq_lens_q") is not None:
         return False
     patched = {inner for target in parallel.patches.targets if not target.is_backend for inner in target.instances}
-    for tower in parallel.towers:
-        config = getattr(tower.spec.module, "config", None)
-        drops_out = module.training and bool(getattr(config, "attention_dropout", 0))
-        if tower.spec.fallback or drops_out or getattr(config, "output_attentions", False):
-            return False
-        # A patched mixer may keep its keys in a way of its own.
-        stores = tower.spec.kind == "text"
-        if (stores and not patched.isdisjoint(tower.layers.modules())) or custom_attention.replaced_functions(tower):
-            return False
-    return True
+    return all(_tower_can_fill(tower, patched, training=module.training) for tower in parallel.towers)
 
 
-class FillingCut(Cut):
+def _tower_can_fill(tower: SplitTower, patched: set[nn.Module], *, training: bool) -> bool:
+    config = getattr(tower.spec.module, "config", None)
+    has_dropout = training and bool(getattr(config, "attention_dropout", 0))
+    if tower.spec.fallback or has_dropout or getattr(config, "output_attentions", False):
+        return False
+    # A patched mixer may keep its keys in a way of its own.
+    if tower.spec.kind == "text" and not patched.isdisjoint(tower.layers.modules()):
+        return False
+    return custom_attention.replaced_functions(tower.spec) is None
+
+
+class FillingPass(TowerPass):
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any], cache: DynamicCache) -> None:
         super().__init__(call, tower, arguments)
         self._cache = cache
 
-    def _given(self) -> dict[str, Any]:
-        """As in transformers, a cached call is never packed."""
-        return {name: value for name, value in super()._given().items() if name == "attention_mask"}
+    def _marks(self) -> Marks:
+        return padding_only(super()._marks())
 
-    def _split(self, shard: Shard, arguments: dict[str, Any], first: str, holders: list[str]) -> dict[str, Any]:
-        split = super()._split(shard, arguments, first, holders)
-        return {name: _Gathering(value, self) if value is self._cache else value for name, value in split.items()}
+    def _split_arguments(
+        self, shard: Shard, arguments: dict[str, Any], hidden_name: str, masks: list[str]
+    ) -> dict[str, Any]:
+        split = super()._split_arguments(shard, arguments, hidden_name, masks)
+        return {name: _GatheringCache(value, self) if value is self._cache else value for name, value in split.items()}
 
 
-class _Gathering:
+class _GatheringCache:
     """What a layer takes for the cache: it stores all ranks' entries, and hands the shard's own back."""
 
-    def __init__(self, cache: DynamicCache, cut: Cut) -> None:
-        self._cache, self._cut = cache, cut
+    def __init__(self, cache: DynamicCache, tower_pass: TowerPass) -> None:
+        self._cache = cache
+        self._pass = tower_pass
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         self._cache.update(self._whole(keys), self._whole(values), *args, **kwargs)
@@ -76,7 +80,8 @@ class _Gathering:
 
     def _whole(self, local: Tensor) -> Tensor:
         """`[1, heads, n, size]` -> `[batch, heads, length, size]`."""
-        return Sharded.of(local[0].transpose(0, 1), self._cut.layout, self._cut.leading).whole().transpose(1, 2)
+        tokens_first = local[0].transpose(0, 1)
+        return Sharded.of(tokens_first, self._pass.layout, self._pass.token_shape).whole().transpose(1, 2)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)

@@ -6,21 +6,31 @@ from collections.abc import Hashable
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
-from transformers import Cache, CacheLayerMixin, DynamicCache
+from torch import Tensor, nn
+from transformers import Cache, CacheLayerMixin, DynamicCache, PreTrainedConfig
 
 from spcore.attention.cache.store import Store
+from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
+from spcore.model.split.state import Parallel
 
 
 class SplitLayer(CacheLayerMixin):
-    """One layer's stores, and the state that every rank holds whole. `keys` and `values` are this rank's entries."""
+    """One layer of a `SplitCache`. `keys` and `values` are this rank's entries.
+
+    Attributes:
+        window: The layer's sliding window, if it has one.
+        length: How many tokens of each batch row have been cached, on all ranks together.
+        stores: What is split over the ranks. Attention has two, for its keys and its values.
+        state: What every rank holds whole, such as a recurrent state.
+    """
 
     is_sliding = False  # masks always cover every position; the window only decides what is dropped
     is_croppable = False
 
     def __init__(self, window: int | None) -> None:
-        self.window, self.length = window, 0
+        self.window = window
+        self.length = 0
         self.stores: dict[Hashable, Store] = {}
         self.state: dict[str, Tensor] = {}
 
@@ -60,12 +70,15 @@ class SplitLayer(CacheLayerMixin):
     get_max_cache_shape = get_max_length
 
     def reset(self) -> None:
-        self.length, self.stores, self.state = 0, {}, {}
+        self.length = 0
+        self.stores = {}
+        self.state = {}
 
     def length_after_crop(self, tokens: int) -> int:
         """A crop keeps `tokens` positions, or, if that is negative, removes so many."""
         length = min(tokens, self.length) if tokens > 0 else max(self.length + tokens, 0)
-        if length < self.length and (self.state or any(store.start for store in self.stores.values())):
+        has_dropped_tokens = any(store.start > 0 for store in self.stores.values())
+        if length < self.length and (self.state or has_dropped_tokens):
             raise SpcoreError(
                 "A recurrent state or a full window cannot be rolled back. Deep-copy the cache beforehand."
             )
@@ -83,15 +96,20 @@ class SplitLayer(CacheLayerMixin):
 
 
 class SplitCache(Cache):
-    """Returned by a split model for `use_cache=True` and by `generate`. Pass it back on the same rank."""
+    """The cache that a split model returns, and that `generate` uses. Pass it back on the same rank.
+
+    Each rank holds the keys and values of its share of the positions. It can be deep-copied, cropped and reordered
+    like any transformers `Cache`. Only the model makes one.
+    """
 
     max_cache_len = -1  # PEFT reads this from any cache but a `DynamicCache`
 
-    def __init__(self, config: Any, layers: int, rank: int, ranks: int) -> None:
+    def __init__(self, config: PreTrainedConfig, layers: int, rank: int, ranks: int) -> None:
         windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
         super().__init__(layers=[SplitLayer(windows[i] if i < len(windows) else None) for i in range(layers)])
-        self.rank, self.ranks, self.rows = rank, ranks, 0
-        self.intact = True
+        self.rank, self.ranks = rank, ranks
+        self.rows = 0  # the batch size
+        self.intact = True  # false while a call extends it, and so for good if that call fails
         self.uncached: str | None = None  # a token mixer that has stored nothing
 
     def __repr__(self) -> str:
@@ -105,14 +123,15 @@ class SplitCache(Cache):
 
     def crop(self, *args: int, **kwargs: int) -> None:
         (tokens,) = (*args, *kwargs.values())  # transformers' versions name it differently
-        layers: list[Any] = self.layers
+        layers: list[SplitLayer] = self.layers
         for layer in layers:  # a refusal must leave every layer as it was
             layer.length_after_crop(tokens)
         for layer in layers:
             layer.crop(tokens)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        rows = torch.arange(self.rows)[beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx]
+        index = beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx
+        rows = torch.arange(self.rows)[index]  # row numbers, also from a list or a bool mask
         super().reorder_cache(rows)
         self.rows = len(rows)
 
@@ -123,3 +142,14 @@ class SplitCache(Cache):
 
     def activate_past_recording(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise SpcoreError("Assisted decoding cannot continue from a split cache. Call generate without the cache.")
+
+
+def new_cache(parallel: Parallel, module: nn.Module) -> SplitCache | None:
+    """An empty cache for the decoder inside `module`; None unless it has exactly one."""
+    inside = set(module.modules())
+    decoders = [tower for tower in parallel.towers if tower.spec.kind == "text" and tower.spec.module in inside]
+    if len(decoders) != 1:
+        return None
+    (decoder,) = decoders
+    config = compat.real_config(decoder.spec.module.config)
+    return SplitCache(config, len(decoder.layers), parallel.group.rank, parallel.group.size)

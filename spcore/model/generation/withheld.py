@@ -1,4 +1,4 @@
-"""The stand-in for a cache that a call has not built, and how it stays on the call's output."""
+"""What a call returns for a cache that it has not built, and how it stays on the call's output."""
 
 from __future__ import annotations
 
@@ -10,10 +10,12 @@ from transformers.utils import ModelOutput
 
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
-from spcore.model.patching.overrides import cached
+from spcore.model.patching.arguments import cached
 
 
 class WithheldCache(Cache):
+    """Any use of it as a cache raises, with the `reason` why it is empty."""
+
     def __init__(self, reason: str) -> None:
         super().__init__(layers=[])
         self.reason = reason
@@ -36,7 +38,7 @@ class WithheldCache(Cache):
 def withhold(output: ModelOutput, field: str, cache: WithheldCache) -> None:
     """Put `cache` in the output's `field`, but not among its items, which stay those of `use_cache=False`.
 
-    accelerate and DDP rebuild an output from its class and its items. So the class has to remember the stand-in.
+    accelerate and DDP rebuild an output from its class and its items. So the class has to remember the cache.
     """
     setattr(output, field, cache)
     OrderedDict.__delitem__(output, field)
@@ -58,7 +60,7 @@ def _withholding_class(stock: Any, field: str, reason: str) -> type[ModelOutput]
             return getattr(self, field) if key in compat.CACHE_ARGUMENTS else super().get(key, default)
 
         def __reduce__(self) -> tuple[Any, ...]:
-            """pickle cannot find this class, so a copy has the stock one, with the stand-in as an item."""
+            """pickle cannot find this class, so a copy has the stock one, with the cache as an item."""
             _, *contents = super().__reduce__()
             return stock, *contents
 

@@ -18,15 +18,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from spcore.compat.torch import RECOMPUTED_FUNCTION, function_of, leaf_node_class
+from spcore.compat.torch import RECOMPUTED_FUNCTION, function_of, leaf_node_class, tensor_leaves
 from spcore.distributed.collectives import Collective, mean_over_ranks
 from spcore.distributed.first_order import first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
-from spcore.model.gradients.origins import Origin, origins, run_hook, tensors_in
-from spcore.model.guard import hooks as user_hooks
+from spcore.model.gradients.origins import Origin, origins, run_hook
+from spcore.model.patching.hooks import Hook, intercepted
 
-Node = Any
+Node = Any  # of the autograd graph. Its classes are made at run time, and share no typed base.
 
 
 @dataclass
@@ -37,20 +37,26 @@ class Reach:
 
 
 class CallGraph:
-    """on_backward: called before each node that a backward pass must not run unnoticed."""
+    """One call's graph. The call notes where it enters and leaves the shards; at its end, the graph is walked between.
+
+    Attributes:
+        on_backward: Is called before each node that a backward pass must not run unnoticed.
+        token_shapes: Of the shards that modules have been given: the dimensions before the features.
+        exchanges: How many of the nodes found so far may communicate in the backward pass.
+    """
 
     def __init__(self, group: Group) -> None:
         self.group = group
         self.on_backward: Callable[[Any], None] = lambda grads: None
         self.reach = Reach()
-        self.leading: set[torch.Size] = set()  # of the shards: the dimensions before the features
-        self.exchanges = 0  # nodes found so far whose backward pass may communicate
+        self.token_shapes: set[torch.Size] = set()
+        self.exchanges = 0
         self._is_open = True
-        self._results: dict[Node, None] = {}
+        self._results: dict[Node, None] = {}  # where walks start: an ordered set
         self._touched: list[weakref.ref[Tensor]] = []  # by hooks
-        self._hooks: list[user_hooks.Hook] = []
+        self._hooks: list[Hook] = []
         self._seen: set[Node] = set()  # where the walk stops
-        self._averaged: set[Node] = set()
+        self._averaged: set[Node] = set()  # the views from `with_true_gradient`
 
     def note(self, result: Tensor) -> None:
         """A tensor that was computed on a shard."""
@@ -63,7 +69,7 @@ class CallGraph:
 
     def note_argument(self, local: Tensor) -> None:
         """A shard that is given to a layer, whose code may make it a leaf."""
-        self.leading.add(local.shape[:-1])
+        self.token_shapes.add(local.shape[:-1])
         if local.grad_fn is None:
             origins[local] = Origin.SHARD
 
@@ -78,6 +84,7 @@ class CallGraph:
         return view
 
     def is_averaged(self, whole: Tensor) -> bool:
+        """Whether it is such a view."""
         return whole.grad_fn in self._averaged
 
     def note_split(self, local: Tensor) -> None:
@@ -87,12 +94,12 @@ class CallGraph:
             self.note(local)
             self._seen.add(local.grad_fn)
 
-    def watching(self, hooks: list[user_hooks.Hook]) -> AbstractContextManager[Any]:
+    def watching(self, hooks: list[Hook]) -> AbstractContextManager[Any]:
         """Around code on a shard that has these hooks. What they compute may never reach that code's result."""
         if self.group.size == 1 or not torch.is_grad_enabled():
             return nullcontext()
         self._hooks += hooks
-        return user_hooks.wrapped(hooks, partial(run_hook, self._touched))
+        return intercepted(hooks, partial(run_hook, self._touched))
 
     def outside_tensors(self, weights: Collection[Tensor], *, averages: bool) -> list[Tensor]:
         """What the shards have used that takes a gradient, and is neither among `weights` nor computed here."""
@@ -100,22 +107,32 @@ class CallGraph:
         known = set(map(id, weights))
         touched = [tensor for reference in self._touched if (tensor := reference()) is not None]
         found = [tensor for tensor in touched if tensor.is_leaf or _is_brought(tensor)]
-        for node, leaves in _walk([*self._results, *(tensor.grad_fn for tensor in touched)], self._seen):
+        starts = [*self._results, *(tensor.grad_fn for tensor in touched)]
+        for node, leaves in _walk(starts, self._seen):
             found += leaves
             if node not in self._results:
                 node.register_prehook(self.on_backward)
-            if isinstance(node, BackwardCFunction):
-                self.exchanges += issubclass(function_of(node), Collective)
-                if averages and (function := getattr(node, RECOMPUTED_FUNCTION, None)) is not None:
-                    setattr(node, RECOMPUTED_FUNCTION, partial(_recompute, function, known, self._hooks))
-        outside = {id(t): t for t in found if id(t) not in known and origins.get(t) is not Origin.SHARD}
-        known.update(outside)
+            if not isinstance(node, BackwardCFunction):
+                continue
+            if issubclass(function_of(node), Collective):
+                self.exchanges += 1
+            recomputed = getattr(node, RECOMPUTED_FUNCTION, None)  # only a re-entrant checkpoint has one
+            if averages and recomputed is not None:
+                setattr(node, RECOMPUTED_FUNCTION, partial(_recompute, recomputed, known, self._hooks))
+        outside = {
+            id(tensor): tensor
+            for tensor in found
+            if id(tensor) not in known and origins.get(tensor) is not Origin.SHARD
+        }
+        known.update(outside)  # the recomputations hold this set, and may use these too
         return list(outside.values())
 
     def close(self) -> None:
         """Let go of the graph, which holds this through its hooks."""
         self._is_open = False
-        self._results, self._seen, self._averaged = {}, set(), set()
+        self._results = {}
+        self._seen = set()
+        self._averaged = set()
 
 
 def _is_brought(tensor: Tensor) -> bool:
@@ -131,7 +148,8 @@ def reached_from(node: Node) -> Callable[[Tensor], bool]:
 
 def _walk(waiting: list[Node], seen: set[Node]) -> list[tuple[Node, list[Tensor]]]:
     """Add the nodes below these to `seen`. Returns those that are custom or feed leaves, each with its leaves."""
-    found, leaf_node = [], leaf_node_class()
+    found = []
+    leaf_node = leaf_node_class()
     while waiting:
         node = waiting.pop()
         if node is None or node in seen:
@@ -152,15 +170,16 @@ def _true_gradient(group: Group, grad: Tensor | None) -> Tensor | None:
     return None if grad is None else first_order(mean_over_ranks(grad, group))
 
 
-def _recompute(function: Callable[..., Any], known: set[int], hooks: list[user_hooks.Hook], *inputs: Any) -> Any:
+def _recompute(function: Callable[..., Any], known: set[int], hooks: list[Hook], *inputs: Any) -> Any:
     """A re-entrant checkpoint builds its graph only now, too late for the ranks to agree on a new weight."""
-    with user_hooks.wrapped(hooks, partial(run_hook, [])):
+    with intercepted(hooks, partial(run_hook, [])):
         output = function(*inputs)
     allowed = known.union(map(id, inputs))
-    leading = {tensor.shape[:-1] for tensor in tensors_in(inputs) if tensor.ndim > 2}
-    for _, leaves in _walk([tensor.grad_fn for tensor in tensors_in(output)], set()):
+    token_shapes = {tensor.shape[:-1] for tensor in tensor_leaves(inputs) if tensor.ndim > 2}
+    for _, leaves in _walk([tensor.grad_fn for tensor in tensor_leaves(output)], set()):
         for leaf in leaves:
-            is_made_here = origins.get(leaf, Origin.BROUGHT) is not Origin.BROUGHT or leaf.shape[:-1] in leading
+            origin = origins.get(leaf, Origin.BROUGHT)
+            is_made_here = origin is not Origin.BROUGHT or leaf.shape[:-1] in token_shapes
             if id(leaf) not in allowed and (isinstance(leaf, nn.Parameter) or not is_made_here):
                 raise SpcoreError(
                     f"A layer under a re-entrant checkpoint uses a tensor of shape {list(leaf.shape)} that takes a "

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from spcore.compat.torch import tree_leaves
+from spcore.compat.torch import tensor_leaves
 
 
 class Origin(Enum):
@@ -23,7 +23,7 @@ class Origin(Enum):
     BROUGHT = auto()  # used by a hook, which has neither been given it nor made it
 
 
-origins: Any = WeakTensorKeyDictionary()
+origins = WeakTensorKeyDictionary()  # tensor -> Origin
 
 
 def own_leaf(local: Tensor) -> Tensor:
@@ -33,14 +33,10 @@ def own_leaf(local: Tensor) -> Tensor:
     return leaf
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
 @torch.compiler.disable
 def run_hook(touched: list[weakref.ref[Tensor]], hook: Callable[..., Any], /, *args: Any) -> Any:
     """Call a hook, and add to `touched` what takes a gradient there and may never reach the layer's result."""
-    given = tensors_in(args)
+    given = tensor_leaves(args)
     for tensor in given:
         origins.setdefault(tensor, Origin.GIVEN)
     constants = [tensor for tensor in given if not tensor.requires_grad and not isinstance(tensor, nn.Parameter)]
@@ -53,23 +49,26 @@ def run_hook(touched: list[weakref.ref[Tensor]], hook: Callable[..., Any], /, *a
 
 
 class _Watcher(TorchFunctionMode):
-    """leading: the dimensions before the features, of each of the hook's arguments."""
+    """Sees each operation of a hook. `token_shapes` has its arguments' dimensions before the features."""
 
-    def __init__(self, touched: list[weakref.ref[Tensor]], leading: set[torch.Size]) -> None:
+    def __init__(self, touched: list[weakref.ref[Tensor]], token_shapes: set[torch.Size]) -> None:
         super().__init__()
-        self._touched, self._leading = touched, leading
+        self._touched = touched
+        self._token_shapes = token_shapes
         self._builds_graph = torch.is_grad_enabled()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        inputs = tensors_in((args, kwargs))
+        inputs = tensor_leaves((args, kwargs))
         result = function(*args, **kwargs)
         for tensor in inputs:
             is_brought = origins.setdefault(tensor, Origin.BROUGHT) is Origin.BROUGHT
-            # Without a graph, as in a re-entrant checkpoint, nothing else leads to it.
-            if tensor.requires_grad and (not self._builds_graph or (is_brought and not tensor.is_leaf)):
+            # A walk of the graph would pass through a non-leaf from outside. Without a graph, as in a re-entrant
+            # checkpoint, it finds nothing at all.
+            walk_misses_it = not self._builds_graph or (is_brought and not tensor.is_leaf)
+            if tensor.requires_grad and walk_misses_it:
                 self._touched.append(weakref.ref(tensor))
-        for tensor in tensors_in(result):
+        for tensor in tensor_leaves(result):
             origins.setdefault(tensor, self._origin_of_new(tensor, inputs))
             if tensor.grad_fn is not None:
                 self._touched.append(weakref.ref(tensor))
@@ -77,5 +76,5 @@ class _Watcher(TorchFunctionMode):
 
     def _origin_of_new(self, tensor: Tensor, inputs: list[Tensor]) -> Origin:
         # A matrix that is made from nothing could as well be a weight with as many rows as the shard has.
-        per_token = tensor.shape[:-1] in self._leading and (tensor.ndim > 2 or bool(inputs))
+        per_token = tensor.shape[:-1] in self._token_shapes and (tensor.ndim > 2 or bool(inputs))
         return Origin.PER_TOKEN if per_token and not isinstance(tensor, nn.Parameter) else Origin.MADE

@@ -26,32 +26,37 @@ _REMEDY = "Use the same hooks on every rank, with the same tensors in them, what
 class _Claim(NamedTuple):
     """What one rank knows of a tensor."""
 
-    text: str
+    text: str  # its description, which is equal on ranks that hold the same tensor
     is_leaf: bool
     fits_shard: bool  # it may have an entry for each of this rank's tokens
     made_per_token: bool
 
 
 def agree_on_outside_weights(
-    graph: CallGraph, found: Survey, boundaries: Boundaries | None, *, averages: bool, compares_values: bool
+    graph: CallGraph, survey: Survey, boundaries: Boundaries | None, *, averages: bool, compares_values: bool
 ) -> dict[str, Tensor]:
-    """The weights, by names that are equal on all ranks. All ranks compare their graphs, whatever each has found."""
-    own = [*found.parameters.values(), *found.buffers.values(), *whole_parameters(found.shards.values())]
+    """The weights, by names that are equal on all ranks. All ranks compare their graphs, whatever each has survey."""
+    # 1. Walk the graph.
+    own = [*survey.parameters.values(), *survey.buffers.values(), *whole_parameters(survey.shards.values())]
     tensors = graph.outside_tensors(own, averages=averages)
     facts = {
         "the number of exchanges in the backward pass": str(graph.exchanges),
-        "the list of layers whose input takes a gradient": str(boundaries and boundaries.marked),
+        "the list of layers whose input takes a gradient": str(None if boundaries is None else boundaries.marked),
     }
     counts = agree(graph.group, facts, what="graphs", remedy=_REMEDY, numbers=[len(tensors)])
     if not averages or not any(count for (count,) in counts):
         return {f"outside weight {index}": tensor for index, tensor in enumerate(tensors)}
+
+    # 2. Tell weights from the shards' own leaves.
     claims = [_claim(tensor, graph, compares_values) for tensor in tensors]
     shared = _shared(graph.group.all_gather_objects(claims))
-    weights = [
-        (claim.text, tensor)
-        for claim, tensor in zip(claims, tensors, strict=True)
-        if claim.text in shared or (claim.is_leaf and not claim.fits_shard)
-    ]
+    weights = []
+    for claim, tensor in zip(claims, tensors, strict=True):
+        is_plainly_a_weight = claim.is_leaf and not claim.fits_shard
+        if is_plainly_a_weight or claim.text in shared:
+            weights.append((claim.text, tensor))
+
+    # 3. All ranks must have the same ones, in one order.
     weights.sort(key=itemgetter(0))
     facts = {"the list of tensors from outside the model that take a gradient": str([text for text, _ in weights])}
     agree(graph.group, facts, what="graphs", remedy=_REMEDY)
@@ -59,18 +64,22 @@ def agree_on_outside_weights(
 
 
 def _claim(tensor: Tensor, graph: CallGraph, compares_values: bool) -> _Claim:
-    origin, is_parameter = origins.get(tensor), isinstance(tensor, nn.Parameter)
-    is_known_weight = is_parameter or (origin is Origin.BROUGHT and tensor.is_leaf)
-    rows = {leading[-1:] for leading in graph.leading}  # routers and experts get the tokens without a batch dimension
-    fits = origin is Origin.PER_TOKEN or (not is_known_weight and tensor.shape[:-1] in graph.leading | rows)
-    text = describe(tensor, contents=(compares_values or not is_known_weight) and _is_readable(tensor))
-    return _Claim(text, tensor.is_leaf, fits, origin is Origin.PER_TOKEN)
+    origin = origins.get(tensor)
+    is_known_weight = isinstance(tensor, nn.Parameter) or (origin is Origin.BROUGHT and tensor.is_leaf)
+    made_per_token = origin is Origin.PER_TOKEN
+    # Routers and experts get the tokens without a batch dimension.
+    token_shapes = graph.token_shapes | {shape[-1:] for shape in graph.token_shapes}
+    fits_shard = made_per_token or (not is_known_weight and tensor.shape[:-1] in token_shapes)
+    needs_values = compares_values or not is_known_weight
+    text = describe(tensor, contents=needs_values and _is_readable(tensor))
+    return _Claim(text, tensor.is_leaf, fits_shard, made_per_token)
 
 
 def _shared(by_rank: list[list[_Claim]]) -> set[str]:
     """The tensors that every rank holds with the same values, and that on some rank are plainly not per token."""
     shared = set()
-    for text in sorted(set.intersection(*({claim.text for claim in claims} for claims in by_rank))):
+    texts_by_rank = [{claim.text for claim in claims} for claims in by_rank]
+    for text in sorted(set.intersection(*texts_by_rank)):
         alike = [claim for claims in by_rank for claim in claims if claim.text == text]
         if not all(claim.fits_shard for claim in alike):
             shared.add(text)

@@ -25,13 +25,17 @@ from spcore.distributed.group import Group, Transfer
 class Boundaries:
     """Marks the layers' inputs in one call of the model.
 
-    unclaimed: the ids of the parameters that no earlier call or layer has used since the last backward pass. The first
-    use is the last that the pass comes to, so each parameter is sent there, and once.
+    A parameter's first use is the last that the backward pass comes to, so it is sent there, and once.
+
+    Args:
+        unclaimed: The ids of the parameters that no earlier call has used since the last backward pass.
+        reached: Is called with a layer's parameters when a backward pass comes to its input.
     """
 
     def __init__(self, unclaimed: set[int], reached: Callable[[list[nn.Parameter]], None]) -> None:
         self.claimed: set[int] = set()
-        self._unclaimed, self._reached = unclaimed, reached
+        self._unclaimed = unclaimed
+        self._reached = reached
         self.marked: list[bool] = []  # for the ranks to compare
 
     def mark(self, layer: nn.Module, hidden: Tensor) -> Tensor:
@@ -43,7 +47,7 @@ class Boundaries:
         self.claimed.update(map(id, parameters))
         self.marked.append(hidden.requires_grad)
         if parameters and hidden.requires_grad:
-            reached = self._reached
+            reached = self._reached  # the hook must not keep `self` alive
             hidden = hidden.view_as(hidden)  # a node that is this layer's alone, however the rank came by its tokens
             hidden.grad_fn.register_prehook(lambda grads: reached(parameters))  # type: ignore[union-attr]
         return hidden
@@ -51,7 +55,12 @@ class Boundaries:
 
 @dataclass
 class _Sent:
-    """status: of all that this rank has had. grad, version: to tell whether more has arrived."""
+    """A parameter whose gradient has been sent.
+
+    Attributes:
+        status: Of all the gradient that this rank has had for it.
+        grad: What spcore left in `.grad`. With its `version`, it tells whether more has arrived since.
+    """
 
     parameter: nn.Parameter
     status: Status
@@ -86,14 +95,16 @@ class Overlap:
                 flat = flatten([dense_gradient(parameter) for parameter in bucket], copy=True)
                 sent: list[_Sent] = []
                 self._in_flight.append((self._group.start_all_reduce_(flat), flat, sent))
-                sent.extend(map(self._clear, bucket))
+                for parameter in bucket:
+                    sent.append(self._clear(parameter))
         except BaseException:
             # The traceback keeps this pass alive, so the means would arrive after the caller has cleared `.grad`.
             self.wait()
             raise
 
     def _clear(self, parameter: nn.Parameter) -> _Sent:
-        grad, status = parameter.grad, status_of(parameter)._replace(unaveraged=False)
+        grad = parameter.grad
+        status = status_of(parameter)._replace(unaveraged=False)
         if grad is not None and status.dense and id(parameter) in self._accumulating:
             grad.zero_()
         else:  # a new gradient may share its memory with one that autograd still needs
@@ -111,7 +122,8 @@ class Overlap:
             means = flat[: sum(sizes)].div_(self._group.size).split(sizes)
             for sent, mean in zip(bucket, means, strict=True):
                 sent.note_arrivals()
-                if (grad := sent.parameter.grad) is not None:  # otherwise it has been cleared, as after an error
+                grad = sent.parameter.grad
+                if grad is not None:  # otherwise it has been cleared, as after an error
                     sent.grad = grad.add_(mean.view(grad.shape))
                     sent.version = version_of(grad)
 

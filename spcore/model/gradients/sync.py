@@ -1,39 +1,32 @@
 """Sees to it that each gradient is averaged over the group, since the ranks' mean is the unsplit model's gradient.
 
-There are three ways. A wrapper that covers the group does it anyway. A gradient that something consumes during the
-backward pass is averaged *early*, as it arrives. All others are averaged *late*, in `.grad`: layer by layer during
-the pass if there is no wrapper (see `stacks.overlap`), and the rest at its end, after any wrapper has finished. What
-earlier passes left in `.grad` is equal on all ranks or still awaits this, so accumulation is exact.
-
-What starts all this is a backward pass that reaches the call's graph (see `stacks.graph`).
+A call with gradients works out its `Duties`, and hooks its graph (see `graph`). Any backward pass that reaches that
+graph then takes those duties on.
 """
 
 from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from spcore.compat import deepspeed
-from spcore.compat.fsdp import never_gathered, reduction_method, units
+from spcore.compat.deepspeed import DeepSpeedEngine
+from spcore.compat.fsdp import Unit, never_gathered, reduction_method
 from spcore.compat.torch import (
     after_backward,
     backward_fills_all_gradients,
     backward_pass_id,
     current_node,
-    ddp_communication_hooks,
     gradient_hooks,
     in_backward,
-    is_composable_ddp,
-    is_read_during_backward,
-    running_ddp,
     view_base,
 )
 from spcore.distributed.agreement import agree
@@ -43,38 +36,24 @@ from spcore.distributed.first_order import depending_on, first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
-from spcore.kit.lazy import map_tensors
+from spcore.model.gradients.duties import Duties, SyncMode, find_duties
 from spcore.model.gradients.graph import CallGraph, Reach, reached_from
 from spcore.model.gradients.outside import agree_on_outside_weights
 from spcore.model.gradients.overlap import Boundaries, Overlap
-from spcore.model.patching.overrides import Override, locate
-from spcore.model.wrappers import ddp, fsdp, zero
+from spcore.model.patching.overrides import Override
+from spcore.model.wrappers import fsdp, zero
 from spcore.model.wrappers.fsdp_skipped_towers import Lockstep, batches_differ
 from spcore.model.wrappers.survey import Survey
+from spcore.nested import list_tensors, map_tensors
 
-Named = dict[str, Any]  # parameters, and tensors that are used as such
 
+class _BackwardPass:
+    """Only autograd holds this, so its hooks are removed when the pass ends, by an error too.
 
-@dataclass
-class _Duties:
-    """What a backward pass through one call has to do. `task` is the last pass that has been told.
-
-    sources: all the weights that take a gradient, whoever averages it.
+    Attributes:
+        averages: False if all the calls that it has reached are postponed by `no_sync`.
+        hooked: The ids of the parameters that it averages early.
     """
-
-    trainable: Named = field(default_factory=dict)
-    early: Named = field(default_factory=dict)
-    late: Named = field(default_factory=dict)
-    wrapped: bool = True
-    postponed: bool = False
-    engine: Any = None
-    through_engine: bool = False
-    sources: list[Tensor] = field(default_factory=list)
-    task: int = -1
-
-
-class _Pass:
-    """One backward pass. Only autograd holds it, so it is closed when the pass ends, by an error too."""
 
     def __init__(self, group: Group) -> None:
         self.averages = False
@@ -86,82 +65,115 @@ class _Pass:
 
 
 class GradientSync:
-    def __init__(self, root: nn.Module, group: Group, mode: bool | Literal["auto"]) -> None:
-        self.root, self.group, self.mode = root, group, mode
-        self.postponed = False
+    """One model's. `run` and `layer_input` belong to the forward pass; the rest is called by autograd and FSDP2."""
+
+    def __init__(self, root: nn.Module, group: Group, mode: SyncMode) -> None:
+        self.root = root
+        self.group = group
+        self.mode = mode
+        self._postponed = False
         self._reset()
 
     def _reset(self) -> None:
-        self._unaveraged: dict[int, nn.Parameter] = {}
-        self._passes: weakref.WeakValueDictionary[int, _Pass] = weakref.WeakValueDictionary()
-        self._reductions = fsdp.Reductions(self.group, bool(self.mode))
-        self._overrides: dict[Any, Override] = {}
+        self._unaveraged: dict[int, nn.Parameter] = {}  # by id: those whose `.grad` awaits the late average
+        self._passes: weakref.WeakValueDictionary[int, _BackwardPass] = weakref.WeakValueDictionary()
+        self._fsdp_reductions = fsdp.Reductions(self.group, bool(self.mode))
+        self._fsdp_overrides: dict[Unit, Override] = {}
         self._last_pass_was_split = False
         self._boundaries: Boundaries | None = None  # of the call that is running
+        self._divider: zero.Divider | None = None
         # Since the last backward pass: the parameters that layers have used, and whether a wrapper has made a call.
         self._claimed: set[int] = set()
         self._wrapped = False
-        self._divider: zero.Divider | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
-        twin = memo[id(self)] = object.__new__(GradientSync)
-        twin.group, twin.mode, twin.postponed = self.group, self.mode, False
-        twin._reset()
-        twin.root = copy.deepcopy(self.root, memo)
-        return twin
+        copied = GradientSync(self.root, self.group, self.mode)
+        memo[id(self)] = copied  # first, since the root leads back here
+        copied.root = copy.deepcopy(self.root, memo)
+        return copied
 
     def undo(self) -> None:
-        for override in self._overrides.values():
+        for override in self._fsdp_overrides.values():
             override.undo()
         self._reset()
+
+    @contextmanager
+    def postponing(self) -> Iterator[None]:
+        before, self._postponed = self._postponed, True
+        try:
+            yield
+        finally:
+            self._postponed = before
+
+    # The forward pass.
 
     def run(
         self,
         forward: Callable[[], Any],
         arguments: Mapping[str, Any],
         towers: Sequence[Tower],
-        found: Survey,
+        survey: Survey,
         graph: CallGraph,
+        *,
         compares_values: bool,
     ) -> Any:
         """Make one call of the model, which builds `graph`, and arrange for its backward passes."""
-        duties = self._duties(found) if torch.is_grad_enabled() else None
-        if duties is not None:
-            duties.sources = [parameter for parameter in found.parameters.values() if parameter.requires_grad]
+        # 1. Decide who averages what.
+        duties = None
+        if torch.is_grad_enabled():
+            self._prepare_wrappers(survey)
+            duties = find_duties(self.root, survey, self.group, self.mode)
             graph.on_backward = partial(self._on_backward, duties, graph.reach)
         else:
             graph.on_backward = self._refuse_backward
-        for unit in (unit for state in found.states for unit in units(state)):
-            self._attach(unit)
-        optional = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
-        if optional and found.engine is not None:
-            zero.check_same_inputs(found.engine, arguments)
+        for unit in fsdp.all_units(survey.states):
+            if unit not in self._fsdp_overrides:
+                self._fsdp_overrides[unit] = Override(unit, reduction_method(unit), self._reduce_fsdp_unit)
+
+        # 2. Make the call.
+        may_skip_towers = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
+        if may_skip_towers and survey.engine is not None:
+            zero.check_same_inputs(survey.engine, arguments)
         boundaries = None
-        if optional and found.states and batches_differ(found.states, arguments):
-            lockstep = Lockstep(found.states, *_decoder(towers), self._reductions.due)
-            with lockstep.watching():
-                output = lockstep.finish(forward())
+        if may_skip_towers and survey.states and batches_differ(survey.states, arguments):
+            output = Lockstep(survey.states, towers, self._fsdp_reductions.due).run(forward)
         elif duties is not None and duties.late and not duties.wrapped:
-            boundaries = Boundaries(set(map(id, duties.late.values())) - self._claimed, self._on_boundary)
+            unclaimed = {id(parameter) for parameter in duties.late.values()} - self._claimed
+            boundaries = Boundaries(unclaimed, self._on_boundary)
             output = self._run_with_boundaries(forward, boundaries)
         else:
             output = forward()
         if duties is None:
             return output
         self._wrapped |= duties.wrapped
+
+        # 3. Add the tensors that the call has used as weights, though they are not the model's.
         if self.group.size > 1:
             outside = agree_on_outside_weights(
-                graph, found, boundaries, averages=bool(self.mode), compares_values=compares_values
+                graph, survey, boundaries, averages=bool(self.mode), compares_values=compares_values
             )
             duties.sources += outside.values()
             if self.mode:
                 duties.trainable.update(outside)
                 duties.early.update(outside)
-        if duties.trainable or found.states or duties.engine is not None:
-            if found.states:  # FSDP2's hook on a view is lost if the caller changes it in place
-                output = map_tensors(output, lambda t: t.clone() if t.requires_grad and view_base(t) is not None else t)
-            map_tensors(output, partial(_watch, graph.on_backward))
+
+        # 4. Notice at once a pass that starts at an output, while all that it will reach is still ahead.
+        if survey.states:
+            output = map_tensors(output, _without_view)
+        if duties.trainable or survey.states or duties.engine is not None:
+            for tensor in list_tensors(output):
+                _hook_output(tensor, graph.on_backward)
         return output
+
+    def _prepare_wrappers(self, survey: Survey) -> None:
+        if not self.mode or self.group.size == 1:
+            return
+        for unit in fsdp.all_units(survey.states):
+            self._fsdp_reductions.check(unit)
+        if survey.engine is not None and zero.sums_over(survey.engine, self.group):
+            self._divider = zero.Divider.of(survey.engine, self.group)
+        else:
+            self._divider = None
 
     def _run_with_boundaries(self, forward: Callable[[], Any], boundaries: Boundaries) -> Any:
         self._boundaries = boundaries
@@ -176,62 +188,57 @@ class GradientSync:
         """Each split layer's hidden states pass through here."""
         return hidden if self._boundaries is None else self._boundaries.mark(layer, hidden)
 
-    def _duties(self, found: Survey) -> _Duties:
-        if not self.mode:
-            return _Duties()
-        through = found.engine is not None and deepspeed.is_calling(found.engine)
-        if self.group.size == 1:
-            return _Duties(engine=found.engine, through_engine=through)
-        for unit in (unit for state in found.states for unit in units(state)):
-            self._reductions.check(unit)
-        trainable = {name: parameter for name, parameter in found.parameters.items() if parameter.requires_grad}
-        sums = found.engine is not None and zero.sums_over(found.engine, self.group)
-        self._divider = zero.Divider.of(found.engine, self.group) if sums else None
-        if found.engine is not None:
-            covered = self.mode == "auto" and zero.averages_over(found.engine, self.group)
-            return _Duties(trainable, {} if covered else trainable, engine=found.engine, through_engine=through)
-        zero.check_not_owned(trainable.values())
-        wrapper = running_ddp()
-        done = ddp.averaged_by(wrapper, self.group) if self.mode == "auto" else set()
-        duties = _Duties(trainable, postponed=wrapper is not None and not wrapper.require_backward_grad_sync)
-        duties.wrapped = wrapper is not None or bool(found.states) or is_composable_ddp(self.root)
-        # A communication hook may step the optimiser before the pass ends.
-        hooked = wrapper is not None and bool(ddp_communication_hooks(wrapper))
-        for name, parameter in trainable.items():
-            # One that is not a leaf, as `functional_call` may give, passes its gradient on.
-            if not parameter.is_leaf or is_read_during_backward(parameter) or (id(parameter) not in done and hooked):
-                duties.early[name] = parameter
-            elif id(parameter) not in done:
-                duties.late[name] = parameter
-        return duties
+    # The backward pass.
 
-    def _refuse_backward(self, grads: Any) -> None:
+    def _refuse_backward(self, grads: object) -> None:
         if self.mode and self.group.size > 1:
             raise SpcoreError(
                 "The model was called without gradients, and has turned them on inside, so spcore has not prepared "
                 "to average them. Call it under torch.enable_grad()."
             )
 
-    def _on_backward(self, duties: _Duties, reach: Reach, grads: Any) -> None:
-        task = backward_pass_id()
-        if task == duties.task:
+    def _on_backward(self, duties: Duties, reach: Reach, grads: object) -> None:
+        """Called at many nodes of a call's graph. The first that a pass reaches makes it take on the duties."""
+        pass_id = backward_pass_id()
+        if pass_id == duties.last_pass:
             return
-        duties.task = task
-        current = self._passes.get(task)
-        if current is None:
-            current = self._passes[task] = _Pass(self.group)
-            self._claimed = set()  # now, in case the pass fails
-            after_backward(current.overlap.wait)
-            # Queued from a callback, it runs after those that DDP and FSDP2 have yet to queue.
-            after_backward(partial(after_backward, partial(self._finish, task, current)))
-        # `autograd.grad` and `backward(inputs=...)` are not whole: no wrapper reduces what the former returns.
-        whole = backward_fills_all_gradients()
-        engine, early = duties.engine, duties.early if whole else duties.trainable
-        if engine is not None and not (duties.through_engine or deepspeed.is_in_backward(engine)):
-            engine, early = None, duties.trainable  # bypassed, it may take the gradients or leave them
+        duties.last_pass = pass_id
+        current = self._passes.get(pass_id) or self._start_pass(pass_id)
+
+        self._hook_early_averages(current, duties)
+        if reach.is_split and torch.is_grad_enabled():  # `create_graph`
+            _refuse_second_derivatives(current, duties.sources)
+        if backward_fills_all_gradients():
+            self._unaveraged.update({id(parameter): parameter for parameter in duties.late.values()})
+            current.overlap.expect(duties.late.values())
+        self._last_pass_was_split = True
+        self._wrapped |= duties.wrapped
+        if not self._postponed and not duties.postponed:
+            current.averages = True
+
+    def _start_pass(self, pass_id: int) -> _BackwardPass:
+        current = self._passes[pass_id] = _BackwardPass(self.group)
+        self._claimed = set()  # now, in case the pass fails
+        after_backward(current.overlap.wait)
+        # Queued from a callback, it runs after those that DDP and FSDP2 have yet to queue.
+        finish = partial(self._finish_pass, pass_id, current)
+        after_backward(partial(after_backward, finish))
+        return current
+
+    def _hook_early_averages(self, current: _BackwardPass, duties: Duties) -> None:
+        # No wrapper reduces what `autograd.grad` returns. A DeepSpeed engine that is bypassed may take the gradients
+        # or leave them. In both cases, all gradients are averaged early.
+        is_plain_backward = backward_fills_all_gradients()
+        engine = duties.engine
+        is_bypassed = engine is not None and not (duties.through_engine or deepspeed.is_in_backward(engine))
+        if is_plain_backward and not is_bypassed:
+            early = duties.early
+        else:
+            early, engine = duties.trainable, None
+
         if early or engine is not None:
-            self._check_same_gradients(engine if whole else None, early)
-        if self._divider is not None and (engine is None or not whole):
+            self._check_same_gradients(engine, early)
+        if self._divider is not None and engine is None:
             raise SpcoreError(
                 "DeepSpeed sums gradients over the group here, which spcore corrects only in the engine's own backward "
                 "pass. Use engine.backward(loss), or give DeepSpeed no sequence-parallel size and let it average."
@@ -240,26 +247,8 @@ class GradientSync:
             if id(parameter) not in current.hooked and parameter.requires_grad:
                 current.hooked.add(id(parameter))
                 current.hooks.enter_context(_hook_first(parameter, self._mean))
-        if reach.is_split and torch.is_grad_enabled():  # `create_graph`
-            refuse = partial(_first_order, depending_on(duties.sources))
-            for weight in (weight for weight in duties.sources if weight.requires_grad):
-                current.hooks.enter_context(weight.register_hook(refuse))
-        if whole:
-            self._unaveraged.update({id(parameter): parameter for parameter in duties.late.values()})
-            current.overlap.expect(duties.late.values())
-        self._last_pass_was_split = True
-        self._wrapped |= duties.wrapped
-        current.averages |= not (self.postponed or duties.postponed)
 
-    def _on_boundary(self, parameters: list[nn.Parameter]) -> None:
-        current = self._passes.get(backward_pass_id())
-        # A wrapper may be reducing `.grad` in place; `create_graph` records how `.grad` is made.
-        if current is None or not current.averages or self._wrapped or torch.is_grad_enabled():
-            return
-        if backward_fills_all_gradients():
-            current.overlap.start([parameter for parameter in parameters if parameter.requires_grad])
-
-    def _check_same_gradients(self, engine: Any, early: Named) -> None:
+    def _check_same_gradients(self, engine: DeepSpeedEngine | None, early: Mapping[str, Tensor]) -> None:
         is_reached = reached_from(current_node())
         if engine is not None:
             zero.check_same_gradients(engine, is_reached)
@@ -272,64 +261,72 @@ class GradientSync:
             agree(self.group, facts, what="parameters in use", remedy=remedy)
 
     def _mean(self, grad: Tensor | None) -> Tensor | None:
-        if grad is not None and grad.is_sparse:
+        if grad is None:
+            return None
+        if grad.is_sparse:
             return mean_over_ranks(grad.to_dense(), self.group).to_sparse(grad.sparse_dim())
-        return None if grad is None else mean_over_ranks(grad, self.group)
+        return mean_over_ranks(grad, self.group)
 
-    def _finish(self, task: int, current: _Pass) -> None:
+    def _on_boundary(self, parameters: list[nn.Parameter]) -> None:
+        """The pass has come to the input of the layer that has these parameters."""
+        current = self._passes.get(backward_pass_id())
+        # A wrapper may be reducing `.grad` in place; `create_graph` records how `.grad` is made.
+        if current is None or not current.averages or self._wrapped or torch.is_grad_enabled():
+            return
+        if backward_fills_all_gradients():
+            current.overlap.start([parameter for parameter in parameters if parameter.requires_grad])
+
+    def _finish_pass(self, pass_id: int, current: _BackwardPass) -> None:
         current.close()
-        self._passes.pop(task, None)
-        self._reductions.settle()
-        self._claimed, self._wrapped = set(), False
+        self._passes.pop(pass_id, None)
+        self._fsdp_reductions.settle()
+        self._claimed = set()
+        self._wrapped = False
         if current.averages:
-            parameters, self._unaveraged = self._unaveraged.values(), {}
-            statuses = {parameter: status_of(parameter) for parameter in parameters}
+            statuses = {parameter: status_of(parameter) for parameter in self._unaveraged.values()}
+            self._unaveraged = {}
             average_parameters({**statuses, **current.overlap.statuses()}, self.group)
 
-    def _attach(self, unit: Any) -> None:
-        if unit not in self._overrides:
-            self._overrides[unit] = Override(unit, reduction_method(unit), self._reduce_unit)
-
-    def _reduce_unit(self, unit: Any, original: Callable[..., Any], /, *args: Any) -> Any:
+    def _reduce_fsdp_unit(self, unit: Unit, original: Callable[..., Any], /, *args: Any) -> Any:
+        """The override of the method in which FSDP2 reduces a unit's gradients."""
         if never_gathered(unit):
             return None  # it has no gradients, and FSDP2 would look for them while it accumulates in mixed precision
-        # FSDP2's `finalize_backward` reduces after the pass has ended.
-        afterwards = not in_backward()
-        if not afterwards:
+        is_during_pass = in_backward()  # FSDP2's `finalize_backward` reduces after the pass has ended
+        if is_during_pass:
             self._last_pass_was_split = bool(self._passes)
         if self._last_pass_was_split:
-            self._reductions.prepare(unit)
+            self._fsdp_reductions.prepare(unit)
         result = original(*args)
-        if afterwards:
-            self._reductions.settle()
+        if not is_during_pass:
+            self._fsdp_reductions.settle()
         return result
 
 
-def _watch(on_backward: Callable[[Any], None], output: Tensor) -> Tensor:
-    """A pass that starts at an output is noticed at once, while all that it will reach is still ahead."""
-    # A view that is changed in place loses its hooks; its base does not.
-    for watched in (output, view_base(output)):
-        if watched is not None and watched.grad_fn is not None:
-            watched.register_hook(on_backward)
-    return output
+def _without_view(output: Tensor) -> Tensor:
+    """FSDP2's hook on a view is lost if the caller changes it in place."""
+    return output.clone() if output.requires_grad and view_base(output) is not None else output
 
 
-def _first_order(sources: Tensor, grad: Tensor | None) -> Tensor | None:
-    return first_order(grad, sources)
+def _hook_output(output: Tensor, hook: Callable[[Any], None]) -> None:
+    """A view that is changed in place loses its hooks; its base does not."""
+    for tensor in (output, view_base(output)):
+        if tensor is not None and tensor.grad_fn is not None:
+            tensor.register_hook(hook)
 
 
-def _hook_first(parameter: nn.Parameter, hook: Callable[..., Any]) -> Any:
-    earlier = list(gradient_hooks(parameter) or ())
+def _refuse_second_derivatives(current: _BackwardPass, weights: list[Tensor]) -> None:
+    """Make each weight's gradient raise if it is differentiated, with respect to any of them."""
+    all_weights = depending_on(weights)
+    for weight in weights:
+        if weight.requires_grad:
+            current.hooks.enter_context(weight.register_hook(lambda grad: first_order(grad, all_weights)))
+
+
+def _hook_first(parameter: Tensor, hook: Callable[..., Any]) -> RemovableHandle:
+    """`register_hook`, but ahead of the hooks that are there already."""
+    earlier_keys = list(gradient_hooks(parameter) or ())
     handle = parameter.register_hook(hook)
-    hooks: Any = gradient_hooks(parameter)
-    for key in earlier:  # autograd goes by the order of insertion, whatever `move_to_end` says
+    hooks = gradient_hooks(parameter)
+    for key in earlier_keys:  # autograd goes by the order of insertion, whatever `move_to_end` says
         hooks[key] = hooks.pop(key)
     return handle
-
-
-def _decoder(towers: Sequence[Tower]) -> tuple[set[nn.Module], set[nn.Module]]:
-    """The text towers' modules; and their layers, if there is just one such tower."""
-    texts = [tower for tower in towers if tower.kind == "text"]
-    owner, name = locate(texts[0].module, texts[0].layers)
-    layers = set(getattr(owner, name).modules()) if len(texts) == 1 else set()
-    return {module for tower in texts for module in tower.module.modules()}, layers

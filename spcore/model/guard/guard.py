@@ -5,128 +5,130 @@ The proof needs no collective, and uses none of the batch's values, so all ranks
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spcore.compat.torch import own_modules
 from spcore.errors import UnsupportedModelError
-from spcore.kit.family import Projector
+from spcore.kit.family import Projector, Tower
 from spcore.log import get_logger
-from spcore.model.discovery.detect import mixers
+from spcore.model.discovery.towers import label_of, mixers
+from spcore.model.gradients.graph import CallGraph
 from spcore.model.guard import hooks, sandbox
-from spcore.model.guard.dry_run import guess_hidden, rehearse
+from spcore.model.guard.dry_run import dry_run, guess_hidden
 from spcore.model.guard.inputs import Inputs
 from spcore.model.guard.kinds import kind_of
 from spcore.model.guard.probe import Inconclusive, Probe, is_plain
-from spcore.model.patching.overrides import locate, unwrapped
-from spcore.model.scope import scope
-
-if TYPE_CHECKING:
-    from spcore.kit.shard import Shard
-    from spcore.model.split.state import Parallel, SplitTower
+from spcore.model.patching.hooks import user_hooks
+from spcore.model.patching.modules import locate, submodule_at, unwrapped
+from spcore.model.patching.patches import Patches
 
 log = get_logger("spcore.model.guard")
 
 
-def check_model(parallel: Parallel, projectors: Iterable[Projector] = ()) -> None:
-    """For `parallelize`: prove what can be proved without a batch. The first call sees to the rest."""
-    if any(map(sandbox.is_absent, parallel.root.parameters())):
-        return
-    has_text = any(tower.spec.kind == "text" for tower in parallel.towers)
-    for tower in parallel.towers:
-        if tower.spec.fallback and tower.spec.kind != "text" and has_text:
-            continue  # a batch of text never reaches it
-        with _or_later(tower.label):
-            rehearse(parallel, tower, partial(_visit, parallel, tower))
-        for owner, name in (locate(tower.spec.module, path) for path in tower.spec.tokenwise):
-            found: Any = own_modules(owner)[name]
-            for module in found if isinstance(found, nn.ModuleList) else [found]:
-                with _or_later(name):
-                    _rehearse_tokenwise(Probe(parallel, module), tower.spec.merge)
-    for projector in (projector for projector in projectors if projector.tokenwise):
-        module = unwrapped(getattr(*locate(projector.module, projector.path)))
-        with _or_later(projector.name):
-            _rehearse_tokenwise(Probe(parallel, module, forward=module.forward), 1)
+class Guard:
+    """One model's guard. Each method raises `UnsupportedModelError` for a module that mixes tokens."""
 
+    def __init__(self, root: nn.Module, patches: Patches) -> None:
+        self._root = root
+        self._patches = patches
+        self._proved: set[Hashable] = set()
 
-def layer(shard: Shard, module: nn.Module, arguments: dict[str, Any], positional: int) -> AbstractContextManager[None]:
-    """Around each split call of a layer, with its split arguments."""
-    parallel = shard.cut.parallel
-    return _guarded(
-        parallel, module, Inputs(arguments, positional), partial(_layer_probe, parallel, shard.cut.tower, module)
-    )
+    def check_model(self, towers: Sequence[Tower], projectors: Sequence[Projector]) -> None:
+        """Prove what can be proved without a batch; the first call sees to the rest. The model must run unsplit."""
+        if any(sandbox.is_absent(weight) for weight in self._root.parameters()):
+            return
+        has_text = any(tower.kind == "text" for tower in towers)
+        for tower in towers:
+            if tower.fallback and tower.kind != "text" and has_text:
+                continue  # a batch of text never reaches it
+            self._check_tower(tower)
+        for projector in projectors:
+            if projector.tokenwise:
+                parent, name = locate(projector.module, projector.path)
+                module = unwrapped(getattr(parent, name))
+                with _or_at_first_call(projector.name):
+                    self._check_tokenwise(module, forward=module.forward)
 
+    def around_layer(
+        self, tower: Tower, layer: nn.Module, arguments: dict[str, Any], positional: int, graph: CallGraph
+    ) -> AbstractContextManager[None]:
+        """For each split call of a layer, with its split arguments."""
+        return self._guarded(layer, Inputs(arguments, positional), partial(self._layer_probe, tower, layer), graph)
 
-def tokenwise(
-    parallel: Parallel, module: nn.Module, local: Tensor, merge: int = 1, forward: Callable[..., Any] | None = None
-) -> AbstractContextManager[None]:
-    """Around each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
-    assert scope.call is not None
-    *batch, rows = local.shape[:-1]
-    scope.call.graph.leading |= {local.shape[:-1], torch.Size([*batch, rows // merge])}
-    return _guarded(
-        parallel, module, Inputs({"input": local}, merge=merge), partial(Probe, parallel, module, forward=forward)
-    )
+    def around_tokenwise(
+        self, module: nn.Module, local: Tensor, merge: int, forward: Callable[..., Any] | None, graph: CallGraph
+    ) -> AbstractContextManager[None]:
+        """For each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
+        make_probe = partial(Probe, self._root, self._patches, module, forward=forward)
+        return self._guarded(module, Inputs({"input": local}, merge=merge), make_probe, graph)
+
+    @contextmanager
+    def _guarded(
+        self, module: nn.Module, inputs: Inputs, make_probe: Callable[[], Probe], graph: CallGraph
+    ) -> Iterator[None]:
+        all_hooks = list(user_hooks(module))
+        if not all_hooks:
+            self._prove_once(module, inputs, frozenset(), make_probe)
+            yield
+            return
+        hooks.refuse_row_arguments(module, all_hooks)
+
+        # Some hooks can join the proof at once. The others join it afterwards, if the call shows them changing tensors.
+        probed = hooks.hooks_to_probe(module)
+        self._prove_once(module, inputs, probed, make_probe)
+        compiled = hooks.compiled_hooks(module)
+        eager_hooks = [(table, key) for table, key in all_hooks if key not in compiled]
+        unprobed_hooks = [(table, key) for table, key in all_hooks if key not in probed]
+        with graph.watching(eager_hooks), hooks.watched(unprobed_hooks) as changed_tensors:
+            yield
+        if changed_tensors:
+            self._prove_once(module, inputs, probed | changed_tensors, make_probe)
+
+    @torch.compiler.disable
+    def _prove_once(
+        self, module: nn.Module, inputs: Inputs, hook_keys: frozenset[int], make_probe: Callable[[], Probe]
+    ) -> None:
+        """The probe is made only if there is something new to prove."""
+        if is_plain(module, hook_keys):
+            return
+        claim = (kind_of(module), inputs.form, hook_keys)
+        if claim not in self._proved:
+            make_probe().prove(inputs, hook_keys)
+            self._proved.add(claim)
+
+    def _layer_probe(self, tower: Tower, layer: nn.Module) -> Probe:
+        return Probe(self._root, self._patches, layer, mixers(tower, layer), vouched=not tower.fallback)
+
+    def _check_tower(self, tower: Tower) -> None:
+        with _or_at_first_call(label_of(tower)):
+            dry_run(self._root, tower, partial(self._check_layer, tower))
+        for path in tower.tokenwise:
+            found: Any = submodule_at(tower.module, path)
+            modules = found if isinstance(found, nn.ModuleList) else [found]
+            for module in modules:
+                with _or_at_first_call(path):
+                    self._check_tokenwise(module, merge=tower.merge)
+
+    def _check_layer(self, tower: Tower, layer: nn.Module, inputs: Inputs) -> Callable[[], Any]:
+        """Returns a function that gives the layer's output, for a dry run that has to go on to a later layer."""
+        probe = self._layer_probe(tower, layer)
+        hook_keys = hooks.hooks_to_probe(layer)
+        self._prove_once(layer, inputs, hook_keys, lambda: probe)
+        return partial(probe.output, inputs, hook_keys)
+
+    def _check_tokenwise(self, module: nn.Module, *, merge: int = 1, forward: Callable[..., Any] | None = None) -> None:
+        inputs = Inputs({"input": guess_hidden(module)}, merge=merge)
+        make_probe = partial(Probe, self._root, self._patches, module, forward=forward)
+        self._prove_once(module, inputs, hooks.hooks_to_probe(module), make_probe)
 
 
 @contextmanager
-def _guarded(parallel: Parallel, module: nn.Module, inputs: Inputs, probe: Callable[[], Probe]) -> Iterator[None]:
-    """`probe` is made only if there is something new to prove."""
-    found = list(hooks.user_hooks(module))
-    if name := hooks.row_argument(found):
-        raise UnsupportedModelError(
-            f"The adapters in {type(module).__name__} are given `{name}`, which refers to whole batch rows, but "
-            "a shard holds parts of rows. Use one plain adapter for the batch, or make the call in spcore.unsplit."
-        )
-    known = hooks.hooks_to_probe(module) if found else frozenset()
-    _prove_once(parallel, module, inputs, known, probe)
-    if not found:
-        yield
-        return
-    compiled = hooks.compiled_hooks(module)
-    assert scope.call is not None
-    with (
-        scope.call.graph.watching([(table, key) for table, key in found if key not in compiled]),
-        hooks.watched([(table, key) for table, key in found if key not in known]) as active,
-    ):
-        yield
-    if active:
-        _prove_once(parallel, module, inputs, known | active, probe)
-
-
-@torch.compiler.disable
-def _prove_once(
-    parallel: Parallel, module: nn.Module, inputs: Inputs, keys: frozenset[int], probe: Callable[[], Probe]
-) -> None:
-    if not is_plain(module, keys):
-        kind = kind_of(module), inputs.form, keys
-        if kind not in parallel.proved:
-            probe().prove(inputs, keys)
-            parallel.proved.add(kind)
-
-
-def _layer_probe(parallel: Parallel, tower: SplitTower, module: nn.Module) -> Probe:
-    return Probe(parallel, module, [mixer for _, mixer in mixers(tower.spec, module)], vouched=not tower.spec.fallback)
-
-
-def _visit(parallel: Parallel, tower: SplitTower, module: nn.Module, inputs: Inputs) -> Callable[[], Any]:
-    probe, keys = _layer_probe(parallel, tower, module), hooks.hooks_to_probe(module)
-    _prove_once(parallel, module, inputs, keys, lambda: probe)
-    return partial(probe.output, inputs, keys)
-
-
-def _rehearse_tokenwise(probe: Probe, merge: int) -> None:
-    inputs = Inputs({"input": guess_hidden(probe.module)}, merge=merge)
-    _prove_once(probe.parallel, probe.module, inputs, hooks.hooks_to_probe(probe.module), lambda: probe)
-
-
-@contextmanager
-def _or_later(name: str) -> Iterator[None]:
+def _or_at_first_call(name: str) -> Iterator[None]:
     """Made-up arguments may not suit a model. Only a fault that the probe has really seen counts here."""
     try:
         yield

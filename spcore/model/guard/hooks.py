@@ -19,18 +19,16 @@ from torch import Tensor, nn
 
 from spcore.compat import peft
 from spcore.compat.torch import (
-    FORWARD_HOOK_TABLES,
     TorchDispatchMode,
     compiled_module,
     is_alias_of,
     mutates,
-    tree_leaves,
+    tensor_leaves,
 )
-from spcore.errors import SpcoreError
-from spcore.model.patching.overrides import submodules
+from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.model.patching.hooks import Hook, intercepted, user_hooks
 
-# Weight sharding, checkpointing and output capture: they mix no tokens, and a probe must not set them off.
-_MACHINERY = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
+# The instructions, and the names, by which a function may leave a record of what it has seen.
 _STORES = frozenset(("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF", "IMPORT_NAME"))
 _OUTLETS = frozenset(("print", "open", "save", "setattr", "breakpoint", "distributed"))
 _ABOUT_SHAPES = re.compile(r"\b(shape|sizes?|dimension|out of (bounds|range))\b", re.IGNORECASE)
@@ -39,43 +37,33 @@ ON_A_SHARD = (
     "go through spcore.current_shard().split(tensor), as [batch, length, ...]."
 )
 
-Hook = tuple[dict[int, Any], int]  # a module's table of hooks, and a key that is unique in the process
 
-
-def user_hooks(module: nn.Module) -> Iterator[Hook]:
-    for attributes in map(vars, submodules(module)):
-        for name in FORWARD_HOOK_TABLES:
-            if table := attributes.get(name):
-                yield from ((table, key) for key, hook in table.items() if not _is_machinery(hook))
-
-
-def row_argument(hooks: list[Hook]) -> str | None:
-    """The name of an argument with an entry for each batch row, if one of these hooks hands it to its module."""
-    return peft.row_argument(table[key] for table, key in hooks) if hooks else None
+def refuse_row_arguments(module: nn.Module, hooks: list[Hook]) -> None:
+    """PEFT's hooks may hand a layer's adapters an argument with an entry for each batch row."""
+    name = peft.row_argument(table[key] for table, key in hooks)
+    if name is not None:
+        raise UnsupportedModelError(
+            f"The adapters in {type(module).__name__} are given `{name}`, which refers to whole batch rows, but "
+            "a shard holds parts of rows. Use one plain adapter for the batch, or make the call in spcore.unsplit."
+        )
 
 
 def hooks_to_probe(module: nn.Module) -> frozenset[int]:
-    """Those that need no watching, as they keep no record, and those in compiled code, which cannot be watched."""
-    return frozenset(key for table, key in user_hooks(module) if _keeps_no_record(table[key])) | compiled_hooks(module)
+    """The keys of the hooks that join a probe without being watched first.
+
+    A hook that keeps no record is safe to call on made-up tokens. One in compiled code cannot be watched.
+    """
+    safe = frozenset(key for table, key in user_hooks(module) if _keeps_no_record(table[key]))
+    return safe | compiled_hooks(module)
 
 
 def compiled_hooks(module: nn.Module) -> set[int]:
-    compiled = (compiled_module(inner) for inner in module.modules())
-    return {key for inner in compiled if inner is not None for _, key in user_hooks(inner)}
-
-
-@contextmanager
-def wrapped(hooks: list[Hook], run: Callable[..., Any]) -> Iterator[None]:
-    """Inside, each hook's call goes to `run(hook, *arguments)`."""
-    present = [(table, key, partial(run, table[key])) for table, key in hooks if key in table]
-    for table, key, wrapper in present:
-        table[key] = wrapper
-    try:
-        yield
-    finally:
-        for table, key, wrapper in reversed(present):
-            if table.get(key) is wrapper:  # a hook may remove itself
-                table[key] = wrapper.args[-1]
+    keys: set[int] = set()
+    for inner in module.modules():
+        compiled = compiled_module(inner)
+        if compiled is not None:
+            keys.update(key for _, key in user_hooks(compiled))
+    return keys
 
 
 @contextmanager
@@ -84,7 +72,7 @@ def watched(hooks: list[Hook]) -> Iterator[set[int]]:
     active: set[int] = set()
     with ExitStack() as stack:
         for table, key in hooks:
-            stack.enter_context(wrapped([(table, key)], partial(_watch, partial(active.add, key))))
+            stack.enter_context(intercepted([(table, key)], partial(_watch, partial(active.add, key))))
         try:
             yield active
         except (RuntimeError, IndexError) as error:
@@ -99,17 +87,25 @@ class _HookShapeError(SpcoreError, RuntimeError):
 
 @torch.compiler.disable
 def _watch(report: Callable[[], None], hook: Callable[..., Any], module: nn.Module, /, *args: Any) -> Any:
-    given = _tensors(args)
+    """Call the hook, and `report` if it writes to a tensor, swaps an argument, returns another tensor, or fails."""
+    given = tensor_leaves(args)
     try:
         with _Writes(given, report):
             result = hook(module, *args)
     except Exception:
         report()
         raise
-    returned = _tensors(result)
-    if not _same(given, _tensors(args)) or (returned and not _same(given[-len(returned) :], returned)):
+    returned = tensor_leaves(result)
+    swapped_arguments = not _same(given, tensor_leaves(args))
+    # A hook's result takes the place of its last arguments: the module's inputs, or its output.
+    returned_others = bool(returned) and not _same(given[-len(returned) :], returned)
+    if swapped_arguments or returned_others:
         report()
     return result
+
+
+def _same(first: list[Tensor], second: list[Tensor]) -> bool:
+    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
 
 
 class _Writes(TorchDispatchMode):
@@ -122,27 +118,13 @@ class _Writes(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if mutates(function):
-            written = _tensors(kwargs.get("out", args[:1]))
+            written = tensor_leaves(kwargs.get("out", args[:1]))
             if any(is_alias_of(target, tensor) for target in written for tensor in self.tensors):
                 self.report()
         return function(*args, **kwargs)
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _same(first: list[Tensor], second: list[Tensor]) -> bool:
-    return list(map(id, first)) == list(map(id, second))
-
-
-def _is_machinery(hook: Any) -> bool:
-    while isinstance(hook, partial):
-        hook = hook.func
-    return (getattr(hook, "__module__", None) or "").startswith(_MACHINERY)
-
-
-def _keeps_no_record(value: Any, depth: int = 3) -> bool:
+def _keeps_no_record(value: object, depth: int = 3) -> bool:
     """Whether a function reaches nothing but its arguments, constants, torch and other such functions."""
     if isinstance(value, ModuleType):
         return value.__name__.split(".")[0] in ("torch", "math")
@@ -161,8 +143,7 @@ def _keeps_no_record(value: Any, depth: int = 3) -> bool:
 
 @lru_cache(maxsize=256)
 def _may_store(code: CodeType) -> bool:
-    return (
-        not _OUTLETS.isdisjoint(code.co_names)
-        or any(isinstance(constant, CodeType) for constant in code.co_consts)
-        or any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
-    )
+    has_outlet = not _OUTLETS.isdisjoint(code.co_names)
+    has_inner_function = any(isinstance(constant, CodeType) for constant in code.co_consts)
+    assigns = any(instruction.opname in _STORES for instruction in dis.get_instructions(code))
+    return has_outlet or has_inner_function or assigns

@@ -11,9 +11,11 @@ from torch import nn
 
 from spcore.compat import transformers as compat
 from spcore.compat.torch import CHECKPOINT_FUNCTION, own_parameters
-from spcore.model.patching.overrides import Override, submodules
+from spcore.model.patching.modules import submodules
+from spcore.model.patching.overrides import overrides_of
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"gradient_checkpointing", compat.INITIALIZED_FLAG}
+# Attributes that do not decide what a module computes.
+_BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {"gradient_checkpointing", compat.INITIALIZED_FLAG}
 _LIBRARIES = ("torch.", "transformers.")  # their layers have numbers only to find their place in a cache
 _NUMBERS = (int, float)
 _PLAIN_LINEAR = ("training", "in_features", "out_features")
@@ -25,16 +27,13 @@ def kind_of(module: nn.Module) -> Hashable:
     return tuple(map(_describe, submodules(module)))
 
 
-def overrides_of(module: nn.Module) -> list[Override]:
-    return list(vars(module).get("_spcore_overrides", {}).values())
-
-
 def _describe(module: nn.Module) -> Hashable:
     cls: Any = type(module)
     attributes = vars(module)
     names = _setting_names(tuple(attributes))
     if cls is nn.Linear and names == _PLAIN_LINEAR:  # half of a layer's modules, which every call describes
         return cls.forward
+    # `dict.items`, since ZeRO-3's own dict would gather the weights.
     settings: list[Hashable] = [name for name, weight in dict.items(own_parameters(module)) if weight is not None]
     for name in names:
         value = attributes[name]
@@ -56,7 +55,7 @@ def _setting_names(attributes: tuple[str, ...]) -> tuple[str, ...]:
 
 @lru_cache(maxsize=8192)
 def _number(cls: type, name: str, value: float) -> Hashable:
-    """None, one or several: counters, and rates that grow with depth, must not make a new kind each."""
+    """Only whether it is zero, and whether it is over one: counters and rates must not make a new kind each."""
     if _LAYER_NUMBER.fullmatch(name):
         return None if cls.__module__.startswith(_LIBRARIES) else value
     return bool(value), value > 1
@@ -64,8 +63,10 @@ def _number(cls: type, name: str, value: float) -> Hashable:
 
 def _code(module: nn.Module, function: Any) -> Hashable:
     """What a callable attribute runs, less spcore's own overrides and the module that it is bound to."""
-    if function is module or isinstance(function, int | float | str):
-        return None if function is module else function
+    if function is module:
+        return None
+    if isinstance(function, int | float | str):  # an argument of a `partial`
+        return function
     if isinstance(function, partial):
         parts = (function.func, *function.args, *function.keywords, *function.keywords.values())
         return tuple(_code(module, part) for part in parts)
@@ -73,14 +74,14 @@ def _code(module: nn.Module, function: Any) -> Hashable:
         function = function.__func__
     for override in overrides_of(module):
         if function is override.function:
-            return override.previous and _code(module, override.previous)
+            return None if override.previous is None else _code(module, override.previous)
     return _Identity(function)
 
 
 class _Identity:
     """Holds the object, so that its id is not used again."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: object) -> None:
         self.target = target
 
     def __hash__(self) -> int:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,16 +14,15 @@ from spcore.compat import transformers as compat
 from spcore.compat.torch import own_modules, own_parameters
 from spcore.errors import UnsupportedModelError
 from spcore.model.guard import sandbox
-from spcore.model.guard.hooks import ON_A_SHARD, user_hooks
+from spcore.model.guard.hooks import ON_A_SHARD
 from spcore.model.guard.inputs import Inputs
-from spcore.model.guard.kinds import overrides_of
 from spcore.model.guard.proof import Finding, find_fault, find_fault_in_settings
 from spcore.model.guard.trace import SplitAware, Trace, Tracer
-from spcore.model.patching.overrides import by_position, shadowed, unwrapped
-from spcore.model.scope import scope
-
-if TYPE_CHECKING:
-    from spcore.model.split.state import Parallel
+from spcore.model.patching.arguments import by_position
+from spcore.model.patching.hooks import user_hooks
+from spcore.model.patching.modules import unwrapped
+from spcore.model.patching.overrides import Changes, overrides_of, shadowed
+from spcore.model.patching.patches import Patches
 
 _PLUGIN = "or write a plugin that patches it (`spcore new-plugin`)."
 _FAULTS = {
@@ -49,25 +48,32 @@ class Inconclusive(UnsupportedModelError):
 
 @dataclass(frozen=True)
 class Probe:
-    """mixers: the module's token mixers. vouched: a family has declared them, so one that cannot be run is trusted.
+    """Tries one module.
 
-    forward: what to call in the place of the module.
+    Attributes:
+        root: The model, for the module's name in a refusal.
+        patches: The model's, which act during the probe.
+        module: A layer, or a token-wise module.
+        mixers: Its token mixers.
+        vouched: A family has declared the mixers, so one that cannot be run is trusted.
+        forward: What to call in the place of the module.
+        trusted: The modules that a plugin answers for, and that are therefore cut out. Each has the number of values
+            that it returns after its hidden states.
     """
 
-    parallel: Parallel
+    root: nn.Module
+    patches: Patches
     module: nn.Module
     mixers: Collection[nn.Module] = ()
     vouched: bool = False
     forward: Callable[..., Any] | None = None
-    # The modules that a plugin answers for, with how many values each returns after its hidden states.
     trusted: dict[nn.Module, int] = field(default_factory=dict)
 
     def prove(self, inputs: Inputs, hooks: Collection[int]) -> None:
         """Raise `UnsupportedModelError` unless the module is token-local, with the hooks that have these keys."""
-        finding = self._search(inputs, hooks)
-        exempt = {inner for module in self.trusted for inner in module.modules()}
-        others = (find_fault_in_settings(module) for module in self.module.modules() if module not in exempt)
-        if finding := next(filter(None, others), finding):
+        in_results = self._search(inputs, hooks)
+        finding = self._search_settings() or in_results  # a setting names the cause more exactly
+        if finding is not None:
             error = Inconclusive if finding.fault == "draws" else UnsupportedModelError
             raise error(f"{self._name(finding.module)} {_FAULTS[finding.fault]}{_about(hooks)}")
         for module in self.trusted:
@@ -79,27 +85,35 @@ class Probe:
             self._call(tracer, inputs, dict(inputs.arguments), inputs.hidden.shape[-2], detailed=False)
             return tracer.output
 
+    def _search_settings(self) -> Finding | None:
+        exempt = {inner for module in self.trusted for inner in module.modules()}
+        for module in self.module.modules():
+            if module not in exempt and (finding := find_fault_in_settings(module)):
+                return finding
+        return None
+
     def _search(self, inputs: Inputs, hooks: Collection[int]) -> Finding | None:
-        # The later attempts are for a module that needs a hook that was left out, such as FSDP2's casts.
+        """The verdict of the first attempt under which the module runs at all."""
+        all_hooks = {key for _, key in user_hooks(self.module)}
         attempts = [
             (inputs, hooks, False),
-            (replace(inputs, from_end=False), hooks, False),
-            (inputs, hooks, True),
-            (inputs, {key for _, key in user_hooks(self.module)}, False),
+            (replace(inputs, from_end=False), hooks, False),  # another dimension may count the tokens
+            (inputs, hooks, True),  # its weights may need the cast that FSDP2's hooks would have made
+            (inputs, all_hooks, False),  # it may need a hook that was left out
         ]
         errors = []
-        aware: dict[nn.Module, int] = {}
-        for given, keys, every_weight in attempts:
+        split_aware: dict[nn.Module, int] = {}
+        for given, hook_keys, every_weight in attempts:
             self.trusted.clear()
-            with self._prepared(given, keys, every_weight=every_weight) as tracer:
+            with self._prepared(given, hook_keys, every_weight=every_weight) as tracer:
                 try:
-                    return self._cutting_out_mixers(tracer, given, aware)
+                    return self._search_cutting_out_mixers(tracer, given, split_aware)
                 except (torch.OutOfMemoryError, MemoryError):
                     raise
                 except Exception as error:
                     errors.append((tracer.stack[-1], error))
-        if aware:  # a plugin's patch returns something that cannot be imitated
-            self.trusted.update(aware)
+        if split_aware:  # a plugin's patch returns something that cannot be imitated
+            self.trusted.update(split_aware)
             return None
         module, cause = errors[0]
         raise Inconclusive(
@@ -109,33 +123,47 @@ class Probe:
             + _about(hooks)
         ) from cause
 
-    def _cutting_out_mixers(self, tracer: Tracer, inputs: Inputs, aware: dict[nn.Module, int]) -> Finding | None:
+    def _search_cutting_out_mixers(
+        self, tracer: Tracer, inputs: Inputs, split_aware: dict[nn.Module, int]
+    ) -> Finding | None:
+        """Run the experiments. If a module that a plugin answers for fails in them, cut it out and start again."""
+
         def run(seed: int, tokens: Sequence[int], poisoned: int | None) -> Trace:
             arguments = inputs.make(seed, tokens, poisoned)
-            return self._call(
-                tracer, inputs, arguments, len(tokens) * inputs.merge, detailed=len(tokens) <= _MOST_DETAILED
-            )
+            detailed = len(tokens) <= _MOST_DETAILED
+            return self._call(tracer, inputs, arguments, len(tokens) * inputs.merge, detailed=detailed)
 
-        weights = (weight for module in self.module.modules() for weight in own_parameters(module).values())
-        quantised = any(weight is not None and weight.element_size() == 1 for weight in weights)
+        quantised = _is_quantised(self.module)
         while True:
             try:
                 return find_fault(run, quantised=quantised)
             except Exception as error:
-                mixer = next((module for module in tracer.stack if module in self.mixers), None)
-                if isinstance(error, SplitAware):
-                    mixer = tracer.stack[-1] if mixer is None else mixer
-                    aware[mixer] = 0
-                elif not self.vouched:
-                    mixer = None
+                mixer = self._mixer_to_trust(tracer, error)
+                if mixer is not None and isinstance(error, SplitAware):
+                    split_aware[mixer] = 0
                 if mixer is not None and mixer not in self.trusted:
                     self.trusted[mixer] = 0
-                    if mixer is unwrapped(self.module):
+                    if mixer is unwrapped(self.module):  # nothing is left to prove
                         return None
-                elif self.trusted and self.trusted[last := next(reversed(self.trusted))] < _MOST_EXTRAS:
-                    self.trusted[last] += 1
-                else:
+                elif not self._return_one_more_value():
                     raise
+
+    def _mixer_to_trust(self, tracer: Tracer, error: Exception) -> nn.Module | None:
+        """The module in which `error` was raised, if a plugin answers for it."""
+        running_mixer = next((module for module in tracer.stack if module in self.mixers), None)
+        if isinstance(error, SplitAware):
+            return tracer.stack[-1] if running_mixer is None else running_mixer
+        return running_mixer if self.vouched else None
+
+    def _return_one_more_value(self) -> bool:
+        """The layer may have failed to unpack the last cut-out mixer's result. False if that is ruled out."""
+        if not self.trusted:
+            return False
+        last = list(self.trusted)[-1]
+        if self.trusted[last] >= _MOST_EXTRAS:
+            return False
+        self.trusted[last] += 1
+        return True
 
     @contextmanager
     def _prepared(self, inputs: Inputs, hooks: Collection[int], *, every_weight: bool) -> Iterator[Tracer]:
@@ -146,40 +174,54 @@ class Probe:
                 stack.enter_context(sandbox.GradientHooksIgnored())
             sandbox.replace_weights(self.module, inputs.hidden, every=every_weight)
             stack.enter_context(shadowed(compat.routed_configs(self.module.modules())))
-            stack.enter_context(scope.bound(parallel=self.parallel))
-            stack.enter_context(self.parallel.patches.applied())
+            stack.enter_context(self.patches.applied())
             yield Tracer(self.module)
 
-    def _call(self, tracer: Tracer, inputs: Inputs, arguments: dict[str, Any], rows: int, *, detailed: bool) -> Trace:
-        changes: dict[tuple[object, str], Any] = {}
+    def _call(self, tracer: Tracer, inputs: Inputs, arguments: dict[str, Any], tokens: int, *, detailed: bool) -> Trace:
+        changes: Changes = {}
         for module, extras in self.trusted.items():
-            forward = tracer.cut_out(extras)
-            # Going in through spcore's override keeps in the proof whatever has been wrapped around it since.
-            if overrides := [override for override in overrides_of(module) if override.name == "forward"]:
-                changes[overrides[-1], "handler"] = lambda _, __, /, *a, forward=forward, **k: forward(*a, **k)
-            else:
-                changes[module, "forward"] = forward
+            changes.update(_replacing_forward(module, tracer.cut_out(extras)))
         args, kwargs = by_position(arguments, inputs.positional)
+        function = self.module if self.forward is None else self.forward
         with shadowed(changes):
-            return tracer.run(lambda: (self.forward or self.module)(*args, **kwargs), rows, detailed=detailed)
+            return tracer.run(lambda: function(*args, **kwargs), tokens, detailed=detailed)
 
     def _prove_projections(self, mixer: nn.Module, inputs: Inputs, hooks: Collection[int]) -> None:
         """A plugin vouches for transformers' mixer, not for what a user has put in the place of its linear layers."""
-        if not type(mixer).__module__.startswith("transformers."):
+        if not _is_from_transformers(mixer):
             return
         for child in mixer.children():
             width = next((inner.in_features for inner in child.modules() if hasattr(inner, "in_features")), None)
-            if isinstance(width, int) and not type(child).__module__.startswith("transformers."):
-                hidden = inputs.hidden.new_empty(*inputs.hidden.shape[:-1], width)
-                if not is_plain(child, hooks):
-                    try:
-                        Probe(self.parallel, child).prove(Inputs({"hidden_states": hidden}), hooks)
-                    except Inconclusive:
-                        continue
+            if not isinstance(width, int) or _is_from_transformers(child) or is_plain(child, hooks):
+                continue
+            hidden = inputs.hidden.new_empty(*inputs.hidden.shape[:-1], width)
+            with suppress(Inconclusive):
+                Probe(self.root, self.patches, child).prove(Inputs({"hidden_states": hidden}), hooks)
 
     def _name(self, module: nn.Module) -> str:
-        name = next((name for name, inner in self.parallel.root.named_modules() if inner is module), "")
+        name = next((name for name, inner in self.root.named_modules() if inner is module), "")
         return f"`{name}` ({type(module).__name__})" if name else type(module).__name__
+
+
+def _replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Changes:
+    overrides = [override for override in overrides_of(module) if override.name == "forward"]
+    if not overrides:
+        return {(module, "forward"): forward}
+
+    def handler(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    # Going in through spcore's override keeps in the proof whatever has been wrapped around it since.
+    return {(overrides[-1], "handler"): handler}
+
+
+def _is_quantised(root: nn.Module) -> bool:
+    weights = (weight for module in root.modules() for weight in own_parameters(module).values())
+    return any(weight is not None and weight.element_size() == 1 for weight in weights)
+
+
+def _is_from_transformers(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
 
 
 def _about(hooks: Collection[int]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,16 +31,17 @@ _CONTAINERS = (dict, OrderedDict, list, set)
 @contextmanager
 def quiet(device: torch.device) -> Iterator[None]:
     """No graph, no compiling, no warnings; the generators are put back, and the caller's profilers see nothing."""
-    accelerator = device.type not in ("cpu", "meta")
+    if device.type in ("cpu", "meta"):
+        generators_restored = torch.random.fork_rng([], device_type="cpu")
+    else:
+        generators_restored = torch.random.fork_rng([device], device_type=device.type)
     with ExitStack() as stack:
         stack.enter_context(disable_current_modes())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.enter_context(
-            torch.random.fork_rng([device] * accelerator, device_type=device.type if accelerator else "cpu")
-        )
+        stack.enter_context(generators_restored)
         stack.enter_context(host_draws_undone())
         # A weight that autocast cached here would have no gradient in the real call.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -60,15 +61,20 @@ def isolated(root: nn.Module, hooks: Collection[int], *, idle: Collection[nn.Mod
             attributes.update({name: value.copy() for name, value in before.items() if type(value) in _CONTAINERS})
             attributes[PARAMETERS] = dict(dict.items(before[PARAMETERS]))  # ZeRO-3's own dict gathers on access
             for name in FORWARD_HOOK_TABLES:
-                attributes[name] = OrderedDict(item for item in before[name].items() if item[0] in hooks)
-            for tensors in () if is_idle else (attributes, attributes[BUFFERS]):
-                tensors.update({name: value.clone() for name, value in tensors.items() if type(value) is Tensor})
+                attributes[name] = OrderedDict((key, hook) for key, hook in before[name].items() if key in hooks)
+            if not is_idle:
+                _clone_tensors(attributes)
+                _clone_tensors(attributes[BUFFERS])
             attributes.update({name: off for name, off in _CHECKPOINTING_OFF.items() if name in before})
         yield
     finally:
         for attributes, before, _ in saved:
             attributes.clear()
             attributes.update(before)
+
+
+def _clone_tensors(table: dict[str, Any]) -> None:
+    table.update({name: value.clone() for name, value in table.items() if type(value) is Tensor})
 
 
 _CHECKPOINTING_OFF: dict[str, Any] = {
@@ -96,8 +102,11 @@ def is_absent(weight: Tensor) -> bool:
 
 
 def replace_weights(root: nn.Module, like: Tensor, *, every: bool) -> None:
-    """Inside `isolated`: put made-up weights in the place of those that are absent, or that would hide their effect."""
-    made: dict[Any, nn.Parameter] = {}
+    """Inside `isolated`: put made-up weights in the place of those that are absent, or that would hide their effect.
+
+    Absent ones get the dtype and the device of `like`. With `every`, all floating-point weights count as absent.
+    """
+    made: dict[tuple[tuple[int, ...], torch.dtype, torch.device], nn.Parameter] = {}
     for module in python_modules(root):
         for name, weight in own_parameters(module).items():
             if weight is None:
@@ -105,7 +114,8 @@ def replace_weights(root: nn.Module, like: Tensor, *, every: bool) -> None:
             absent = is_absent(weight) or (every and weight.is_floating_point())
             if absent or _is_blank(weight):
                 dtype = like.dtype if absent and weight.is_floating_point() else weight.dtype
-                key = whole_shape(weight), dtype, like.device if absent else weight.device
+                device = like.device if absent else weight.device
+                key = (whole_shape(weight), dtype, device)
                 if key not in made:
                     made[key] = _made_up(*key)
                 own_parameters(module)[name] = made[key]
@@ -115,13 +125,19 @@ def _is_blank(weight: Tensor) -> bool:
     """All zero, as adapters start, or not initialised."""
     if type(weight) is not nn.Parameter or not weight.is_floating_point() or not weight.is_contiguous():
         return False
-    return not 0 < float(weight.view(-1)[:: weight.numel() // _SAMPLE + 1].float().abs().sum()) < math.inf
+    sample = weight.view(-1)[:: weight.numel() // _SAMPLE + 1]
+    magnitude = float(sample.float().abs().sum())
+    return magnitude == 0 or not math.isfinite(magnitude)
 
 
 def _made_up(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> nn.Parameter:
     count = math.prod(shape)
     pattern = torch.randn(_SAMPLE, generator=torch.Generator().manual_seed(count), device="cpu")
-    finish: Callable[[Tensor], Tensor] = (lambda t: t * shape[-1] ** -0.5) if len(shape) > 1 else torch.sigmoid
-    pattern = finish(pattern) if dtype.is_floating_point and count else pattern.abs().ceil()
+    if not dtype.is_floating_point or count == 0:
+        pattern = pattern.abs().ceil()
+    elif len(shape) > 1:  # a matrix, which should keep its input's scale
+        pattern = pattern * shape[-1] ** -0.5
+    else:  # a norm's scale, or a bias
+        pattern = pattern.sigmoid()
     values = pattern.to(device, dtype).repeat(count // _SAMPLE + 1)[:count]
     return nn.Parameter(values.view(shape), requires_grad=False)

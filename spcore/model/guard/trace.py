@@ -6,15 +6,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
 
 from spcore.attention.engine import Latent
-from spcore.compat.torch import TorchDispatchMode, tree_leaves
+from spcore.compat.torch import TorchDispatchMode, tensor_leaves
+from spcore.kit.shard import Shard, running_shard
 from spcore.model.guard.sandbox import python_modules
-from spcore.model.scope import scope
+from spcore.model.hf.attention import probe_attention
+from spcore.model.hf.masks import mask_collector
 
 aten = torch.ops.aten
 _COUNTING = (aten.arange, aten.linspace)
@@ -26,6 +28,8 @@ class SplitAware(Exception):
 
 
 class _NoShard:
+    """The running shard during a probe. Any use of it raises."""
+
     def __getattr__(self, name: str) -> NoReturn:
         raise SplitAware
 
@@ -46,7 +50,18 @@ class Place(NamedTuple):
 
 @dataclass
 class Trace(TorchDispatchMode):
-    """draws: the shapes of random draws. counters: the modules that compute with the numbers of their tokens."""
+    """Watches every operation of one run.
+
+    Attributes:
+        tokens: How many the module was given.
+        stack: The modules that are running, outermost first.
+        detailed: Whether to keep the tensors that are not decisive.
+        seen: Copies of the tensors that passed between modules, in order.
+        draws: Who made random draws, and of what shapes: an ordered set.
+        counters: The modules that compute with the numbers of their tokens: an ordered set.
+        router: The first module that chose among values, as a router chooses experts.
+        dtypes: Those of all results.
+    """
 
     tokens: int
     stack: list[nn.Module]
@@ -59,14 +74,16 @@ class Trace(TorchDispatchMode):
 
     def __post_init__(self) -> None:
         super().__init__()
-        self._notes: Counter[Any] = Counter()
-        self._counted: dict[int, Tensor] = {}
+        self._notes: Counter[tuple[nn.Module, bool]] = Counter()
+        self._counted: dict[int, Tensor] = {}  # by id: token numbers, and what is computed from them
 
     def note(self, value: Any, *, decisive: bool) -> None:
-        for tensor in _tensors(value) if decisive or self.detailed else ():
-            key = self.stack[-1], decisive
-            self._notes[key] += 1
-            self.seen[Place(*key, self._notes[key])] = tensor.clone()
+        if not decisive and not self.detailed:
+            return
+        module = self.stack[-1]
+        for tensor in tensor_leaves(value):
+            self._notes[module, decisive] += 1
+            self.seen[Place(module, decisive, self._notes[module, decisive])] = tensor.clone()
 
     def attention(self, query: Tensor, key: Tensor | Latent, value: Tensor) -> Tensor:
         """In the place of the attention function: each token sees itself alone."""
@@ -109,7 +126,8 @@ class Tracer:
     trace: Trace
 
     def __init__(self, root: nn.Module) -> None:
-        self.root, self.stack = root, [root]
+        self.root = root
+        self.stack = [root]
         for module in python_modules(root):
             if module is not root:
                 module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
@@ -127,7 +145,8 @@ class Tracer:
         """A `forward` that returns its hidden states, followed by `extras` times None."""
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            hidden = kwargs.get("hidden_states", next(t for t in _tensors((args, kwargs)) if t.is_floating_point()))
+            first_floats = next(tensor for tensor in tensor_leaves((args, kwargs)) if tensor.is_floating_point())
+            hidden = kwargs.get("hidden_states", first_floats)
             self.trace.note(hidden, decisive=True)
             return (hidden.clone(), *[None] * extras) if extras else hidden.clone()
 
@@ -135,7 +154,12 @@ class Tracer:
 
     @contextmanager
     def _bound(self) -> Iterator[None]:
-        with scope.bound(call=None, shard=_NoShard(), probe=self.trace.attention), self.trace:
+        with (
+            running_shard.set_to(cast(Shard, _NoShard())),
+            mask_collector.set_to(None),
+            probe_attention.set_to(self.trace.attention),
+            self.trace,
+        ):
             yield
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
@@ -145,7 +169,3 @@ class Tracer:
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
         self.trace.note(output, decisive=False)
         self.stack.pop()
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]

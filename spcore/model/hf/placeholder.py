@@ -14,21 +14,23 @@ from torch import Tensor
 
 from spcore.attention.mask import Mask
 from spcore.compat.torch import DisableTorchFunctionSubclass, tree_map_only, version_of
-from spcore.kit.lazy import FACTS
-from spcore.model.scope import scope
+from spcore.kit.lazy import METADATA_FUNCTIONS
+from spcore.kit.shard import Shard
+from spcore.thread_value import ThreadValue
 
-_DESCRIBING = FACTS | {Tensor.__repr__, Tensor.is_complex, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
+_DESCRIBING = METADATA_FUNCTIONS | {Tensor.__repr__, Tensor.is_complex, Tensor.grad_fn.__get__}  # type: ignore[union-attr]
 
-
-def carrier(device: torch.device | str, **attached: Any) -> Tensor:
-    """A plain tensor of the placeholder's form, for use inside a split layer."""
-    tensor = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-    tensor.__dict__.update(attached)
-    return tensor
+# True while the running code is known to pass a placeholder on, or to expect one.
+placeholders_expected: ThreadValue[bool] = ThreadValue(False)
 
 
 class Placeholder(Tensor):
-    """implied_causal: see `compat.left_to_the_module`."""
+    """The placeholder outside the split layers, where it turns into the real mask if it is used.
+
+    Attributes:
+        mask: What it stands for.
+        implied_causal: See `compat.transformers.left_to_the_module`.
+    """
 
     mask: Mask
     implied_causal: bool | None
@@ -37,8 +39,11 @@ class Placeholder(Tensor):
     _real_version: int
 
     @classmethod
-    def of(cls, mask: Mask, implied_causal: bool | None, build: Callable[[], Tensor], device: Any) -> Placeholder:
-        placeholder = carrier(device).as_subclass(cls)
+    def of(
+        cls, mask: Mask, implied_causal: bool | None, build: Callable[[], Tensor], device: torch.device | str
+    ) -> Placeholder:
+        """`build` makes the stock model's mask."""
+        placeholder = plain_placeholder(device).as_subclass(cls)
         vars(placeholder).update(mask=mask, implied_causal=implied_causal, _build=build, _real=None)
         return placeholder
 
@@ -56,23 +61,47 @@ class Placeholder(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if scope.keeps_placeholders or function in _DESCRIBING or _only_moves(function, args, kwargs):
+        if placeholders_expected.value or function in _DESCRIBING or _moves_nowhere(function, args, kwargs):
             with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
         args, kwargs = tree_map_only(cls, cls.made_real, (args, kwargs))
         return function(*args, **kwargs)
 
 
-def _only_moves(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _moves_nowhere(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this is `to` the device where it already is, as hooks that place a module's inputs call it."""
-    if function is not Tensor.to or any(
-        isinstance(value, torch.dtype | Tensor) for value in (*args[1:], *kwargs.values())
-    ):
+    if function is not Tensor.to:
+        return False
+    may_cast = any(isinstance(value, torch.dtype | Tensor) for value in (*args[1:], *kwargs.values()))
+    if may_cast:
         return False
     with DisableTorchFunctionSubclass():
         return function(*args, **kwargs) is args[0]
 
 
-def carried_mask(value: Any) -> Mask | None:
+def mask_behind(value: object) -> Mask | None:
     """The mask that `value` stands for, if it is a placeholder and still does."""
-    return value.mask if isinstance(value, Placeholder) and "mask" in vars(value) and not value.was_changed else None
+    # What is computed from a placeholder has its class, but no description.
+    if isinstance(value, Placeholder) and "mask" in vars(value) and not value.was_changed:
+        return value.mask
+    return None
+
+
+def plain_placeholder(device: torch.device | str, shard: Shard | None = None) -> Tensor:
+    """The placeholder inside a split layer: an ordinary tensor, which checkpoints and compiled code can take.
+
+    It carries the `shard`, for a recomputation that has no other way to it.
+    """
+    tensor = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
+    if shard is not None:
+        vars(tensor)["spcore_shard"] = shard
+    return tensor
+
+
+def shard_behind(value: object) -> Shard | None:
+    return getattr(value, "spcore_shard", None)
+
+
+def has_placeholder_form(value: object) -> bool:
+    """Re-entrant checkpointing hands a layer a detached copy, so only the form is sure to last."""
+    return isinstance(value, Tensor) and value.shape == (1, 1, 1, 1) and value.dtype == torch.bool

@@ -9,7 +9,8 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import CodeType
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from transformers import masking_utils
 from spcore.attention.mask import Mask, Pointwise
 
 Predicate = Callable[..., Tensor]
+# transformers' functions that make predicates as closures. What a closure holds says which keys it allows.
 _FACTORIES = (
     "and_masks",
     "or_masks",
@@ -32,83 +34,110 @@ _FACTORIES = (
 
 
 class _Ranges(NamedTuple):
-    """Key positions within a row, as arrays that broadcast to `[rows, length]`. Inexact ranges are too wide."""
+    """Each query's keys `lo .. hi` within its batch row. Both broadcast to `[batch, length]`.
 
-    lo: Any
-    hi: Any
+    Ranges that are not `exact` are too wide, so the predicate still has to be asked within them.
+    """
+
+    lo: np.ndarray | int
+    hi: np.ndarray | int
     exact: bool = True
 
 
-def mask_from_predicate(predicate: Predicate, rows: int, length: int, *, use_vmap: bool = False) -> Mask:
-    """The mask over `rows * length` tokens."""
+def mask_from_predicate(predicate: Predicate, batch_size: int, length: int, *, use_vmap: bool = False) -> Mask:
+    """The mask over `batch_size * length` tokens."""
     query = np.arange(length)[None]
-    lo, hi, exact = _ranges(predicate, query, length, remapped=False)
-    offsets = np.arange(rows)[:, None] * length
-    lo, hi = (np.broadcast_to(np.clip(edge, 0, length) + offsets, (rows, length)).ravel() for edge in (lo, hi))
-    return Mask(lo, hi, None if exact else _pointwise(predicate, length, use_vmap))
+    ranges = _ranges(predicate, query, length, remapped=False)
+    row_starts = np.arange(batch_size)[:, None] * length
+
+    def as_token_numbers(positions: np.ndarray | int) -> np.ndarray:
+        return np.broadcast_to(np.clip(positions, 0, length) + row_starts, (batch_size, length)).ravel()
+
+    allow = None if ranges.exact else _pointwise(predicate, length, use_vmap)
+    return Mask(as_token_numbers(ranges.lo), as_token_numbers(ranges.hi), allow)
 
 
 @functools.cache
-def _known_closures() -> dict[Any, str]:
-    factories = ((name, getattr(masking_utils, name, None)) for name in _FACTORIES)
-    constants = ((name, c) for name, factory in factories if factory for c in factory.__code__.co_consts)
-    return {code: name for name, code in constants if inspect.iscode(code)}
+def _factories_by_code() -> dict[CodeType | None, str]:
+    """The code of a factory's closure is among the factory's constants."""
+    names: dict[CodeType | None, str] = {}
+    for name in _FACTORIES:
+        factory = getattr(masking_utils, name, None)  # not every version has each
+        if factory is not None:
+            names.update({constant: name for constant in factory.__code__.co_consts if inspect.iscode(constant)})
+    return names
 
 
 def _ranges(predicate: Predicate, query: np.ndarray, length: int, remapped: bool) -> _Ranges:
-    """With `remapped`, the predicate is given positions in place of indices: only distances keep their meaning."""
-    unknown = _Ranges(0, length, False)
+    """`query` is `[1, length]`, each query's index.
+
+    With `remapped`, the predicate is given positions in place of indices: only distances keep their meaning.
+    """
     if predicate is masking_utils.causal_mask_function:
         return _Ranges(0, query + 1)
     if predicate is masking_utils.bidirectional_mask_function:
         return _Ranges(0, length)
-    kind = _known_closures().get(getattr(predicate, "__code__", None))
-    if kind is None:
+    unknown = _Ranges(0, length, exact=False)
+    factory = _factories_by_code().get(getattr(predicate, "__code__", None))
+    if factory is None:
         return unknown
     cells = zip(predicate.__code__.co_freevars, predicate.__closure__ or (), strict=True)
     held = {name: cell.cell_contents for name, cell in cells}
-    if kind in ("and_masks", "or_masks"):
+
+    if factory in ("and_masks", "or_masks"):
         parts = [_ranges(part, query, length, remapped) for part in held["mask_functions"]]
-        return functools.reduce(_both if kind == "and_masks" else _either, parts) if parts else unknown
-    if kind == "sliding_window_overlay":
+        combine = _intersection if factory == "and_masks" else _union
+        return functools.reduce(combine, parts) if parts else unknown
+    if factory == "sliding_window_overlay":
         return _Ranges(query - held["sliding_window"] + 1, length)
-    if kind == "sliding_window_bidirectional_overlay":
+    if factory == "sliding_window_bidirectional_overlay":
         return _Ranges(query - held["sliding_window"], query + held["sliding_window"] + 1)
-    if kind == "remap_positions_for_packed_sequence":  # always under a packing mask; in a document, positions step by 1
+    if factory == "remap_positions_for_packed_sequence":
+        # It is always under a packing mask, and within a document the positions step by 1.
         return _ranges(held["mask_function"], query, length, remapped=True)
     # Block ids belong to tokens. Looked up by position, as 5.27 does, a document would get the first one's images.
-    if remapped and kind != "blockwise_overlay":
+    if remapped and factory != "blockwise_overlay":
         return unknown
-    if kind == "chunked_overlay":
-        lo = query - (query - held["left_padding"].cpu().numpy()[:, None]) % held["chunk_size"]
-        return _Ranges(lo, lo + held["chunk_size"])
+    if factory == "chunked_overlay":
+        left_padding = held["left_padding"].cpu().numpy()[:, None]
+        chunk_start = query - (query - left_padding) % held["chunk_size"]
+        return _Ranges(chunk_start, chunk_start + held["chunk_size"])
+
+    # The other two let a token see those with the same id: of its packed document, or of its image.
     ids = next(iter(held.values())).cpu().numpy()
-    return _same_id(ids, query, kind == "blockwise_overlay") if ids.shape[1:] == (length,) else unknown
+    if ids.shape[1:] != (length,):
+        return unknown
+    return _same_id(ids, query, negative_sees_nothing=factory == "blockwise_overlay")
 
 
-def _same_id(ids: np.ndarray, query: np.ndarray, skip_negative: bool) -> _Ranges:
-    length = ids.shape[1]
-    change = np.diff(ids, axis=1) != 0
-    edge = np.ones((len(ids), 1), dtype=bool)
-    opens, closes = np.c_[edge, change], np.c_[change, edge]
-    counted = ids >= 0 if skip_negative else np.ones_like(opens)
-    if any(len(np.unique(row[starts])) != starts.sum() for row, starts in zip(ids, opens & counted, strict=True)):
-        return _Ranges(0, length, False)  # an id that comes back is not a range
-    lo = np.maximum.accumulate(np.where(opens, query, 0), axis=1)
-    hi = np.minimum.accumulate(np.where(closes, query + 1, length)[:, ::-1], axis=1)[:, ::-1]
-    return _Ranges(lo, np.where(counted, hi, lo))
+def _same_id(ids: np.ndarray, query: np.ndarray, *, negative_sees_nothing: bool) -> _Ranges:
+    """Each token's stretch of equal `ids [batch, length]`."""
+    batch_size, length = ids.shape
+    differs_from_next = np.diff(ids, axis=1) != 0
+    row_end = np.ones((batch_size, 1), dtype=bool)
+    is_first = np.hstack([row_end, differs_from_next])
+    is_last = np.hstack([differs_from_next, row_end])
+    sees = ids >= 0 if negative_sees_nothing else np.ones_like(is_first)
+    for row, starts in zip(ids, is_first & sees, strict=True):
+        if len(np.unique(row[starts])) != starts.sum():  # an id that comes back is not a range
+            return _Ranges(0, length, exact=False)
+    # Carry each stretch's start to the right, and its stop to the left.
+    lo = np.maximum.accumulate(np.where(is_first, query, 0), axis=1)
+    hi = np.minimum.accumulate(np.where(is_last, query + 1, length)[:, ::-1], axis=1)[:, ::-1]
+    return _Ranges(lo, np.where(sees, hi, lo))
 
 
-def _both(a: _Ranges, b: _Ranges) -> _Ranges:
+def _intersection(a: _Ranges, b: _Ranges) -> _Ranges:
     return _Ranges(np.maximum(a.lo, b.lo), np.minimum(a.hi, b.hi), a.exact and b.exact)
 
 
-def _either(a: _Ranges, b: _Ranges) -> _Ranges:
-    no_a, no_b = np.less_equal(a.hi, a.lo), np.less_equal(b.hi, b.lo)
-    lo = np.where(no_a, b.lo, np.where(no_b, a.lo, np.minimum(a.lo, b.lo)))
-    hi = np.where(no_a, b.hi, np.where(no_b, a.hi, np.maximum(a.hi, b.hi)))
-    joined = no_a | no_b | (np.maximum(a.lo, b.lo) <= np.minimum(a.hi, b.hi))
-    return _Ranges(lo, hi, a.exact and b.exact and bool(np.all(joined)))
+def _union(a: _Ranges, b: _Ranges) -> _Ranges:
+    a_is_empty, b_is_empty = np.less_equal(a.hi, a.lo), np.less_equal(b.hi, b.lo)
+    lo = np.where(a_is_empty, b.lo, np.where(b_is_empty, a.lo, np.minimum(a.lo, b.lo)))
+    hi = np.where(a_is_empty, b.hi, np.where(b_is_empty, a.hi, np.maximum(a.hi, b.hi)))
+    touch = np.maximum(a.lo, b.lo) <= np.minimum(a.hi, b.hi)
+    has_no_gap = bool(np.all(a_is_empty | b_is_empty | touch))
+    return _Ranges(lo, hi, a.exact and b.exact and has_no_gap)
 
 
 def _pointwise(predicate: Predicate, length: int, use_vmap: bool) -> Pointwise:

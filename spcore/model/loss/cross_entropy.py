@@ -1,4 +1,4 @@
-"""The causal LM loss, from logits that exist only a tile at a time."""
+"""The causal LM loss, from logits that exist only a chunk at a time."""
 
 from __future__ import annotations
 
@@ -32,47 +32,60 @@ def causal_lm_loss(
     """What transformers' `ForCausalLMLoss` gives, on every rank. As there, a mean over no targets is NaN."""
     if not isinstance(logits, LazyLogits) or logits.assembled is not None:
         return stock(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **kwargs)
-    layout = logits.hidden.tokens
-    targets = F.pad(labels, (0, 1), value=ignore_index)[..., 1:] if shift_labels is None else shift_labels
-    targets = targets.reshape(-1).to(logits.device)
-    count = _check_targets(targets, targets != ignore_index, logits)
-    total = layout.sum(
-        as_one_call(logits.head, logits.hidden.local, partial(_local_sum, logits, targets, ignore_index))
-    )
+    if shift_labels is None:
+        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    targets = shift_labels.reshape(-1).to(logits.device)
+    scored = _count_scored_targets(targets, ignore_index, logits)
+
+    local_sum = as_one_call(logits.head, logits.hidden.local, partial(_local_sum, logits, targets, ignore_index))
+    total = logits.hidden.token_layout.sum(local_sum)
     logits.graph.note(total)
-    if num_items_in_batch is None:
-        return total / count if count else total + math.nan
-    return total / (
-        num_items_in_batch.to(total.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch
-    )
+
+    if isinstance(num_items_in_batch, Tensor):
+        return total / num_items_in_batch.to(total.device)
+    if num_items_in_batch is not None:
+        return total / num_items_in_batch
+    return total / scored if scored else total + math.nan  # dividing by zero would make the gradients NaN too
 
 
-def _local_sum(logits: LazyLogits, targets: Tensor, ignore_index: int, hidden: Tensor) -> Tensor:
-    def losses(tile: Tensor, tokens: Tensor) -> Tensor:
-        return F.cross_entropy(tile.float(), targets[tokens], ignore_index=ignore_index, reduction="none")
-
-    layout, head = logits.hidden.tokens, cast(nn.Linear, logits.head)
-    real = layout.counts[layout.rank]
-    if not _is_plain_linear(logits, hidden):
-        return logits.reduce_gathered(losses, hidden)[:real].sum()
-    own = layout.split(targets)
-    mine = (own[:real] != ignore_index).nonzero().flatten()
-    tiles, tracks = logits.tiles(len(mine)), torch.is_grad_enabled()
-    return _LinearCrossEntropy.apply(hidden.index_select(0, mine), head.weight, head.bias, own[mine], tiles, tracks)
-
-
-def _check_targets(targets: Tensor, scored: Tensor, logits: LazyLogits) -> int:
-    """Refuse on all ranks what would otherwise fail on the one that holds the bad label. Returns the count."""
-    tokens, vocabulary = logits.hidden.tokens.total, logits.shape[-1]
+def _count_scored_targets(targets: Tensor, ignore_index: int, logits: LazyLogits) -> int:
+    """Also refuses on all ranks what would otherwise fail on the one that holds the bad label."""
+    tokens, vocabulary = logits.hidden.token_layout.total, logits.shape[-1]
     if len(targets) != tokens or targets.dtype != torch.long:
         raise SpcoreError(
             f"There are {len(targets)} labels of type {targets.dtype} for {tokens} positions with logits. "
             "Pass int64 labels of the shape of input_ids, and no logits_to_keep."
         )
-    count, outside = torch.stack([scored.sum(), (scored & ((targets < 0) | (targets >= vocabulary))).sum()]).tolist()
+    is_scored = targets != ignore_index
+    is_outside = is_scored & ((targets < 0) | (targets >= vocabulary))
+    scored, outside = torch.stack([is_scored.sum(), is_outside.sum()]).tolist()  # one wait for the device
     if outside:
         raise SpcoreError(f"{outside} labels are outside the vocabulary of {vocabulary}. Use -100 for unscored tokens.")
-    return count
+    return scored
+
+
+def _local_sum(logits: LazyLogits, targets: Tensor, ignore_index: int, hidden: Tensor) -> Tensor:
+    """The summed loss of this rank's `hidden [n, features]`. `targets` are the whole batch's."""
+
+    def token_losses(chunk: Tensor, tokens: Tensor) -> Tensor:
+        return F.cross_entropy(chunk.float(), targets[tokens], ignore_index=ignore_index, reduction="none")
+
+    layout = logits.hidden.token_layout
+    real_tokens = layout.counts[layout.rank]  # less the dummy token of a rank that has none
+    if not _is_plain_linear(logits, hidden):
+        return logits.reduce_gathered(token_losses, hidden)[:real_tokens].sum()
+
+    head = cast(nn.Linear, logits.head)
+    local_targets = layout.split(targets)
+    scored = (local_targets[:real_tokens] != ignore_index).nonzero().flatten()
+    return _LinearCrossEntropy.apply(
+        hidden.index_select(0, scored),
+        head.weight,
+        head.bias,
+        local_targets[scored],
+        logits.count_chunks(len(scored)),
+        torch.is_grad_enabled(),
+    )
 
 
 def _is_plain_linear(logits: LazyLogits, hidden: Tensor) -> bool:
@@ -81,52 +94,60 @@ def _is_plain_linear(logits: LazyLogits, hidden: Tensor) -> bool:
     float16 is left out, since its gradients need the loss scale that only the backward pass knows.
     """
     head = logits.head
-    bare = type(head).forward is nn.Linear.forward and "forward" not in vars(head) and not has_hooks(head)
+    if type(head).forward is not nn.Linear.forward or "forward" in vars(head) or has_hooks(head):
+        return False
     # A parametrised weight is computed at each look-up, so it is taken from the parameters alone.
-    bare = bare and type(own_parameters(head).get("weight")) is nn.Parameter
-    return bare and logits.only_casts and compute_dtype(hidden) != torch.float16
+    has_plain_weight = type(own_parameters(head).get("weight")) is nn.Parameter
+    return has_plain_weight and logits.only_casts and compute_dtype(hidden) != torch.float16
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """The summed loss. Each tile's gradient is taken while its logits are at hand, so no tile is computed twice."""
+    """The summed loss. Each chunk's gradient is taken while its logits are at hand, so no chunk is computed twice."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tiles: int, tracks: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunks: int, with_grad: bool
     ) -> Tensor:
-        dtype, inputs = compute_dtype(hidden), (hidden, weight, bias)
-        wanted = [tracks and needed for needed in ctx.needs_input_grad[:3]]
-        exact = torch.promote_types(dtype, torch.float32)
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs]
-        d_hidden = torch.empty_like(hidden) if wanted[0] else None
-        d_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] else None
-        d_bias = torch.zeros_like(bias, dtype=exact) if bias is not None and wanted[2] else None
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+        dtype = compute_dtype(hidden)
+        sum_dtype = torch.promote_types(dtype, torch.float32)
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (hidden, weight, bias)]
+        needs_hidden, needs_weight, needs_bias = (with_grad and needed for needed in ctx.needs_input_grad[:3])
+        d_hidden = torch.empty_like(hidden) if needs_hidden else None
+        d_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_weight else None
+        d_bias = torch.zeros_like(bias, dtype=sum_dtype) if bias is not None and needs_bias else None
+        weight = weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+
         total = hidden.new_zeros((), dtype=torch.float32)
-        step = max(math.ceil(len(hidden) / tiles), 1)
+        chunk_size = max(math.ceil(len(hidden) / chunks), 1)
         with torch.autocast(hidden.device.type, enabled=False):
-            for start in range(0, len(hidden), step):
-                rows, wanted_ids = hidden[start : start + step].to(dtype), targets[start : start + step, None]
-                logprobs = F.linear(rows, weight, bias).log_softmax(-1, dtype=torch.float32)
-                picked = logprobs.gather(1, wanted_ids)
-                total -= picked.sum()
-                if not any(wanted):
+            for start in range(0, len(hidden), chunk_size):
+                chunk = slice(start, start + chunk_size)
+                features, target_ids = hidden[chunk].to(dtype), targets[chunk, None]
+                logprobs = F.linear(features, weight, bias).log_softmax(-1, dtype=torch.float32)
+                target_logprobs = logprobs.gather(1, target_ids)
+                total -= target_logprobs.sum()
+                if not (needs_hidden or needs_weight or needs_bias):
                     continue
-                d_logits = logprobs.exp_().scatter_(1, wanted_ids, picked.expm1()).to(dtype)
+                # The softmax, less one at the target. `expm1` keeps that difference exact when it is small.
+                d_logits = logprobs.exp_().scatter_(1, target_ids, target_logprobs.expm1()).to(dtype)
                 if d_hidden is not None:
-                    d_hidden[start : start + step] = d_logits @ weight
-                if d_weight is not None and dtype == exact:
-                    d_weight.addmm_(d_logits.T, rows)
+                    d_hidden[chunk] = d_logits @ weight
+                if d_weight is not None and dtype == sum_dtype:
+                    d_weight.addmm_(d_logits.T, features)
                 elif d_weight is not None:
-                    d_weight += d_logits.T @ rows
+                    d_weight += d_logits.T @ features
                 if d_bias is not None:
-                    d_bias += d_logits.sum(0, dtype=exact)
-                del logprobs, d_logits
+                    d_bias += d_logits.sum(0, dtype=sum_dtype)
+                del logprobs, d_logits  # before the next chunk's are allocated
         ctx.save_for_backward(d_hidden, d_weight, d_bias)
         return total
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        return *(None if tensor is None else (tensor * grad).to(dtype) for tensor, dtype in saved), None, None, None
+        scaled = [
+            None if saved is None else (saved * grad).to(dtype)
+            for saved, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        ]
+        return *scaled, None, None, None

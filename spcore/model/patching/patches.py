@@ -7,18 +7,91 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from spcore.errors import UnsupportedModelError
-from spcore.model.discovery.targets import Target
 from spcore.model.patching.overrides import Override
-from spcore.model.scope import scope
+from spcore.thread_value import ThreadValue
 
-_lock = threading.Lock()
-_installed: dict[tuple[str, str], list[Any]] = {}  # (module, function) -> [the original, calls that need the switch]
+_FunctionName = tuple[str, str]  # a Python module's name, and the function's in it
+
+
+@dataclass(frozen=True)
+class Target:
+    """A patch, found in a model: an item of `Detection.patches`.
+
+    Attributes:
+        path: The dotted path of the function or method that it replaces.
+        plugin: The plugin that gave it.
+        template: The name of the `Template` that it came from, or "".
+        device: The only type of device on which it acts, or None.
+        is_backend: Whether it is only a faster way to compute the stock function.
+        owner: The method's class, or the name of the function's module.
+        name: The name of the function or method.
+        replacement: What is called in its place.
+        instances: The model's modules whose method it replaces. Empty for a function.
+    """
+
+    path: str
+    plugin: str
+    template: str
+    device: str | None
+    is_backend: bool
+    owner: type | str = field(repr=False)
+    name: str = field(repr=False)
+    replacement: Callable[..., Any] = field(repr=False)
+    instances: tuple[nn.Module, ...] = field(repr=False)
+
+    @property
+    def places(self) -> tuple[nn.Module | type | str, ...]:
+        """Where it is installed: on each of the `instances`, or else in the `owner`."""
+        return self.instances or (self.owner,)
+
+
+class Patches:
+    """One model's patches.
+
+    Methods are overridden on the model's own instances. A function is a global of its module, so for the length of a
+    call it gives way to a switch that looks at which model this thread is running.
+    """
+
+    def __init__(self, targets: Sequence[Target]) -> None:
+        self.targets = tuple(targets)
+        self.functions: dict[_FunctionName, list[_Replacement]] = {}
+        for target in targets:
+            if isinstance(target.owner, str):
+                replacements = self.functions.setdefault((target.owner, target.name), [])
+                replacements.append(_Replacement(target.replacement, target.device))
+
+    def override_methods(self) -> Iterator[Override]:
+        handlers = []
+        for target in self.targets:
+            replacement = _Replacement(target.replacement, target.device)
+            for module in target.instances:
+                handlers.append((module, _MethodReplacement(replacement, target, _stock_method(module, target))))
+        # Only now, since `_stock_method` would take an earlier override for another library's change.
+        for module, handler in handlers:
+            yield Override(module, handler.target.name, handler)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, the patches act on this thread."""
+        with _switches_lock:
+            for name in self.functions:
+                _install_switch(name)
+        try:
+            with active_patches.set_to(self):
+                yield
+        finally:
+            with _switches_lock:
+                for name in self.functions:
+                    _remove_switch(name)
+
+
+active_patches: ThreadValue[Patches | None] = ThreadValue(None)
 
 
 @dataclass(frozen=True)
@@ -47,17 +120,19 @@ class _MethodReplacement:
 
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         target = self.target
-        changed = getattr(type(module), target.name) is not self.stock  # the class may change after `parallelize`
-        if scope.parallel is None or (changed and target.is_backend):  # only a faster way to compute the stock method
+        is_stock = getattr(type(module), target.name) is self.stock  # the class may change after `parallelize`
+        if active_patches.value is None or (target.is_backend and not is_stock):
             return original(*args, **kwargs)
 
-        def unbound(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            nonlocal changed
-            changed = False
+        called_original = False
+
+        def unbound_original(_: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            nonlocal called_original
+            called_original = True
             return original(*args, **kwargs)
 
-        result = self.replacement.run(unbound, module, *args, **kwargs)
-        if changed:
+        result = self.replacement.run(unbound_original, module, *args, **kwargs)
+        if not is_stock and not called_original:
             raise UnsupportedModelError(
                 f"{type(module).__name__}.{target.name} is not the stock {target.path}, and the patch from "
                 f"{target.plugin} would drop the difference. Undo the change, or write a plugin for this class."
@@ -65,57 +140,48 @@ class _MethodReplacement:
         return result
 
 
-class Patches:
-    """Methods are overridden on the model's own instances. A function is a global of its module, so for the length
-    of a call it gives way to a switch that looks at which model this thread is running."""
-
-    def __init__(self, targets: Sequence[Target]) -> None:
-        self.targets = tuple(targets)
-        self.functions: dict[tuple[str, str], list[_Replacement]] = {}
-        for target in targets:
-            if isinstance(target.owner, str):
-                replacements = self.functions.setdefault((target.owner, target.name), [])
-                replacements.append(_Replacement(target.replacement, target.device))
-
-    def override_methods(self) -> Iterator[Override]:
-        # Looked at before the first override, which would itself count as a change.
-        found = [(target, module, _stock(module, target)) for target in self.targets for module in target.instances]
-        for target, module, stock in found:
-            replacement = _Replacement(target.replacement, target.device)
-            yield Override(module, target.name, _MethodReplacement(replacement, target, stock))
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with _lock:
-            for key in self.functions:
-                if key not in _installed:
-                    home = sys.modules[key[0]]
-                    _installed[key] = [getattr(home, key[1]), 0]
-                    setattr(home, key[1], _switch(key, _installed[key][0]))
-                _installed[key][1] += 1
-        try:
-            yield
-        finally:
-            with _lock:
-                for key in self.functions:
-                    _installed[key][1] -= 1
-                    if not _installed[key][1]:
-                        setattr(sys.modules[key[0]], key[1], _installed.pop(key)[0])
-
-
-def _stock(module: nn.Module, target: Target) -> Callable[..., Any] | None:
+def _stock_method(module: nn.Module, target: Target) -> Callable[..., Any] | None:
     """The target, unless a subclass or another library has put a method of its own in its place."""
     stock = getattr(target.owner, target.name)
-    return stock if getattr(getattr(module, target.name), "__func__", None) is stock else None
+    actual = getattr(getattr(module, target.name), "__func__", None)
+    return stock if actual is stock else None
+
+
+@dataclass
+class _InstalledSwitch:
+    original: Callable[..., Any]
+    users: int = 0  # the calls, on any thread, that need it
+
+
+_switches: dict[_FunctionName, _InstalledSwitch] = {}
+_switches_lock = threading.Lock()
+
+
+def _install_switch(name: _FunctionName) -> None:
+    if name not in _switches:
+        home, attribute = name
+        original = getattr(sys.modules[home], attribute)
+        _switches[name] = _InstalledSwitch(original)
+        setattr(sys.modules[home], attribute, _switch(name, original))
+    _switches[name].users += 1
+
+
+def _remove_switch(name: _FunctionName) -> None:
+    _switches[name].users -= 1
+    if _switches[name].users == 0:
+        home, attribute = name
+        setattr(sys.modules[home], attribute, _switches.pop(name).original)
 
 
 @functools.cache
-def _switch(key: tuple[str, str], original: Callable[..., Any]) -> Callable[..., Any]:
+def _switch(name: _FunctionName, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, updated=())
     def switch(*args: Any, **kwargs: Any) -> Any:
         function = original
-        for replacement in () if scope.parallel is None else scope.parallel.patches.functions.get(key, ()):
-            function = functools.partial(replacement.run, function)
+        patches = active_patches.value
+        if patches is not None:
+            for replacement in patches.functions.get(name, ()):
+                function = functools.partial(replacement.run, function)
         return function(*args, **kwargs)
 
     return switch

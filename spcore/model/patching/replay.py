@@ -14,31 +14,38 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from spcore.model.patching.overrides import shadowed
+from spcore.model.patching.overrides import Changes, shadowed
 
 # A module's weights, children and hooks: these change in place.
 _TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, dict))
 
 
-def checkpoint_tiles(
-    function: Callable[..., Tensor], tiles: Iterable[Sequence[Any]], modules: Iterable[nn.Module]
+def checkpoint_chunks(
+    function: Callable[..., Tensor], chunks: Iterable[Sequence[Any]], modules: Iterable[nn.Module]
 ) -> list[Tensor]:
-    """`function(*tile)` for each tile. The backward pass computes it again, with `modules` as they are now."""
+    """`function(*chunk)` for each chunk. The backward pass computes it again, with `modules` as they are now."""
     if not torch.is_grad_enabled():
-        return [function(*tile) for tile in tiles]
+        return [function(*chunk) for chunk in chunks]
     if torch.compiler.is_compiling():  # a compiled graph holds its own recomputation
-        return [checkpoint(function, *tile, use_reentrant=False) for tile in tiles]
-    as_called: dict[tuple[object, str], Any] = {
-        (module, name): OrderedDict(value.items()) if name in _TABLES else value
-        for module in modules
-        for name, value in vars(module).items()
-    }
-    changes: dict[tuple[object, str], Any] = {}  # none in this pass, in which a hook may store what it sees
+        return [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
+
+    as_called = _snapshot(modules)
+    is_recomputing = False
 
     def run(*values: Any) -> Tensor:
-        with shadowed(changes):
+        if not is_recomputing:  # a hook may store on its module what it sees in this pass
+            return function(*values)
+        with shadowed(as_called):
             return function(*values)
 
-    results = [checkpoint(run, *tile, use_reentrant=False) for tile in tiles]
-    changes = as_called
+    results = [checkpoint(run, *chunk, use_reentrant=False) for chunk in chunks]
+    is_recomputing = True  # any later call of `run` comes from a backward pass
     return results
+
+
+def _snapshot(modules: Iterable[nn.Module]) -> Changes:
+    snapshot: Changes = {}
+    for module in modules:
+        for name, value in vars(module).items():
+            snapshot[module, name] = OrderedDict(value.items()) if name in _TABLES else value
+    return snapshot

@@ -11,7 +11,7 @@ from __future__ import annotations
 import pickle
 import random
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from spcore.distributed.agreement import checksum, digest
 from spcore.distributed.group import Group
+from spcore.distributed.layout import Layout
 
 
 def offer_seed() -> int:
@@ -29,15 +30,18 @@ def offer_seed() -> int:
 
 def host_fingerprint() -> int:
     """Equal on ranks whose Python and NumPy generators are."""
-    python, numpy = _host_states()
-    return digest(pickle.dumps((hash(python[1]), python[2], numpy)))
+    (_, python_words, python_next_gauss), numpy_state = _host_states()
+    return digest(pickle.dumps((hash(python_words), python_next_gauss, numpy_state)))  # hashing them is quicker
 
 
 @contextmanager
 def first_ranks_host_draws(group: Group, fingerprints: Sequence[int]) -> Iterator[None]:
     """`fingerprints` are all ranks'. Afterwards, one whose generators were not the first's goes on with its own."""
-    first = group.all_gather_objects(_host_states())[0] if len(set(fingerprints)) > 1 else None
-    if first is None or fingerprints[group.rank] == fingerprints[0]:
+    if len(set(fingerprints)) <= 1:
+        yield
+        return
+    first = group.all_gather_objects(_host_states())[0]
+    if fingerprints[group.rank] == fingerprints[0]:
         yield
         return
     with host_draws_undone():
@@ -64,15 +68,17 @@ def _set_host_states(python: Any, numpy: Any) -> None:
 
 
 class Randomness:
-    """Without a seed, it leaves the generators alone."""
+    """torch's generators during one call. Without a seed, it leaves them alone."""
 
     def __init__(self, seed: int | None, rank: int, device: torch.device) -> None:
-        self._seed, self._rank = seed, rank
+        self._seed = seed
+        self._rank = rank
         self._devices = _generators(device)
-        self._own: list[Tensor] = []
+        self._own: list[Tensor] = []  # the states of this rank's stream, while the shared one is in use
 
     @contextmanager
     def shared(self) -> Iterator[None]:
+        """Around the whole call."""
         if self._seed is None:
             yield
             return
@@ -84,10 +90,11 @@ class Randomness:
         finally:
             used = [*_swap(self._devices, callers), *self._own]
             if not all(map(torch.equal, fresh, used)):
-                torch.rand((), device="cpu")
+                torch.rand((), device="cpu")  # so that the next call gets another seed
 
     @contextmanager
     def own(self) -> Iterator[None]:
+        """Around code that runs on a shard."""
         if not self._own:
             yield
             return
@@ -97,12 +104,16 @@ class Randomness:
         finally:
             self._own = _swap(self._devices, shared)
 
+    def on_shard(self, layout: Layout) -> AbstractContextManager[None]:
+        """`own`; but where every rank runs the same tokens, as in a decoding step, they must draw alike."""
+        return self.own() if layout.size > 1 else nullcontext()
+
     def _seeded(self, seed: int) -> list[Tensor]:
         return [torch.Generator(device).manual_seed(seed).get_state() for device in self._devices]
 
 
 @contextmanager
-def first_ranks_draws(group: Group, device: torch.device) -> Iterator[None]:
+def first_ranks_torch_draws(group: Group, device: torch.device) -> Iterator[None]:
     """Inside, every rank draws what the first would. Afterwards the others go on with their own generators."""
     devices = _generators(device)
     first = [group.broadcast_(state) for state in _states(devices)]
@@ -115,7 +126,10 @@ def first_ranks_draws(group: Group, device: torch.device) -> Iterator[None]:
 
 
 def _generators(device: torch.device) -> list[torch.device]:
-    return [torch.device("cpu"), *([device] if device.type not in ("cpu", "meta") else [])]
+    """The devices whose generators a model on `device` may use. The CPU comes first."""
+    if device.type in ("cpu", "meta"):
+        return [torch.device("cpu")]
+    return [torch.device("cpu"), device]
 
 
 def _states(devices: list[torch.device]) -> list[Tensor]:
@@ -123,6 +137,7 @@ def _states(devices: list[torch.device]) -> list[Tensor]:
 
 
 def _swap(devices: list[torch.device], states: list[Tensor]) -> list[Tensor]:
+    """Set the generators' states, and return the earlier ones."""
     before = _states(devices)
     torch.set_rng_state(states[0])
     for device, state in zip(devices[1:], states[1:], strict=True):

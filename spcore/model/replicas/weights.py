@@ -20,7 +20,7 @@ from spcore.distributed.agreement import checksum, describe, digest, joint_check
 from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError
 from spcore.model.wrappers import fsdp
-from spcore.model.wrappers.survey import Survey, survey
+from spcore.model.wrappers.survey import Survey, take_survey
 
 _SLICES = 16
 _SMALL = 4096  # values, up to which a tensor is its own slice
@@ -33,13 +33,27 @@ _OF_DRIFT = (
 
 
 class Held(NamedTuple):
-    """part: which of FSDP2's shards the values are, or None. Only ranks with the same part can be compared."""
+    """A tensor's values on this rank.
+
+    Attributes:
+        part: Which of FSDP2's shards they are, or None. Only ranks with the same part can be compared.
+    """
 
     part: tuple[int, ...] | None
     values: Tensor
 
 
 class Fingerprint(NamedTuple):
+    """What one rank sends at the start of a call.
+
+    Attributes:
+        loaded: Whether `load_state_dict` has run since the last call.
+        has_new: Whether it has weights that the ranks have not compared yet.
+        whole: The checksum of this call's slices of the unsharded weights.
+        parts: Which of FSDP2's shards it holds.
+        shards: The checksum of this call's slices of those.
+    """
+
     loaded: int = 0
     has_new: int = 0
     whole: int = 0
@@ -47,60 +61,61 @@ class Fingerprint(NamedTuple):
     shards: int = 0
 
 
-def describe_weights(found: Survey) -> str:
+def describe_weights(survey: Survey) -> str:
     """For the ranks to compare at each call: which weights there are, and which of them train."""
-    shards = {name: sharded_parameter(shard) for name, shard in found.shards.items()}
-    tensors = {**found.parameters, **found.buffers, **shards}
+    shards = {name: sharded_parameter(shard) for name, shard in survey.shards.items()}
+    tensors = {**survey.parameters, **survey.buffers, **shards}
     flags = [(name, tensor.requires_grad, tensor.is_meta) for name, tensor in tensors.items()]
-    return f"{sum(flag[1] for flag in flags)} of {len(flags)} tensors #{digest(repr(flags)):014x}"
+    trainable = sum(tensor.requires_grad for tensor in tensors.values())
+    return f"{trainable} of {len(flags)} tensors #{digest(repr(flags)):014x}"
 
 
 class WeightCheck:
-    """compared: the weights as they were when the ranks last compared them whole."""
+    """One model's check. `compared` has its weights if the ranks compare them whole at `parallelize`."""
 
     def __init__(self, group: Group, compared: Survey | None, *, enabled: bool) -> None:
-        self.group, self.enabled = group, enabled and group.size > 1
+        self.group = group
+        self.enabled = enabled and group.size > 1
         self._compared = {} if compared is None else _identities(compared)
         self._has_copies: dict[str, bool] = {}  # for each of FSDP2's shards: whether two ranks hold the same part
-        self._turn = 0
+        self._slice_index = 0  # which slice is due
         self._loaded = False
         self._has_suspects = False
 
-    def note_load(self, module: nn.Module, incompatible_keys: Any) -> None:
+    def note_load(self, module: nn.Module, incompatible_keys: object) -> None:
         """The hook that runs after `load_state_dict`."""
         self._loaded = True
 
-    def fingerprint(self, found: Survey, *, sliced: bool) -> Fingerprint:
+    def fingerprint(self, survey: Survey, *, sliced: bool) -> Fingerprint:
         """Without `sliced`, it tells only of a load and of new weights."""
         if not self.enabled:
             return Fingerprint()
-        has_new = bool(self._new(found))
+        has_new = bool(self._new(survey))
         if not sliced:
             return Fingerprint(self._loaded, has_new)
-        held = self._slices(found).values()
+        held = self._slices(survey).values()
         whole = joint_checksum([values for part, values in held if part is None])
         shards = joint_checksum([values for part, values in held if part is not None])
         return Fingerprint(self._loaded, has_new, whole, digest(repr([part for part, _ in held])), shards)
 
-    def check(self, found: Survey, everyone: Sequence[Fingerprint], *, sliced: bool) -> None:
+    def check(self, survey: Survey, everyone: Sequence[Fingerprint], *, sliced: bool) -> None:
         """Raise on all ranks, or on none. A fault is found again at each call until it is mended."""
         self._has_suspects = False
         if not self.enabled:
             return
         loaded = any(theirs.loaded for theirs in everyone)
         if loaded:
-            self._compared, self._has_copies, self._loaded = {}, {}, False
+            self._compared = {}
+            self._has_copies = {}
+            self._loaded = False
         if loaded or any(theirs.has_new for theirs in everyone):
-            self._compare_new(found)
+            self._compare_new(survey)
         if not sliced:
             return
-        by_parts = defaultdict(set)
-        for theirs in everyone:
-            by_parts[theirs.parts].add(theirs.shards)
-        if len({theirs.whole for theirs in everyone}) > 1 or any(len(sums) > 1 for sums in by_parts.values()):
-            self._has_suspects = self._examine(found, excused=found.buffers)
+        if _checksums_differ(everyone):
+            self._has_suspects = self._examine(survey, excused=survey.buffers)
         if not self._has_suspects:
-            self._turn = (self._turn + 1) % _SLICES
+            self._slice_index = (self._slice_index + 1) % _SLICES
 
     def check_suspects(self, root: nn.Module) -> None:
         """At the end of a call: the buffers that differed at its start.
@@ -109,47 +124,51 @@ class WeightCheck:
         """
         if self._has_suspects:
             self._has_suspects = False
-            self._examine(survey(root, self.group), excused=())
-            self._turn = (self._turn + 1) % _SLICES
+            self._examine(take_survey(root, self.group), excused=())
+            self._slice_index = (self._slice_index + 1) % _SLICES
 
-    def _new(self, found: Survey) -> list[str]:
+    def _new(self, survey: Survey) -> list[str]:
         """Those that the ranks have yet to compare: added, resized, replaced, sharded or moved off the meta device."""
-        new = [name for name in found.shards if name not in self._has_copies]
-        for name, tensor in _whole_tensors(found).items():
+        new = [name for name in survey.shards if name not in self._has_copies]
+        for name, tensor in _whole_tensors(survey).items():
             shape, reference = self._compared.get(name, (None, None))
             if shape != tensor.shape or (reference is not None and reference() is not tensor):
                 new.append(name)
         return new
 
-    def _compare_new(self, found: Survey) -> None:
-        names = {name for theirs in self.group.all_gather_objects(self._new(found)) for name in theirs}
-        mine = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(found).items() if name in names}
-        shards = [name for name in found.shards if name in names]
-        mine.update({name: Held(*fsdp.local_part(found.shards[name])) for name in shards})
+    def _compare_new(self, survey: Survey) -> None:
+        names = {name for theirs in self.group.all_gather_objects(self._new(survey)) for name in theirs}
+        mine = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(survey).items() if name in names}
+        shards = [name for name in survey.shards if name in names]
+        mine.update({name: Held(*fsdp.local_part(survey.shards[name])) for name in shards})
         everyone = self.group.all_gather_objects(
             {name: (part, describe(values)) for name, (part, values) in mine.items()}
         )
         for name, first, other in _differences(everyone):
-            here, there = everyone[first][name][1], everyone[other][name][1]
+            _, here = everyone[first][name]
+            _, there = everyone[other][name]
             _refuse(f"{name} is {here} on rank {first} but {there} on rank {other}", _OF_NEW)
-        self._compared = _identities(found)
+        self._compared = _identities(survey)
         for name in shards:
-            self._has_copies[name] = len({theirs[name][0] for theirs in everyone}) < self.group.size
+            distinct_parts = {part for part, _ in (theirs[name] for theirs in everyone)}
+            self._has_copies[name] = len(distinct_parts) < self.group.size
 
-    def _slices(self, found: Survey) -> dict[str, Held]:
-        held = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(found).items()}
-        for name, shard in found.shards.items():
+    def _slices(self, survey: Survey) -> dict[str, Held]:
+        held = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(survey).items()}
+        for name, shard in survey.shards.items():
             if self._has_copies.get(name):
                 held[name] = Held(*fsdp.local_part(shard))
         return {name: Held(part, self._slice(values.reshape(-1))) for name, (part, values) in held.items()}
 
     def _slice(self, flat: Tensor) -> Tensor:
         size = flat.numel()
-        return flat if size <= _SMALL else flat[size * self._turn // _SLICES : size * (self._turn + 1) // _SLICES]
+        if size <= _SMALL:
+            return flat
+        return flat[size * self._slice_index // _SLICES : size * (self._slice_index + 1) // _SLICES]
 
-    def _examine(self, found: Survey, excused: Collection[str]) -> bool:
+    def _examine(self, survey: Survey, excused: Collection[str]) -> bool:
         """Raises for a slice that differs by more than rounding, unless it is `excused`. Returns whether one is."""
-        mine = self._slices(found)
+        mine = self._slices(survey)
         everyone = self.group.all_gather_objects(
             {name: (part, checksum(values)) for name, (part, values) in mine.items()}
         )
@@ -162,6 +181,14 @@ class WeightCheck:
                 _refuse(f"{name} has come to differ between ranks {first} and {other}", _OF_DRIFT)
             has_suspects = True
         return has_suspects
+
+
+def _checksums_differ(everyone: Sequence[Fingerprint]) -> bool:
+    shards_by_parts = defaultdict(set)
+    for theirs in everyone:
+        shards_by_parts[theirs.parts].add(theirs.shards)
+    whole_differ = len({theirs.whole for theirs in everyone}) > 1
+    return whole_differ or any(len(checksums) > 1 for checksums in shards_by_parts.values())
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -184,14 +211,13 @@ def _equal_up_to_rounding(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or not first.is_floating_point():
         return False
     first, second = first.double(), second.double()
-    return torch.allclose(
-        first, second, rtol=0, atol=_ROUNDING * float(first.nan_to_num(0, 0, 0).abs().max()), equal_nan=True
-    )
+    largest_finite = float(first.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
+    return torch.allclose(first, second, rtol=0, atol=_ROUNDING * largest_finite, equal_nan=True)
 
 
-def _whole_tensors(found: Survey) -> dict[str, Tensor]:
+def _whole_tensors(survey: Survey) -> dict[str, Tensor]:
     """Those that must be equal on the group's ranks, and have values to compare."""
-    tensors = {**found.parameters, **found.buffers}.items()
+    tensors = {**survey.parameters, **survey.buffers}.items()
     return {name: tensor for name, tensor in tensors if has_values(tensor)}
 
 
@@ -201,7 +227,7 @@ def has_values(tensor: Tensor) -> bool:
     return plain and not tensor.is_meta and not is_partitioned(tensor)
 
 
-def _identities(found: Survey) -> dict[str, Any]:
+def _identities(survey: Survey) -> dict[str, tuple[torch.Size, weakref.ref[Tensor] | None]]:
     """What changes when a weight is resized or replaced. Models replace their own buffers, so those go by shape."""
-    whole = _whole_tensors(found).items()
-    return {name: (tensor.shape, weakref.ref(tensor) if name in found.parameters else None) for name, tensor in whole}
+    whole = _whole_tensors(survey).items()
+    return {name: (tensor.shape, weakref.ref(tensor) if name in survey.parameters else None) for name, tensor in whole}

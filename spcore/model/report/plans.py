@@ -13,7 +13,16 @@ log = get_logger("spcore.plan")
 
 @dataclass(frozen=True)
 class LayerPlan:
-    """`sent_bytes` is the mean over ranks for one layer, forward and backward. `imbalance` is busiest over mean."""
+    """How one layer's attention was exchanged: a value of `TowerPlan.layers`.
+
+    Attributes:
+        strategy: "ulysses", "ring" or "hybrid".
+        ulysses_size: How many ranks share an all-to-all.
+        latent: Whether the keys and values travelled in their compressed form.
+        kernel: The kernel's name.
+        sent_bytes: The mean over the ranks, for the forward and the backward pass of this layer.
+        imbalance: The busiest rank's attention work over the mean.
+    """
 
     strategy: str
     ulysses_size: int
@@ -24,7 +33,9 @@ class LayerPlan:
 
 
 @dataclass
-class Record:
+class PlanRecord:
+    """One tower's last pass: each rank's count of tokens, and the plan of each layer by its index."""
+
     tower: str
     plugin: str
     rank: int
@@ -32,12 +43,21 @@ class Record:
     layers: dict[int, LayerPlan] = field(default_factory=dict)
 
     def start(self, layout: Layout) -> None:
-        self.tokens, self.layers = layout.counts, {}
+        self.tokens = layout.counts
+        self.layers = {}
 
     def note(self, layer: int, plan: Plan, kernel: str) -> None:
         cost = plan.estimate
         noted = LayerPlan(plan.strategy, cost.ulysses_size, cost.latent, kernel, round(cost.sent_bytes), cost.imbalance)
         if noted not in self.layers.values():
-            fields = {"rank": self.rank, "tower": self.tower, "plugin": self.plugin, "tokens": self.tokens[self.rank]}
-            log.debug("planned", **fields, strategy=noted.strategy, ulysses_size=noted.ulysses_size, kernel=kernel)
+            log.debug(
+                "planned",
+                rank=self.rank,
+                tower=self.tower,
+                plugin=self.plugin,
+                tokens=self.tokens[self.rank],
+                strategy=noted.strategy,
+                ulysses_size=noted.ulysses_size,
+                kernel=kernel,
+            )
         self.layers[layer] = noted

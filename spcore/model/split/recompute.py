@@ -1,7 +1,10 @@
-"""Binds a layer's shard again when checkpointing recomputes it: later, maybe on another thread, after other calls.
+"""Gives a layer its shard again when checkpointing recomputes it: later, maybe on another thread, after other calls.
 
-transformers' and torch's checkpoint functions are wrapped to do so. Under any other kind of checkpoint, the shard
-is found on the mask that the attention module is given; failing that, the recomputation is refused.
+There are three ways to the shard, tried in this order:
+
+1. transformers' and torch's checkpoint functions are wrapped, so that what they recompute sets it (`call_on_shard`).
+2. Under any other kind of checkpoint, it rides on the mask placeholder that the token mixer is given (`MixerForward`).
+3. Failing that, the recomputation is refused.
 """
 
 from __future__ import annotations
@@ -9,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,105 +26,122 @@ from spcore.compat.torch import (
     wrapped_module,
 )
 from spcore.errors import SpcoreError
-from spcore.kit.shard import Shard
-from spcore.model.patching.overrides import shadowed, submodules
-from spcore.model.scope import scope
+from spcore.kit.shard import Shard, running_shard
+from spcore.model.hf.attention import probe_attention
+from spcore.model.hf.placeholder import shard_behind
+from spcore.model.patching.modules import submodules
+from spcore.model.patching.overrides import Changes, shadowed
+from spcore.model.patching.patches import Patches
+from spcore.model.split.call import current_call, inside_call
+from spcore.model.split.tower import LayerState
 
+# The attributes in which transformers' layers and torch's wrapper keep their checkpoint function.
 _CHECKPOINT_FUNCTIONS = (compat.CHECKPOINT_FUNCTION, CHECKPOINT_FUNCTION)
 
 
 def call_layer(layer: nn.Module, shard: Shard, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call the layer so that any recomputation finds the shard."""
-    with shadowed(checkpoint_changes(layer, shard)):
-        cached = any(kwargs.get(name) is not None for name in compat.CACHE_ARGUMENTS)  # the layer's checkpoint drops it
-        inside = _checkpoint_inside_compiled(layer) if torch.is_grad_enabled() and not cached else None
-        if inside is None:
+    if not torch.is_grad_enabled():
+        return layer(*args, **kwargs)
+    # A layer's own checkpoint drops a cache, which one around it would not.
+    has_cache = any(kwargs.get(name) is not None for name in compat.CACHE_ARGUMENTS)
+    hoisted = None if has_cache else _checkpoint_inside_compiled(layer)
+    with shadowed(_checkpoint_changes(layer, shard)):
+        if hoisted is None:
             return layer(*args, **kwargs)
-        # The compiler gives up on a whole checkpoint that has a graph break, so the checkpoint moves outside it.
-        checkpoint, switched_off = inside
 
+        # The compiler gives up on a whole checkpoint that has a graph break, so the checkpoint moves outside it.
         def run(*args: Any) -> Any:
-            with shadowed(switched_off):
+            with shadowed(hoisted.switched_off):
                 return layer(*args, **kwargs)
 
-        return checkpoint(run, *args)
+        return _checkpoint_on_shard(hoisted.checkpoint, shard, run, *args)
 
 
-def _checkpoint_inside_compiled(layer: nn.Module) -> tuple[Callable[..., Any], dict[tuple[object, str], Any]] | None:
-    """A compiled layer's own checkpoint function, and the changes that switch it off there.
+class _Hoisted(NamedTuple):
+    """A compiled layer's own checkpoint function, and the changes that switch it off there."""
 
-    A re-entrant one stays where it is, since the layer's hooks would see tensors without gradients.
-    """
-    module: Any = layer
-    compiled = False
-    while module is not None:
-        compiled = compiled or compiled_module(module) is not None
-        if compiled and is_non_reentrant_wrapper(module):
-            return vars(module)[CHECKPOINT_FUNCTION], {(module, CHECKPOINT_FUNCTION): _call}
-        if compiled and module.training and vars(module).get("gradient_checkpointing"):
-            checkpoint = compat.checkpoint_function(module)
-            reentrant = getattr(checkpoint.args[0], "keywords", {}).get("use_reentrant", True)
-            return None if reentrant else (checkpoint, {(module, "gradient_checkpointing"): False})
+    checkpoint: Callable[..., Any]
+    switched_off: Changes
+
+
+def _checkpoint_inside_compiled(layer: nn.Module) -> _Hoisted | None:
+    """A re-entrant one stays where it is, since the layer's hooks would see tensors without gradients."""
+    module: nn.Module | None = layer
+    is_compiled = False
+    while module is not None:  # from the outermost wrapper to the layer itself
+        is_compiled = is_compiled or compiled_module(module) is not None
+        if is_compiled and is_non_reentrant_wrapper(module):
+            return _Hoisted(vars(module)[CHECKPOINT_FUNCTION], {(module, CHECKPOINT_FUNCTION): _call_directly})
+        if is_compiled and module.training and vars(module).get("gradient_checkpointing"):
+            checkpoint = compat.checkpoint_function(module)  # a `partial` of torch's, with the user's options
+            is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant", True)
+            return None if is_reentrant else _Hoisted(checkpoint, {(module, "gradient_checkpointing"): False})
         module = wrapped_module(module)
     return None
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call_directly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def checkpoint_changes(layer: nn.Module, shard: Shard) -> dict[tuple[object, str], Any]:
-    """For `shadowed`: make the layer's checkpoint functions remember the shard."""
-    if not torch.is_grad_enabled():
-        return {}
-    found = ((module, name) for module in submodules(layer) for name in _CHECKPOINT_FUNCTIONS if name in vars(module))
-    return {(module, name): partial(_checkpoint, vars(module)[name], shard) for module, name in found}
+def _checkpoint_changes(layer: nn.Module, shard: Shard) -> Changes:
+    """Make each checkpoint function in the layer remember the shard."""
+    changes: Changes = {}
+    for module in submodules(layer):
+        for name in _CHECKPOINT_FUNCTIONS:
+            if name in vars(module):
+                changes[module, name] = partial(_checkpoint_on_shard, vars(module)[name], shard)
+    return changes
 
 
-def _checkpoint(checkpoint: Callable[..., Any], shard: Shard, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(partial(call_bound, shard, function), *args, **kwargs)
+def _checkpoint_on_shard(
+    checkpoint: Callable[..., Any], shard: Shard, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return checkpoint(partial(call_on_shard, shard, function), *args, **kwargs)
 
 
-def call_bound(shard: Shard, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if scope.shard is shard:
+def call_on_shard(shard: Shard, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` as part of the shard's layer, whether that is running now or is being recomputed."""
+    if running_shard.value is shard:
         return function(*args, **kwargs)
-    with _rebound(shard):
+    with shard.tower_pass.recomputing(shard):
         return function(*args, **kwargs)
 
 
 @contextmanager
-def _rebound(shard: Shard) -> Iterator[None]:
-    cut = shard.cut
-    layer = cut.tower.layers[shard.index]
-    changes = {**compat.routed_configs(submodules(layer)), **checkpoint_changes(layer, shard)}
-    with scope.bound(call=None, parallel=cut.parallel, shard=shard), shadowed(changes), cut.parallel.patches.applied():
+def layer_reentered(layer: nn.Module, shard: Shard, patches: Patches) -> Iterator[None]:
+    """Set again all that was set for the layer in the forward pass."""
+    changes = compat.routed_configs(submodules(layer))
+    if torch.is_grad_enabled():  # checkpoints may be nested
+        changes.update(_checkpoint_changes(layer, shard))
+    with inside_call(None), running_shard.set_to(shard), shadowed(changes), patches.applied():
         yield
 
 
-def _mix(shard: Shard, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    shard.records_graph, uses = torch.is_grad_enabled(), shard.cache_uses
-    output = forward(*args, **kwargs)
-    if shard.cut.builds_cache and shard.cache_uses == uses:
-        shard.cut.note_uncached(module)
-    return output
-
-
-class Recover:
+class MixerForward:
     """The override of a token mixer's `forward`. It finds the shard for a recomputation that arrives without one."""
 
-    def __init__(self) -> None:
-        self.last_graph_is_split = False
+    def __init__(self, layer_state: LayerState) -> None:
+        self.layer_state = layer_state
 
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if scope.shard is not None:
-            if scope.probe is not None:
-                return original(*args, **kwargs)
-            return _mix(scope.shard, module, original, args, kwargs)
-        carried = (getattr(value, "spcore_shard", None) for value in (*args, *kwargs.values()))
-        shard = next(filter(None, carried), None)
+        if probe_attention.value is not None:
+            return original(*args, **kwargs)
+        shard = running_shard.value
         if shard is not None:
-            return call_bound(shard, original, *args, **kwargs)
-        if scope.call is None and self.last_graph_is_split and in_backward():
+            shard.records_graph = torch.is_grad_enabled()
+            cache_uses = shard.cache_uses
+            output = original(*args, **kwargs)
+            if shard.tower_pass.builds_cache and shard.cache_uses == cache_uses:
+                shard.tower_pass.note_uncached(module)
+            return output
+
+        for argument in (*args, *kwargs.values()):
+            shard = shard_behind(argument)
+            if shard is not None:
+                return call_on_shard(shard, original, *args, **kwargs)
+        if current_call() is None and self.layer_state.last_graph_is_split and in_backward():
             raise SpcoreError(
                 f"{type(module).__name__} is recomputed by a kind of checkpoint that spcore cannot follow. "
                 "Use the model's own gradient checkpointing, or torch's checkpoint_wrapper."

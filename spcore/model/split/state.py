@@ -2,107 +2,96 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from spcore.attention.engine import Engine
 from spcore.compat import transformers as compat
-from spcore.compat.torch import own_modules
 from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
-from spcore.kit.family import Tower
-from spcore.model.patching.overrides import Override, handlers, locate
+from spcore.model.gradients.sync import GradientSync
+from spcore.model.guard.guard import Guard
+from spcore.model.patching.overrides import Override, overrides_of
+from spcore.model.patching.patches import Patches
+from spcore.model.replicas.weights import WeightCheck
+from spcore.model.report.whole import WholeParts
+from spcore.model.split.offload import HostOffload
+from spcore.model.split.tower import SplitTower
+from spcore.model.wrappers.survey import Survey
 
-if TYPE_CHECKING:
-    from spcore.kit.wrap import Wrap
-    from spcore.model.gradients.sync import GradientSync
-    from spcore.model.loss.logits import Reduce
-    from spcore.model.patching.patches import Patches
-    from spcore.model.replicas.weights import WeightCheck
-    from spcore.model.report.plans import Record
-    from spcore.model.report.whole import WholeParts
-    from spcore.model.split.recompute import Recover
-    from spcore.model.wrappers.survey import Survey
+# reduce(logits [n, vocabulary], token numbers [n]) -> [n, ...]
+Reduce = Callable[[Tensor, Tensor], Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    strategy: str
-    ulysses_size: int | None
-    backend: str | None
-    keep_logits: bool
-    sync_gradients: bool | Literal["auto"]
-    check_inputs: bool
-    tile_mlp: bool
-    offload_activations: bool
-    check_weights: bool | Literal["deferred"]
-    packing: bool
+    """The keyword arguments of `parallelize`, which explains them."""
 
-
-@dataclass(eq=False)
-class SplitTower:
-    """routed: the modules whose config must name spcore's attention. recovers: each layer's mixers' overrides.
-
-    plain_functions: the user's attention functions that have proved plain.
-    """
-
-    spec: Tower
-    wrap: Wrap
-    routed: list[nn.Module]
-    recovers: list[list[Recover]]
-    record: Record
-    plain_functions: list[Any] = field(default_factory=list)
-
-    @property
-    def label(self) -> str:
-        return self.spec.name or type(self.spec.module).__name__
-
-    @property
-    def layers(self) -> Any:
-        """Looked up at each use, since checkpointing and compiling may put wrappers in the list."""
-        owner, name = locate(self.spec.module, self.spec.layers)
-        return own_modules(owner)[name]
+    strategy: str = "auto"
+    ulysses_size: int | None = None
+    backend: str | None = None
+    keep_logits: bool = False
+    sync_gradients: bool | Literal["auto"] = "auto"
+    check_inputs: bool = True
+    tile_mlp: bool = False
+    offload_activations: bool = False
+    check_weights: bool | Literal["deferred"] = True
+    packing: bool = True
 
 
 @dataclass
 class Generation:
-    """One call of `generate`. `found` is the survey of its first call of the model, which later steps reuse.
+    """One call of `generate`.
 
-    ends_together: the loop ends only by the stopping criteria, which the ranks share. So ranks whose tokens had parted
-        would still make the same calls, and one comparison at the end is enough.
+    Attributes:
+        device: Where the model computes.
+        has_own_loop: The caller has passed `custom_generate`.
+        survey: That of its first call of the model, if later steps may reuse it and skip comparing the ranks.
+        ends_together: The loop ends only by the stopping criteria, which the ranks share. So ranks whose tokens had
+            parted would still make the same calls, and one comparison at the end is enough.
     """
 
     device: torch.device
     has_own_loop: bool
-    found: Survey | None = None
+    survey: Survey | None = None
     ends_together: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Parallel:
+    """One parallel model.
+
+    Attributes:
+        root: The model, less DDP or a DeepSpeed engine around it.
+        overrides: What `restore` has to undo, with `hooks`.
+        reducer: The function of the `reduce_logits` block that the model is in.
+        alone: Whether the model is in an `unsplit` block.
+        generation: The call of `generate` that the model is in.
+    """
+
     root: nn.Module
-    engine: Engine
     options: Options
+    towers: list[SplitTower]
+    engine: Engine
+    channel: DecodingChannel
     patches: Patches
+    guard: Guard
     gradients: GradientSync
     weights: WeightCheck
+    offload: HostOffload
     whole: WholeParts
-    towers: list[SplitTower] = field(default_factory=list)
     overrides: list[Override] = field(default_factory=list)
     hooks: list[RemovableHandle] = field(default_factory=list)
-    proved: set[Any] = field(default_factory=set)  # what the guard has found token-local
     reducer: Reduce | None = None
-    alone: bool = False  # inside `unsplit`
+    alone: bool = False
     generation: Generation | None = None
-    channel: DecodingChannel = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.channel = DecodingChannel(self.group)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy that is made inside `unsplit`, `reduce_logits` or `generate` is not inside it."""
@@ -115,19 +104,57 @@ class Parallel:
     def tower_of(self, module: nn.Module) -> SplitTower | None:
         return next((tower for tower in self.towers if tower.spec.module is module), None)
 
-    def tower_configs(self) -> set[int]:
+    def tower_config_ids(self) -> set[int]:
         configs = (getattr(tower.spec.module, "config", None) for tower in self.towers)
         return {id(compat.real_config(config)) for config in configs if config is not None}
 
     def note_unsplit_graph(self) -> None:
-        for recover in (recover for tower in self.towers for layer in tower.recovers for recover in layer):
-            recover.last_graph_is_split = False
+        """The model runs whole with gradients, so a checkpoint may recompute its layers without a shard."""
+        for tower in self.towers:
+            for state in tower.layer_states:
+                state.last_graph_is_split = False
+
+    @contextmanager
+    def running_alone(self) -> Iterator[None]:
+        before, self.alone = self.alone, True
+        try:
+            yield
+        finally:
+            self.alone = before
+
+    @contextmanager
+    def keeping_logits(self) -> Iterator[None]:
+        before, self.options = self.options, replace(self.options, keep_logits=True)
+        try:
+            yield
+        finally:
+            self.options = before
+
+    @contextmanager
+    def reducing_logits(self, reducer: Reduce) -> Iterator[None]:
+        before, self.reducer = self.reducer, reducer
+        try:
+            yield
+        finally:
+            self.reducer = before
+
+    @contextmanager
+    def generating(self, generation: Generation) -> Iterator[None]:
+        before, self.generation = self.generation, generation
+        try:
+            yield
+        finally:
+            self.generation = before
 
 
 def find_parallel(model: nn.Module) -> Parallel | None:
-    """The state of `model`, or of the parallel model that it wraps or is part of."""
-    found = (getattr(handler, "parallel", None) for module in model.modules() for handler in handlers(module))
-    return next((parallel for parallel in found if parallel is not None), None)
+    """The state of `model`, or of the parallel model that it wraps or is part of. Its overrides hold it."""
+    for module in model.modules():
+        for override in overrides_of(module):
+            parallel = getattr(override.handler, "parallel", None)
+            if parallel is not None:
+                return parallel
+    return None
 
 
 def parallel_of(model: nn.Module) -> Parallel:

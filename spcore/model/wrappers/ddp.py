@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from spcore.compat.torch import ddp_parameter_count, ddp_parameters
 from spcore.distributed.group import Group
 
-_counts: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+_counts: WeakKeyDictionary[DistributedDataParallel, int] = WeakKeyDictionary()
 
 
-def covers(group: Group, *process_groups: Any) -> bool:
-    """Whether one of the process groups has all the ranks of `group`."""
+def covers(group: Group, process_group: dist.ProcessGroup) -> bool:
+    """Whether the process group has all the ranks of `group`."""
     mine = set(dist.get_process_group_ranks(group.process_group))
-    return any(mine <= set(dist.get_process_group_ranks(other)) for other in process_groups)
+    return mine <= set(dist.get_process_group_ranks(process_group))
 
 
-def averaged_by(wrapper: Any, group: Group) -> set[int]:
+def averaged_by(wrapper: DistributedDataParallel | None, group: Group) -> set[int]:
     """The ids of the parameters whose gradients the wrapper is sure to average over all of `group`."""
     if wrapper is None or not covers(group, wrapper.process_group):
         return set()

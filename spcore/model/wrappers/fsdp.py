@@ -7,8 +7,7 @@ same gradients: the missing ones are filled with zeros, and set to None again if
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -16,63 +15,69 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from spcore.compat import fsdp as internals
-from spcore.compat.fsdp import sharded_parameter, shards_of, units, whole_gradient
+from spcore.compat.fsdp import ShardedParameter, State, Unit, sharded_parameter, shards_of, units, whole_gradient
 from spcore.distributed.averaging import average_
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 
 
-def find_states(modules: Sequence[nn.Module]) -> list[Any]:
+def find_states(modules: Sequence[nn.Module]) -> list[State]:
     """The states that shard these modules' parameters, in module order. One may belong to a module around them."""
     states = internals.all_states(modules)
     if not states:
         return []
-    order = {module: index for index, module in enumerate(modules)}
-    places = {}
+    index_of = {module: index for index, module in enumerate(modules)}
+    sort_keys = {}
     for state in states:
-        owners = [order[owner] for owner in map(internals.owner_module, shards(state)) if owner in order]
-        if owners:
-            places[state] = order.get(internals.first_module(state), -1), min(owners)
-    return sorted(places, key=places.__getitem__)
+        owners = (internals.owner_module(shard) for shard in all_shards([state]))
+        owner_indices = [index_of[owner] for owner in owners if owner in index_of]
+        if owner_indices:
+            own_index = index_of.get(internals.first_module(state), -1)  # a module around them comes first
+            sort_keys[state] = (own_index, min(owner_indices))
+    return sorted(sort_keys, key=lambda state: sort_keys[state])
 
 
-def shards(*states: Any) -> Iterator[Any]:
-    return (shard for state in states for unit in units(state) for shard in shards_of(unit))
+def all_units(states: Iterable[State]) -> list[Unit]:
+    return [unit for state in states for unit in units(state)]
 
 
-def _mesh(unit: Any) -> DeviceMesh:
+def all_shards(states: Iterable[State]) -> list[ShardedParameter]:
+    return [shard for unit in all_units(states) for shard in shards_of(unit)]
+
+
+def _mesh(unit: Unit) -> DeviceMesh:
     return sharded_parameter(shards_of(unit)[0]).device_mesh
 
 
-def _ranks(unit: Any) -> set[int]:
+def _ranks(unit: Unit) -> set[int]:
     return set(_mesh(unit).mesh.flatten().tolist())
 
 
-def compute_device(state: Any) -> torch.device:
+def compute_device(state: State) -> torch.device:
     """Under CPU offload, the weights wait elsewhere."""
     return _device(units(state)[0])
 
 
-def _device(unit: Any) -> torch.device:
+def _device(unit: Unit) -> torch.device:
     kind = _mesh(unit).device_type
     return torch.device(kind) if kind == "cpu" else torch.device(kind, torch.get_device_module(kind).current_device())
 
 
-def process_groups(unit: Any, *, replicas: bool = True) -> list[Any]:
+def process_groups(unit: Unit, *, replicas: bool = True) -> list[dist.ProcessGroup]:
     """One for each dimension of the unit's mesh; without `replicas`, for those along which it is sharded."""
     weight = sharded_parameter(shards_of(unit)[0])
     dimensions = [dim for dim, placement in enumerate(weight.placements) if replicas or not placement.is_replicate()]
     return [weight.device_mesh.get_group(dim) for dim in dimensions]
 
 
-def local_part(shard: Any) -> tuple[tuple[int, ...], Tensor]:
+def local_part(shard: ShardedParameter) -> tuple[tuple[int, ...], Tensor]:
     """Which part of the parameter this rank holds, and that part."""
     weight = sharded_parameter(shard).detach()
     places = zip(weight.device_mesh.get_coordinate(), weight.placements, strict=True)
     return tuple(index for index, placement in places if not placement.is_replicate()), weight.to_local()
 
 
-def reduce_over_(tensor: Tensor, groups: Iterable[Any], operation: Any) -> Tensor:
+def reduce_over_(tensor: Tensor, groups: Iterable[dist.ProcessGroup], operation: dist.ReduceOp.RedOpType) -> Tensor:
     """Over each distinct process group in turn, which for a minimum or maximum is over the whole mesh."""
     for process_group in dict.fromkeys(groups):
         if process_group.size() > 1:
@@ -81,15 +86,20 @@ def reduce_over_(tensor: Tensor, groups: Iterable[Any], operation: Any) -> Tenso
 
 
 class Reductions:
-    """due: units that must be reduced even if this rank has no gradient for them."""
+    """One model's part in FSDP2's reductions.
+
+    Attributes:
+        due: The units that must be reduced even if this rank has no gradient for them.
+    """
 
     def __init__(self, group: Group, averages: bool) -> None:
-        self.group, self.averages = group, averages and group.size > 1
-        self.due: set[Any] = set()
-        self._covers: dict[Any, bool] = {}
-        self._seen: dict[Any, dict[Any, bool]] = {}  # unit -> shard -> whether this rank has had a gradient
+        self.group = group
+        self.averages = averages and group.size > 1
+        self.due: set[Unit] = set()
+        self._covers: dict[Unit, bool] = {}
+        self._had_gradient: dict[Unit, dict[ShardedParameter, bool]] = {}  # on this rank, since the last `settle`
 
-    def check(self, unit: Any) -> None:
+    def check(self, unit: Unit) -> None:
         factor = internals.divide_factor(unit)
         if factor is None or not self.averages or not self._covered(unit) or factor == len(_ranks(unit)):
             return
@@ -99,13 +109,14 @@ class Reductions:
             "loss, or allow for that mean in the factor and pass sync_gradients=False."
         )
 
-    def _covered(self, unit: Any) -> bool:
+    def _covered(self, unit: Unit) -> bool:
+        """Whether its mesh has all the ranks of the group, so that FSDP2 takes the mean by itself."""
         if unit not in self._covers:
             self._covers[unit] = set(dist.get_process_group_ranks(self.group.process_group)) <= _ranks(unit)
         return self._covers[unit]
 
     @torch.no_grad()
-    def prepare(self, unit: Any) -> None:
+    def prepare(self, unit: Unit) -> None:
         """Call just before FSDP2 reduces the unit."""
         if not internals.reduces(unit):
             return
@@ -115,9 +126,10 @@ class Reductions:
             return
         if internals.reduces_over_replicas(unit):
             self.due.discard(unit)
-        seen = self._seen.setdefault(unit, {})
+        had_gradient = self._had_gradient.setdefault(unit, {})
         for shard, has_gradient in zip(trainable, present, strict=True):
-            seen[shard] = seen.get(shard, sharded_parameter(shard).grad is not None) or has_gradient
+            had_one_before = had_gradient.get(shard, sharded_parameter(shard).grad is not None)
+            had_gradient[shard] = had_one_before or has_gradient
             if not has_gradient:
                 internals.set_zero_gradient(shard)
         averages = self.averages and not self._covered(unit)
@@ -127,18 +139,22 @@ class Reductions:
 
     def settle(self) -> None:
         """Call once FSDP2 has reduced the units, as at the end of the backward pass."""
-        done = {unit: self._seen.pop(unit) for unit in list(self._seen) if internals.reduces_over_replicas(unit)}
-        seen = {
-            shard: had or internals.fills_unused(unit) for unit, flags in done.items() for shard, had in flags.items()
-        }
-        if not seen:
+        reduced = [unit for unit in self._had_gradient if internals.reduces_over_replicas(unit)]
+        keeps_gradient = {}
+        for unit in reduced:
+            for shard, had_gradient in self._had_gradient.pop(unit).items():
+                keeps_gradient[shard] = had_gradient or internals.fills_unused(unit)
+        if not keeps_gradient:
             return
-        groups = [process_group for unit in done for process_group in process_groups(unit)]
-        if self.averages and not all(map(self._covered, done)):
+
+        groups = [process_group for unit in reduced for process_group in process_groups(unit)]
+        if self.averages and not all(self._covered(unit) for unit in reduced):
+            assert self.group.process_group is not None  # there are several ranks
             groups.append(self.group.process_group)
-        mine = torch.tensor(list(seen.values()), dtype=torch.int32).to(_device(next(iter(done))), non_blocking=True)
-        anywhere = reduce_over_(mine, groups, dist.ReduceOp.MAX)
-        if not all(seen.values()):  # otherwise the host need not wait for the answer
-            for shard, had in zip(seen, anywhere.tolist(), strict=True):
-                if not had:
-                    sharded_parameter(shard).grad = None
+        mine = torch.tensor(list(keeps_gradient.values()), dtype=torch.int32).to(_device(reduced[0]), non_blocking=True)
+        on_any_rank = reduce_over_(mine, groups, dist.ReduceOp.MAX)
+        if all(keeps_gradient.values()):  # the host need not wait for the answer
+            return
+        for shard, is_kept in zip(keeps_gradient, on_any_rank.tolist(), strict=True):
+            if not is_kept:
+                sharded_parameter(shard).grad = None

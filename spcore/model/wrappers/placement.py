@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 from spcore.compat.accelerate import device_hook
 
 
-def compute_device(module: nn.Module, inputs: Iterable[Any] = ()) -> torch.device:
-    """The first accelerator that holds a weight or an input, or that offloaded weights go to; else the host."""
+def compute_device(module: nn.Module, inputs: Iterable[object] = ()) -> torch.device:
+    """The first accelerator that holds a weight or an input, or that offloaded weights go to; else the CPU."""
     if torch.accelerator.current_accelerator() is not None:
         for device in _devices(module, inputs):
             if device.type not in ("cpu", "meta"):
@@ -20,7 +19,7 @@ def compute_device(module: nn.Module, inputs: Iterable[Any] = ()) -> torch.devic
     return torch.device("cpu")
 
 
-def _devices(module: nn.Module, inputs: Iterable[Any]) -> Iterator[torch.device]:
+def _devices(module: nn.Module, inputs: Iterable[object]) -> Iterator[torch.device]:
     for part in module.modules():
         if (target := offload_target(part)) is not None:
             yield target
@@ -29,8 +28,10 @@ def _devices(module: nn.Module, inputs: Iterable[Any]) -> Iterator[torch.device]
 
 
 def offload_target(module: nn.Module) -> torch.device | None:
+    """The device to which accelerate brings the module's offloaded weights, if it does."""
     hook = device_hook(module)
     for each in getattr(hook, "hooks", [hook]):  # several may be chained
-        if (device := getattr(each, "execution_device", None)) is not None:
+        device = getattr(each, "execution_device", None)
+        if device is not None:
             return torch.device(device)
     return None

@@ -4,79 +4,95 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from spcore.compat.deepspeed import find_engine, is_engine
-from spcore.compat.fsdp import is_managed, owner_module, parameter_name, was_dtensor
+from spcore.compat.deepspeed import DeepSpeedEngine, find_engine, is_engine
+from spcore.compat.fsdp import ShardedParameter, State, is_managed, owner_module, parameter_name, was_dtensor
 from spcore.compat.torch import own_buffers, own_parameters
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
-from spcore.model.patching.overrides import unwrapped
+from spcore.model.patching.modules import unwrapped
 from spcore.model.wrappers import fsdp, zero
 
 
 @dataclass(frozen=True)
 class Survey:
-    """states: FSDP2's. parameters, buffers: by name, less those that FSDP2 shards. engine: DeepSpeed's, or None."""
+    """A model's weights and wrappers, as they are at one call.
 
-    states: list[Any]
+    Attributes:
+        states: FSDP2's.
+        parameters: By name, less those that FSDP2 shards.
+        buffers: By name.
+        shards: The parameters that FSDP2 shards, by name.
+        engine: DeepSpeed's, or None.
+    """
+
+    states: list[State]
     parameters: dict[str, nn.Parameter]
     buffers: dict[str, Tensor]
-    shards: dict[str, Any]
-    engine: Any
+    shards: dict[str, ShardedParameter]
+    engine: DeepSpeedEngine | None
 
 
 def inner_model(model: nn.Module) -> nn.Module:
     """The model inside DDP or a DeepSpeed engine. They are found again at each call, and so need no change."""
-    while isinstance(model, nn.Module) and (
-        isinstance(wrapper := unwrapped(model), DistributedDataParallel) or is_engine(wrapper)
-    ):
-        model = wrapper.module  # type: ignore[assignment]
+    while isinstance(model, nn.Module):
+        wrapper = unwrapped(model)
+        if not isinstance(wrapper, DistributedDataParallel) and not is_engine(wrapper):
+            break
+        model = cast(nn.Module, wrapper.module)
     return model
 
 
-def survey(root: nn.Module, group: Group) -> Survey:
-    """Refuses wrappers whose results spcore cannot make exact."""
-    named = dict(root.named_modules())
-    modules = list(named.values())
+def take_survey(root: nn.Module, group: Group) -> Survey:
+    """Also refuses wrappers whose results spcore cannot make exact."""
+    named_modules = dict(root.named_modules())
+    modules = list(named_modules.values())
     states = fsdp.find_states(modules)
-    sharded = {id(getattr(owner_module(s), parameter_name(s))): s for s in fsdp.shards(*states)}
-    parameters, buffers, shards, seen = {}, {}, {}, set()
-    for path, module in named.items():
-        prefix = path and f"{path}."
+    shards_by_id = {id(getattr(owner_module(shard), parameter_name(shard))): shard for shard in fsdp.all_shards(states)}
+    survey = Survey(states, parameters={}, buffers={}, shards={}, engine=find_engine(modules))
+    seen = set()  # a tied weight counts once
+    for path, module in named_modules.items():
+        prefix = f"{path}." if path else ""
         # ZeRO-3's dict gathers a parameter that is looked up by name, but not one that is iterated over.
         for name, parameter in own_parameters(module).items():
             if parameter is None or id(parameter) in seen:
                 continue
             seen.add(id(parameter))
-            if id(parameter) in sharded:
-                shards[prefix + name] = sharded[id(parameter)]
+            if id(parameter) in shards_by_id:
+                survey.shards[prefix + name] = shards_by_id[id(parameter)]
             else:
-                parameters[prefix + name] = parameter
+                survey.parameters[prefix + name] = parameter
         for name, buffer in own_buffers(module).items():
             if buffer is not None:
-                buffers[prefix + name] = buffer
-    found = Survey(states, parameters, buffers, shards, find_engine(modules))
+                survey.buffers[prefix + name] = buffer
     if group.size > 1:
-        _refuse_inexact(found, modules)
-        if found.engine is not None:
-            zero.check_engine(found.engine, group)
-    return found
+        _refuse_fsdp1(survey, modules)
+        _refuse_tensor_parallelism(survey)
+        if survey.engine is not None:
+            zero.check_engine(survey.engine, group)
+    return survey
 
 
-def _refuse_inexact(found: Survey, modules: list[nn.Module]) -> None:
-    if not found.states and any(map(is_managed, modules)):
+def _refuse_fsdp1(survey: Survey, modules: list[nn.Module]) -> None:
+    if not survey.states and any(map(is_managed, modules)):
         raise SpcoreError(
             "The model is wrapped in FullyShardedDataParallel (FSDP1), which spcore does not support. "
             "Use torch.distributed.fsdp.fully_shard (FSDP2; fsdp_version 2 in accelerate and Trainer)."
         )
-    home = sys.modules.get("torch.distributed.tensor")
-    split = [name for name, parameter in found.parameters.items() if home and isinstance(parameter, home.DTensor)]
-    for name in (*split, *(name for name, shard in found.shards.items() if was_dtensor(shard))):
+
+
+def _refuse_tensor_parallelism(survey: Survey) -> None:
+    dtensor_module = sys.modules.get("torch.distributed.tensor")
+    if dtensor_module is None:  # then there are no DTensors
+        return
+    names = [name for name, parameter in survey.parameters.items() if isinstance(parameter, dtensor_module.DTensor)]
+    names += [name for name, shard in survey.shards.items() if was_dtensor(shard)]
+    if names:
         raise SpcoreError(
-            f"`{name}` is a DTensor that FSDP2 did not make, as under tensor or expert parallelism, which spcore "
+            f"`{names[0]}` is a DTensor that FSDP2 did not make, as under tensor or expert parallelism, which spcore "
             "does not support. Shard the weights with fully_shard alone."
         )

@@ -14,14 +14,15 @@ from weakref import WeakKeyDictionary, finalize, ref
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from spcore.compat.deepspeed import is_owned
+from spcore.compat.deepspeed import DeepSpeedEngine, is_owned
 from spcore.distributed.agreement import agree
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.wrappers.ddp import covers
 
-_dividers: WeakKeyDictionary[Any, ref[Divider]] = WeakKeyDictionary()
-_accumulated: WeakKeyDictionary[Any, set[int]] = WeakKeyDictionary()
+_dividers: WeakKeyDictionary[DeepSpeedEngine, ref[Divider]] = WeakKeyDictionary()
+# The ids of the parameters that have had a gradient since ZeRO-1's last reduction.
+_accumulated: WeakKeyDictionary[DeepSpeedEngine, set[int]] = WeakKeyDictionary()
 
 
 def check_not_owned(parameters: Iterable[nn.Parameter]) -> None:
@@ -33,17 +34,19 @@ def check_not_owned(parameters: Iterable[nn.Parameter]) -> None:
         )
 
 
-def check_engine(engine: Any, group: Group) -> None:
+def check_engine(engine: DeepSpeedEngine, group: Group) -> None:
     features = {
         "pipeline parallelism": engine.pipeline_parallelism,
-        "tensor parallelism": getattr(engine, "autotp_size", int)() > 1,
+        "tensor parallelism": hasattr(engine, "autotp_size") and engine.autotp_size() > 1,
         "expert parallelism": engine.has_moe_layers,
-        "DeepCompile": getattr(engine, "is_deepcompile_active", bool)(),
+        "DeepCompile": hasattr(engine, "is_deepcompile_active") and engine.is_deepcompile_active(),
     }
-    for feature in (feature for feature, used in features.items() if used):
-        raise SpcoreError(f"spcore cannot make DeepSpeed's {feature} exact. Turn it off, and use ZeRO alone.")
+    for feature, is_used in features.items():
+        if is_used:
+            raise SpcoreError(f"spcore cannot make DeepSpeed's {feature} exact. Turn it off, and use ZeRO alone.")
     if engine.sequence_parallel_size > 1:
-        theirs, mine = map(dist.get_process_group_ranks, (engine.seq_parallel_group, group.process_group))
+        theirs = dist.get_process_group_ranks(engine.seq_parallel_group)
+        mine = dist.get_process_group_ranks(group.process_group)
         if sorted(theirs) != sorted(mine):
             raise SpcoreError(
                 f"DeepSpeed sums gradients over its sequence-parallel ranks {theirs}, but the model is split over "
@@ -56,15 +59,15 @@ def check_engine(engine: Any, group: Group) -> None:
             )
 
 
-def averages_over(engine: Any, group: Group) -> bool:
+def averages_over(engine: DeepSpeedEngine, group: Group) -> bool:
     return covers(group, engine.seq_data_parallel_group)
 
 
-def _sums(engine: Any) -> bool:
+def _sums(engine: DeepSpeedEngine) -> bool:
     return engine.sequence_parallel_size > 1 or not getattr(engine, "gradient_average", True)
 
 
-def sums_over(engine: Any, group: Group) -> bool:
+def sums_over(engine: DeepSpeedEngine, group: Group) -> bool:
     return group.size > 1 and _sums(engine) and averages_over(engine, group)
 
 
@@ -74,14 +77,15 @@ class Divider:
     It covers the engine's parameters outside the model too, whose gradients may come before any of the model's.
     """
 
-    def __init__(self, engine: Any, group: Group) -> None:
+    def __init__(self, engine: DeepSpeedEngine, group: Group) -> None:
         hooks = ExitStack()
-        for parameter in (parameter for parameter in engine.module.parameters() if parameter.requires_grad):
-            hooks.enter_context(parameter.register_hook(lambda grad: None if grad is None else grad / group.size))
+        for parameter in engine.module.parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(lambda grad: None if grad is None else grad / group.size))
         finalize(self, hooks.close)
 
     @classmethod
-    def of(cls, engine: Any, group: Group) -> Divider:
+    def of(cls, engine: DeepSpeedEngine, group: Group) -> Divider:
         divider = _dividers[engine]() if engine in _dividers else None
         if divider is None:
             divider = cls(engine, group)
@@ -89,7 +93,7 @@ class Divider:
         return divider
 
 
-def check_same_inputs(engine: Any, arguments: Mapping[str, Any]) -> None:
+def check_same_inputs(engine: DeepSpeedEngine, arguments: Mapping[str, Any]) -> None:
     """ZeRO-3 gathers each module's weights, so a tower that one data-parallel group skips would hang the others."""
     if engine.zero_optimization_stage() == 3:
         media = (name for name, value in arguments.items() if isinstance(value, Tensor) and value.is_floating_point())
@@ -98,7 +102,7 @@ def check_same_inputs(engine: Any, arguments: Mapping[str, Any]) -> None:
         agree(Group(engine.seq_data_parallel_group), facts, what="kinds of input", remedy=remedy)
 
 
-def check_same_gradients(engine: Any, is_reached: Callable[[Tensor], bool]) -> None:
+def check_same_gradients(engine: DeepSpeedEngine, is_reached: Callable[[Tensor], bool]) -> None:
     """ZeRO fills its buckets with the gradients that a rank has, and would add up those of different parameters."""
     stage = engine.zero_optimization_stage()
     if stage == 0:

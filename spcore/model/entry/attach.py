@@ -1,0 +1,222 @@
+"""Attaches spcore to a model, and detaches it again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from spcore.attention.engine import Engine, SelectKernel
+from spcore.distributed.agreement import agree, describe
+from spcore.distributed.decoding_channel import DecodingChannel
+from spcore.distributed.group import Group
+from spcore.errors import RankMismatchError, SpcoreError
+from spcore.log import get_logger
+from spcore.model.discovery.backends import Backends
+from spcore.model.discovery.detect import Detection, detect, find_wrap
+from spcore.model.discovery.towers import mixers
+from spcore.model.entry.entry import Entry
+from spcore.model.generation.generate import generation_overrides
+from spcore.model.gradients.sync import GradientSync
+from spcore.model.guard.guard import Guard
+from spcore.model.hf.attention import register_implementation
+from spcore.model.patching.modules import locate, modules_along, unwrapped
+from spcore.model.patching.overrides import Override
+from spcore.model.patching.patches import Patches
+from spcore.model.replicas.weights import WeightCheck
+from spcore.model.report.whole import WholeParts
+from spcore.model.split.chunked_mlp import chunk_mlps
+from spcore.model.split.offload import HostOffload
+from spcore.model.split.recompute import MixerForward
+from spcore.model.split.state import Options, Parallel, find_parallel
+from spcore.model.split.tokenwise import run_projector
+from spcore.model.split.tower import SplitTower
+from spcore.model.split.unsplit_modules import watch_unsplit_modules
+from spcore.model.wrappers.placement import compute_device
+from spcore.model.wrappers.survey import inner_model, take_survey
+
+log = get_logger("spcore.model")
+_FEATURE_METHODS = re.compile(r"get_\w+_features")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parts:
+    """The parts that need real values in the tensors. `spcore plan`, whose tensors have none, passes its own.
+
+    Attributes:
+        select_kernel: By default, the backend plugins are asked.
+    """
+
+    select_kernel: SelectKernel | None = None
+    guard_class: type[Guard] = Guard
+    offload: HostOffload = field(default_factory=HostOffload)
+
+
+def attach(model: nn.Module, group: Group, options: Options, parts: Parts) -> None:
+    """Make the model parallel on all ranks; or raise on all, and leave it as it was."""
+    if isinstance(model, nn.Module):  # anything else is refused below, with the other ranks
+        group.use_device(compute_device(model))
+    parallel = None
+    try:
+        with _failing_together(group):
+            parallel, found = _prepare(model, group, options, parts)
+        _check_ranks_agree(parallel, found)
+        with _failing_together(group):
+            _install(parallel, found)
+    except BaseException:
+        if parallel is not None:
+            detach(parallel)
+        raise
+    for tower in parallel.towers:
+        log.info(
+            "parallelized",
+            rank=group.rank,
+            ranks=group.size,
+            tower=tower.label,
+            plugin=tower.spec.plugin,
+            strategy=options.strategy,
+            kernel=options.backend or "auto",
+        )
+
+
+def detach(parallel: Parallel) -> None:
+    parallel.gradients.undo()
+    while parallel.overrides:
+        parallel.overrides.pop().undo()
+    while parallel.hooks:
+        parallel.hooks.pop().remove()
+
+
+@contextmanager
+def _failing_together(group: Group) -> Iterator[None]:
+    """If the block raises on one rank (a plugin is missing there, say), it raises on all."""
+    try:
+        yield
+    except Exception as error:
+        group.all_gather_objects(f"{type(error).__name__}: {error}")
+        raise
+    for rank, error_text in enumerate(group.all_gather_objects(None)):
+        if error_text is not None:
+            raise RankMismatchError(f"parallelize failed on rank {rank}, and so on all. {error_text}")
+
+
+def _prepare(model: nn.Module, group: Group, options: Options, parts: Parts) -> tuple[Parallel, Detection]:
+    """Ask the plugins, and build the model's state. Nothing is changed yet."""
+    _check_options(options)
+    root = inner_model(model)  # DDP and a DeepSpeed engine are found at each call
+    engine = Engine(group, parts.select_kernel or Backends(options.backend), options.strategy, options.ulysses_size)
+    found = detect(root)
+    if find_parallel(model) is not None:
+        raise SpcoreError("The model is already parallel. Call spcore.restore(model) before changing the options.")
+    survey = take_survey(root, group)
+    compared = None if options.check_weights == "deferred" else survey  # `_check_ranks_agree` does that
+    patches = Patches(found.patches)
+    parallel = Parallel(
+        root=root,
+        options=options,
+        towers=[SplitTower(tower, find_wrap(tower), group.rank) for tower in found.towers if not tower.replicated],
+        engine=engine,
+        channel=DecodingChannel(group),
+        patches=patches,
+        guard=parts.guard_class(root, patches),
+        gradients=GradientSync(root, group, options.sync_gradients),
+        weights=WeightCheck(group, compared, enabled=bool(options.check_weights)),
+        offload=parts.offload,
+        whole=WholeParts(group),
+    )
+    return parallel, found
+
+
+def _check_options(options: Options) -> None:
+    if options.sync_gradients not in (True, False, "auto"):
+        raise SpcoreError(f'sync_gradients must be True, False or "auto", not {options.sync_gradients!r}.')
+    if options.check_weights not in (True, False, "deferred", None):
+        raise SpcoreError(f'check_weights must be True, False, "deferred" or None, not {options.check_weights!r}.')
+
+
+def _check_ranks_agree(parallel: Parallel, found: Detection) -> None:
+    group = parallel.group
+    _ = group.nodes  # a collective, made here so that planning needs none
+    if group.size == 1:
+        return
+    facts = {name: repr(value) for name, value in asdict(parallel.options).items()}
+    facts["the towers"] = repr([(tower.name, tower.plugin) for tower in found.towers])
+    facts["the patches"] = repr([(patch.path, patch.plugin) for patch in found.patches])
+    agree(group, facts, what="options or plugins", remedy="Use the same arguments and plugins on every rank.")
+
+    remedy = "Load one checkpoint on every rank, or set the same seed before creating weights such as a new head."
+    agree(
+        group, {**_describe_configs(parallel), **_describe_weights(parallel)}, what="weights or configs", remedy=remedy
+    )
+
+
+def _describe_configs(parallel: Parallel) -> dict[str, str]:
+    facts = {}
+    for tower in parallel.towers:
+        if isinstance(tower.spec.module, PreTrainedModel):
+            for key, value in tower.spec.module.config.to_dict().items():
+                if not key.startswith("_"):
+                    facts[f"{tower.label}'s {key}"] = describe(value)
+    return facts
+
+
+def _describe_weights(parallel: Parallel) -> dict[str, str]:
+    compares_values = parallel.options.check_weights not in (False, "deferred")
+    facts = {}
+    for name, tensor in (*parallel.root.named_parameters(), *parallel.root.named_buffers()):
+        # Shards of a weight (FSDP2's, ZeRO-3's) rightly differ between ranks.
+        is_whole = type(tensor) in (nn.Parameter, Tensor) and tensor.layout == torch.strided
+        with torch.enable_grad():  # so that the description says whether it trains
+            facts[name] = describe(tensor, contents=compares_values and is_whole)
+    return facts
+
+
+def _install(parallel: Parallel, found: Detection) -> None:
+    register_implementation()
+    for override in _overrides(parallel, found):  # one by one, so that an error leaves none unlisted
+        parallel.overrides.append(override)
+    for module in _entry_modules(parallel):
+        parallel.hooks.append(module.register_load_state_dict_post_hook(parallel.weights.note_load))
+    with parallel.running_alone():
+        parallel.guard.check_model([tower.spec for tower in parallel.towers], found.projectors)
+
+
+def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
+    """All that spcore changes in a model. On one method, a later override is outside an earlier one."""
+    yield from parallel.patches.override_methods()
+    if parallel.options.tile_mlp:
+        yield from chunk_mlps(parallel)
+    for projector in found.projectors:
+        if projector.tokenwise:
+            parent, name = locate(projector.module, projector.path)
+            yield Override(unwrapped(getattr(parent, name)), "forward", run_projector)
+    yield from watch_unsplit_modules(parallel.root, found)
+    for tower in parallel.towers:
+        for layer, state in zip(tower.layers, tower.layer_states, strict=True):
+            for mixer in mixers(tower.spec, layer):
+                yield Override(mixer, "forward", MixerForward(state))
+    for module in _entry_modules(parallel):
+        for method in _entry_methods(module):
+            yield Override(module, method, Entry(parallel, method))
+        yield from generation_overrides(parallel, module)
+
+
+def _entry_modules(parallel: Parallel) -> list[nn.Module]:
+    """The modules by which a call may enter: the root, the towers, and the transformers models between."""
+    modules = [unwrapped(parallel.root)]
+    for tower in parallel.towers:
+        around = modules_along(parallel.root, tower.spec.name)[:-1]
+        modules += [module for module in around if isinstance(module, PreTrainedModel)]
+        modules.append(tower.spec.module)
+    return list(dict.fromkeys(modules))
+
+
+def _entry_methods(module: nn.Module) -> list[str]:
+    if not isinstance(module, PreTrainedModel):
+        return ["forward"]
+    return ["forward", *(name for name in dir(type(module)) if _FEATURE_METHODS.fullmatch(name))]

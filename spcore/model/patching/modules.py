@@ -1,0 +1,49 @@
+"""Finds one's way in a module tree, through the wrappers that compiling and checkpointing put into it."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from spcore.compat.torch import own_modules, wrapped_module
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module inside `torch.compile`'s and `checkpoint_wrapper`'s wrappers."""
+    while inner := wrapped_module(module):
+        module = inner
+    return module
+
+
+def submodules(module: nn.Module) -> list[nn.Module]:
+    """`module.modules()`, level by level. That builds every name on the way, which is slow for each call of a layer."""
+    found = [module]
+    seen = {module, None}  # a child may be None
+    for parent in found:  # the list grows as it is read
+        for child in own_modules(parent).values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
+def locate(module: nn.Module, path: str) -> tuple[nn.Module, str]:
+    """The parent of the submodule at a dotted path, and its name there."""
+    *parents, name = path.split(".")
+    for step in parents:
+        module = getattr(unwrapped(module), step)
+    return unwrapped(module), name
+
+
+def submodule_at(module: nn.Module, path: str) -> nn.Module | None:
+    """The submodule itself, also while a proxy hides it; None if there is none."""
+    try:
+        parent, name = locate(module, path)
+    except AttributeError:
+        return None
+    return own_modules(parent).get(name)
+
+
+def modules_along(root: nn.Module, name: str) -> list[nn.Module]:
+    """`root`, the submodule with this dotted name, and those between them, outermost first."""
+    steps = name.split(".") if name else []
+    return [root.get_submodule(".".join(steps[:depth])) for depth in range(len(steps) + 1)]

@@ -1,0 +1,41 @@
+"""Runs the token-wise modules around a tower's layers on the shard: its final norm, its merger, the projector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from spcore.kit.lazy import Sharded
+from spcore.model.split.call import Call, current_call
+
+
+def run_tokenwise(call: Call, module: nn.Module, hidden: Sharded, merge: int) -> Sharded:
+    """The module gives a token for each token, or else one for each `merge` consecutive tokens."""
+    layout, token_shape = hidden.token_layout, hidden.token_shape
+    local = hidden.local
+    if layout.counts[layout.rank] == 0:  # the dummy token has to last through merging
+        local = local.repeat_interleave(merge, 0)
+    has_batch = len(token_shape) > 1
+    given = local[None] if has_batch else local
+    with call.around_tokenwise(module, given, merge), call.randomness.on_shard(layout):
+        result: Tensor = module(given)
+    if has_batch:
+        result = result.squeeze(0)
+    if len(result) == len(local):
+        return hidden.with_local(result[: layout.rows])
+    merged_shape = (*token_shape[:-1], token_shape[-1] // merge)
+    return Sharded.of(result, layout.merged(merge), merged_shape)
+
+
+def run_projector(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The override of a token-wise projector's `forward`: each rank projects a share of the tokens."""
+    call = current_call()
+    if call is None or not call.split or len(args) != 1 or kwargs or args[0].numel() == 0:
+        return original(*args, **kwargs)
+    features = Sharded.evenly(args[0], call.parallel.group)
+    given = features.local[None]
+    with call.around_tokenwise(module, given, forward=original), call.randomness.own():
+        projected = original(given).squeeze(0)
+    return features.with_local(projected).whole()
