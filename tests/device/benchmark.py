@@ -10,7 +10,7 @@ import sys
 import traceback
 
 import simulated
-from accelerator import IS_SIMULATED
+from device_under_test import IS_SIMULATED
 
 # Spawned ranks import this file, and so get the device too.
 process = contextlib.ExitStack()

@@ -5,8 +5,8 @@ import copy
 
 import pytest
 import torch
-from accelerator import BACKENDS, DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
 from covering import DECODERS, VISION, tiny_model
+from device_under_test import BACKENDS, DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
 from layer_waits import layers_must_not_wait
 
 import spcore

@@ -5,7 +5,7 @@ from logging.handlers import BufferingHandler
 
 import pytest
 import torch
-from accelerator import BACKENDS, DEVICE, IS_SMALL, launcher
+from device_under_test import BACKENDS, DEVICE, IS_SMALL, launcher
 
 from spcore import AttentionConfig
 from spcore.testing import check_kernel

@@ -8,7 +8,7 @@ import pytest
 import simulated
 import torch
 import torch.distributed as dist
-from accelerator import BACKENDS, DEVICE, IS_SIMULATED, launcher
+from device_under_test import BACKENDS, DEVICE, IS_SIMULATED, launcher
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor

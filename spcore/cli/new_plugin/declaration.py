@@ -16,7 +16,7 @@ from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.host.registry import ALLOW_LIST, get_registry
 from spcore.kit.family import Tower
-from spcore.model.discovery.detect import _unclaimed
+from spcore.model.discovery.detect import unclaimed_layer_lists
 
 _FINAL_NORM = re.compile(r"(final_|post_)?(layer_?)?norm(_f)?|ln_f")
 _CLASS_TOKEN = re.compile(r"cls_token|class_embedding")
@@ -98,7 +98,7 @@ def _claiming_plugins(model: nn.Module) -> dict[nn.Module, str]:
 def _layer_lists(model: PreTrainedModel) -> list[_LayerList]:
     """The lists that `spcore.detect` demands a claim for."""
     found = []
-    for name in _unclaimed(model, "", claimed=()):
+    for name in unclaimed_layer_lists(model, "", claimed=()):
         owner = model
         path = []
         module: Any = model

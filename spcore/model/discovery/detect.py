@@ -56,7 +56,7 @@ def detect(model: nn.Module) -> Detection:
     """
     found = find_claims(model)
     claimed = {layers_of(tower) for tower in found.towers}
-    unclaimed = next(_unclaimed_layer_lists(model, "", claimed), None)
+    unclaimed = next(unclaimed_layer_lists(model, "", claimed), None)
     if unclaimed is not None:
         _refuse(model, unclaimed)
     split = [tower for tower in found.towers if not tower.replicated]
@@ -157,14 +157,15 @@ def _winning_claim(claims: list[Tower]) -> Tower:
     return strongest[0]
 
 
-def _unclaimed_layer_lists(module: nn.Module, name: str, claimed: Collection[nn.Module]) -> Iterator[str]:
+def unclaimed_layer_lists(module: nn.Module, name: str, claimed: Collection[nn.Module]) -> Iterator[str]:
+    """The names of the lists of layers inside `module`, itself called `name`, that hold none of the `claimed`."""
     if module in claimed:
         return
     if _is_layer_list(module) and not any(inner in claimed for inner in module.modules()):
         yield name
         return
     for child_name, child in module.named_children():
-        yield from _unclaimed_layer_lists(child, _join(name, child_name), claimed)
+        yield from unclaimed_layer_lists(child, _join(name, child_name), claimed)
 
 
 def _is_layer_list(module: nn.Module) -> bool:
