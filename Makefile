@@ -6,8 +6,9 @@ JOBS ?= 2
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.ready
 PLUGINS := $(dir $(wildcard plugins/*/pyproject.toml))
-# A file's tests stay together, since they share launches of ranks.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
+# A worker takes its tests in order, so a file's tests share their fixtures. One that runs out takes over another's.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist worksteal
+ON_EVERY_VERSION := -m 'not slow or every_version'
 # The oldest transformers that pyproject.toml admits, and the hub client that it needs.
 OLDEST := $(abspath $(VENV))/oldest-transformers
 OLDEST_PACKAGES := 'transformers==5.17.0' 'huggingface-hub<2'
@@ -20,8 +21,11 @@ NEWEST_TESTS := tests/compat tests/stacks tests/model/test_overlap.py tests/exam
 	plugins/spcore-train plugins/spcore-llama plugins/spcore-qwen3next
 
 export PATH := $(BIN):$(PATH)
+# Without cached bytecode, each of the tests' many processes would compile what it imports anew.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo test test-slow test-all test-device test-oldest test-newest lint docs catalog snapshot sweep dist clean
+.PHONY: help setup demo test test-slow test-ci test-all test-device test-oldest test-newest \
+	lint docs catalog snapshot sweep dist clean
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
@@ -55,16 +59,19 @@ test: $(READY) ## Run the tests, less the slow ones
 test-slow: $(READY) ## Run the slow tests
 	$(PYTEST) -m slow $(ARGS)
 
+test-ci: $(READY) ## Run the quick and the slow tests in one go
+	$(PYTEST) $(ARGS)
+
 test-all: $(READY) ## Run every test, with the full matrices of families, ranks and strategies
 	$(PYTEST) --full $(ARGS)
 
 test-oldest: $(OLDEST)/.ready ## Run the families' tests on the oldest supported transformers
 	PYTHONPATH=$(OLDEST) $(BIN)/python -c 'import transformers as t; assert t.__file__.startswith("$(OLDEST)")'
-	PYTHONPATH=$(OLDEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(OLDEST_TESTS))
+	PYTHONPATH=$(OLDEST) $(PYTEST) $(ON_EVERY_VERSION) $(or $(ARGS),$(OLDEST_TESTS))
 
 test-newest: $(NEWEST)/.ready ## Run the training stacks and a sample of the families on the newest torch
 	PYTHONPATH=$(NEWEST) $(BIN)/python -c 'import torch as t; assert t.__file__.startswith("$(NEWEST)"); print(t.__version__)'
-	PYTHONPATH=$(NEWEST) $(PYTEST) -m 'not slow' $(or $(ARGS),$(NEWEST_TESTS))
+	PYTHONPATH=$(NEWEST) $(PYTEST) $(ON_EVERY_VERSION) $(or $(ARGS),$(NEWEST_TESTS))
 
 # It installs nothing, since such a machine may have no network: it takes PYTHON if that is given, or else $(VENV).
 test-device: ## Check and time spcore on this machine's GPU or NPU, and write device-report.md

@@ -22,7 +22,7 @@ def test_an_event_is_a_standard_record_with_its_fields(caplog):
 def test_by_default_only_warnings_show_and_nothing_is_configured():
     script = """
 import logging, structlog
-from spcore.registry import get_registry, log
+from spcore.host.registry import get_registry, log
 get_registry()
 log.info("quiet")
 log.warning("loud")
