@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import lru_cache, partial
 from types import SimpleNamespace
@@ -45,7 +44,7 @@ CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "cache_params")
 
 def check_can_generate(module: nn.Module) -> None:
     for step in _GENERATION_STEPS:
-        step(type(module))
+        step(type(module))  # raises if it is gone
 
 
 def builder(cls: Any) -> Callable[..., Any]:
@@ -60,7 +59,7 @@ def loss_changes(module: nn.Module, loss: Callable[..., Any]) -> dict[tuple[obje
     return {(module, name): value for name, value in vars(recorder).items()}
 
 
-def has_stock_loss(module: Any) -> bool:
+def has_stock_loss(module: PreTrainedModel) -> bool:
     return module.loss_function is ForCausalLMLoss
 
 
@@ -69,13 +68,18 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def calls_attention_interface(cls: type) -> bool:
+    """Whether a `forward` of the class, or of a base, looks its attention function up in transformers' table."""
     return _names_the_interface(cls)
 
 
 @lru_cache(maxsize=1024)
 def _names_the_interface(cls: type) -> bool:
-    functions = (inspect.unwrap(vars(base)["forward"]) for base in cls.__mro__ if "forward" in vars(base))
-    return any("ALL_ATTENTION_FUNCTIONS" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in functions)
+    for base in cls.__mro__:
+        if "forward" in vars(base):
+            code = getattr(inspect.unwrap(vars(base)["forward"]), "__code__", None)
+            if code is not None and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
+                return True
+    return False
 
 
 def attention_functions(implementation: str, module_class: type | None) -> tuple[Any, Any]:
@@ -104,8 +108,8 @@ def is_own_function(function: Any) -> bool:
 def attention_reads(argument: str, implementation: str, module_class: type) -> bool:
     """Whether the stock attention function, or the model's eager one, may read a keyword argument."""
     for name in (implementation, "eager"):
-        function = attention_functions(name, module_class)[0]
-        code = getattr(function and inspect.unwrap(function), "__code__", None)
+        function, _ = attention_functions(name, module_class)
+        code = None if function is None else getattr(inspect.unwrap(function), "__code__", None)
         if code is not None and argument in (*code.co_varnames, *code.co_consts):
             return True
     return False
@@ -114,7 +118,8 @@ def attention_reads(argument: str, implementation: str, module_class: type) -> b
 def dropout_settings(config: Any, probability: float) -> list[str]:
     """The keys of the config that may have set this attention dropout."""
     keys = [key for key, value in vars(config).items() if "drop" in key and value == probability]
-    return [key for key in keys if "att" in key] or keys
+    about_attention = [key for key in keys if "att" in key]
+    return about_attention or keys
 
 
 def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
@@ -123,9 +128,8 @@ def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
     Its attention module's `is_causal` then decides, and a few modules say the opposite of their mask.
     """
     config, window = real_config(hints.get("config")), hints.get("local_size")
-    if getattr(config, "_attn_implementation", "eager") in ("eager", "flex_attention") or length >= (
-        window or math.inf
-    ):
+    always_builds = getattr(config, "_attn_implementation", "eager") in ("eager", "flex_attention")
+    if always_builds or (window and length >= window):
         return None
     if hints.get("allow_is_causal_skip"):
         return True
@@ -168,29 +172,33 @@ def implementation_of(config: Any) -> str:
 
 
 def real_config(config: Any) -> Any:
+    """The config itself, from one of the views that `routed_configs` makes."""
     return getattr(config, "_spcore_real", config)
 
 
 def _view(config: Any, only: Collection[int] | None) -> Any:
+    """An object of a subclass of the config's class, which shares the config's `__dict__`, and so sees its changes."""
     config = real_config(config)
-    own = only is None or id(config) in only
-    inner = tuple(name for name in config.sub_configs if only is not None and id(vars(config).get(name)) in only)
-    if not own and not inner:
+    is_routed = only is None or id(config) in only
+    routed_parts: tuple[str, ...] = ()
+    if only is not None:
+        routed_parts = tuple(name for name in config.sub_configs if id(vars(config).get(name)) in only)
+    if not is_routed and not routed_parts:
         return config
     cls: type = type(config)
-    view: Any = object.__new__(_view_class(cls, own, inner))
+    view: Any = object.__new__(_view_class(cls, is_routed, routed_parts))
     object.__setattr__(view, "__dict__", config.__dict__)
     object.__setattr__(view, "_spcore_real", config)
     return view
 
 
 @lru_cache(maxsize=1024)
-def _view_class(cls: type, own: bool, inner: tuple[str, ...]) -> type:
+def _view_class(cls: type, is_routed: bool, routed_parts: tuple[str, ...]) -> type:
     view = type(cls.__name__, (_Slot, cls), {"__module__": cls.__module__})
-    if own:
-        _implementation(cls)
+    if is_routed:
+        _implementation(cls)  # raises if it is gone
         view._attn_implementation = property(lambda self: IMPLEMENTATION)  # type: ignore[attr-defined]
-    for name in inner:
+    for name in routed_parts:
         setattr(view, name, property(lambda self, name=name: _view(self.__dict__[name], None)))  # type: ignore[misc]
     return view
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import importlib_metadata
 import pluggy
@@ -26,13 +25,22 @@ log = get_logger("spcore.registry")
 
 @dataclass
 class Plugin:
-    """An installed or registered plugin. `name` is the distribution's, `entry` the entry point's."""
+    """An installed or registered plugin.
+
+    Attributes:
+        name: The distribution's.
+        entry: The entry point's name.
+        version: Empty for one that was registered in this process.
+        target: The module or object that has the hooks.
+        hooks: The names of those that it implements.
+        error: Why it did not load.
+    """
 
     name: str
     entry: str
     version: str = ""
     summary: str = ""
-    target: Any = field(default=None, repr=False)
+    target: object = field(default=None, repr=False)
     hooks: tuple[str, ...] = ()
     error: str | None = None
 
@@ -51,7 +59,14 @@ class Plugin:
         return canonicalize_name(name) in (canonicalize_name(self.name), canonicalize_name(self.entry))
 
 
+class _Installed(NamedTuple):
+    entry_point: importlib_metadata.EntryPoint
+    plugin: Plugin
+
+
 class Registry:
+    """The plugins of this process, working and broken."""
+
     def __init__(self) -> None:
         self.plugins: list[Plugin] = []
         self._manager = pluggy.PluginManager("spcore")
@@ -62,27 +77,32 @@ class Registry:
         return [plugin for plugin in self.plugins if plugin.error]
 
     def discover(self) -> None:
-        # The file system's order differs between hosts, and ranks must agree on who answers first.
-        found = sorted(self._installed(), key=lambda pair: (pair[1].entry, pair[1].name))
-        allowed = os.environ.get(ALLOW_LIST)
-        if allowed is not None:
-            names = [name.strip() for name in allowed.split(",") if name.strip()]
-            found = [(entry, plugin) for entry, plugin in found if any(map(plugin.is_called, names))]
-            for name in names:
-                if not any(plugin.is_called(name) for _, plugin in found):
-                    self.plugins.append(Plugin(name, name, error=f"named in {ALLOW_LIST} but not installed"))
-        uses = Counter(entry.name for entry, _ in found)
-        for entry, plugin in found:
+        """Load the installed plugins. One that fails is listed with its error, and the others still load."""
+        # The file system's order differs between nodes, and ranks must agree on who answers first.
+        found = sorted(self._installed(), key=lambda each: (each.plugin.entry, each.plugin.name))
+        found = self._allowed(found)
+        for entry_point, plugin in found:
             self.plugins.append(plugin)
+            namesakes = [other.plugin.name for other in found if other.plugin.entry == plugin.entry]
             try:
-                if uses[entry.name] > 1:
-                    owners = " and ".join(other.name for _, other in found if other.entry == entry.name)
-                    raise PluginError(f"duplicate plugin name {entry.name!r} in {owners}; uninstall one of them")
-                _check_core_version(entry)
-                self._add(plugin, entry.load())
+                if len(namesakes) > 1:
+                    owners = " and ".join(namesakes)
+                    raise PluginError(f"duplicate plugin name {plugin.entry!r} in {owners}; uninstall one of them")
+                _check_core_version(entry_point)
+                self._add(plugin, entry_point.load())
             except (Exception, SystemExit) as error:
                 plugin.error = str(error) if isinstance(error, PluginError) else f"{type(error).__name__}: {error}"
                 log.warning("plugin_broken", plugin=plugin.name, error=plugin.error)
+
+    def _allowed(self, found: list[_Installed]) -> list[_Installed]:
+        """Those that the environment's allow list names, if it has one. A name that is not installed is an error."""
+        if ALLOW_LIST not in os.environ:
+            return found
+        names = [name.strip() for name in os.environ[ALLOW_LIST].split(",") if name.strip()]
+        for name in names:
+            if not any(each.plugin.is_called(name) for each in found):
+                self.plugins.append(Plugin(name, name, error=f"named in {ALLOW_LIST} but not installed"))
+        return [each for each in found if any(each.plugin.is_called(name) for name in names)]
 
     def register(self, target: object, name: str) -> None:
         if any(plugin.is_called(name) for plugin in self.plugins):
@@ -109,7 +129,11 @@ class Registry:
         """
         by_entry = {plugin.entry: plugin for plugin in self.plugins if plugin.error is None}
         implementations = getattr(self._manager.hook, hook).get_hookimpls()
-        order = lambda i: (not i.tryfirst, i.trylast, bool(by_entry[i.plugin_name].version), i.plugin_name)  # noqa: E731
+
+        def order(implementation: pluggy.HookImpl) -> tuple[bool, bool, bool, str]:
+            is_installed = bool(by_entry[implementation.plugin_name].version)
+            return not implementation.tryfirst, implementation.trylast, is_installed, implementation.plugin_name
+
         for implementation in sorted(implementations, key=order):
             plugin = by_entry[implementation.plugin_name]
             if only is not None and plugin is not only:
@@ -117,7 +141,8 @@ class Registry:
             names = [*implementation.argnames, *implementation.kwargnames]
             try:
                 answer = implementation.function(**{name: arguments[name] for name in names if name in arguments})
-                answer = list(answer) if isinstance(answer, Iterator) else answer
+                if isinstance(answer, Iterator):  # a generator's errors are its plugin's too
+                    answer = list(answer)
             except SpcoreError:
                 raise
             except Exception as error:
@@ -128,7 +153,7 @@ class Registry:
             if answer is not None:
                 yield plugin, answer
 
-    def _installed(self) -> Iterator[tuple[importlib_metadata.EntryPoint, Plugin]]:
+    def _installed(self) -> Iterator[_Installed]:
         """Read one distribution at a time: `entry_points()` fails whole if any package's metadata is damaged."""
         seen = set()
         for dist in importlib_metadata.distributions():
@@ -142,7 +167,8 @@ class Registry:
                     continue  # a copy later on the path, which imports never reach
                 seen.add(canonicalize_name(name))
                 for entry in dist.entry_points.select(group="spcore"):
-                    yield entry, Plugin(name, entry.name, metadata["Version"], metadata.get("Summary") or "")
+                    plugin = Plugin(name, entry.name, metadata["Version"], metadata.get("Summary") or "")
+                    yield _Installed(entry, plugin)
             except Exception as error:
                 self.plugins.append(Plugin(name, name, error=f"its metadata is damaged ({error!r}); reinstall it"))
                 log.warning("plugin_broken", plugin=name, error=self.plugins[-1].error)
@@ -159,14 +185,15 @@ class Registry:
             callers = self._manager.get_hookcallers(target) or []
             if not callers:
                 raise PluginError("it implements no hook; mark its functions with @spcore.hookimpl")
-            implementations = [i for caller in callers for i in caller.get_hookimpls() if i.plugin is target]
-            if any(i.wrapper or i.hookwrapper for i in implementations):
+            implementations = [each for caller in callers for each in caller.get_hookimpls() if each.plugin is target]
+            if any(each.wrapper or each.hookwrapper for each in implementations):
                 raise PluginError("spcore's hooks cannot be wrapped; remove `wrapper=True`")
         except (pluggy.PluginValidationError, PluginError, ValueError) as error:
             if self._manager.has_plugin(plugin.entry):
                 self._manager.unregister(name=plugin.entry)
             raise PluginError(" ".join(str(error).split())) from error
-        plugin.target, plugin.hooks = target, tuple(sorted(caller.name for caller in callers))
+        plugin.target = target
+        plugin.hooks = tuple(sorted(caller.name for caller in callers))
 
 
 def _check_core_version(entry: importlib_metadata.EntryPoint) -> None:
