@@ -84,7 +84,7 @@ def test_running_out_of_memory_later_is_no_traceback(refusal, monkeypatch):
         torch.empty(1 << 60, dtype=torch.uint8)  # beyond the address space, so it takes no memory
 
     monkeypatch.setattr(run, "run_check", allocate)
-    monkeypatch.setattr(predict, "rehearse", allocate)
+    monkeypatch.setattr(predict, "simulate", allocate)
     assert "Out of memory" in refusal("check llama")
     assert "fewer --documents" in refusal("plan llama")
 

@@ -17,6 +17,7 @@ from spcore.errors import SpcoreError
 from spcore.host.registry import ALLOW_LIST, get_registry
 from spcore.kit.family import Tower
 from spcore.model.discovery.detect import unclaimed_layer_lists
+from spcore.model.patching.modules import modules_along
 
 _FINAL_NORM = re.compile(r"(final_|post_)?(layer_?)?norm(_f)?|ln_f")
 _CLASS_TOKEN = re.compile(r"cls_token|class_embedding")
@@ -99,16 +100,10 @@ def _layer_lists(model: PreTrainedModel) -> list[_LayerList]:
     """The lists that `spcore.detect` demands a claim for."""
     found = []
     for name in unclaimed_layer_lists(model, "", claimed=()):
-        owner = model
-        path = []
-        module: Any = model
-        for step in name.split("."):
-            module = module.get_submodule(step)
-            path.append(step)
-            if isinstance(module, PreTrainedModel):
-                owner = module
-                path = []
-        found.append(_LayerList(module, owner, ".".join(path)))
+        chain = modules_along(model, name)
+        owner_depth = max(depth for depth, module in enumerate(chain) if isinstance(module, PreTrainedModel))
+        path = ".".join(name.split(".")[owner_depth:])
+        found.append(_LayerList(model.get_submodule(name), chain[owner_depth], path))
     return found
 
 

@@ -83,8 +83,9 @@ def plan(
             options=options,
             show=show,
         )
-        if budget is not None and not is_language_model(predictor.model):
-            raise SpcoreError(f"{type(predictor.model).__name__} is not a language model, so leave out --memory.")
+        module = predictor.model.module
+        if budget is not None and not is_language_model(module):
+            raise SpcoreError(f"{type(module).__name__} is not a language model, so leave out --memory.")
 
         result = {
             "model": model,

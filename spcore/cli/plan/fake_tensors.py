@@ -1,13 +1,16 @@
-"""Tensors that have a shape and no values, and a count of the memory that tensors take.
+"""Fake tensors, which have a shape and no values, and a count of the memory that tensors take.
 
-Unlike meta tensors, these claim to be on the host, so they mix with real tokens, positions and masks. torch's fake
-tensors would do too, but take several times as long for each operation.
+Unlike meta tensors, these claim to be on the CPU, so they mix with real tokens, positions and masks. torch's own
+`FakeTensorMode` would do too, but takes several times as long for each operation.
+
+An operation on fake tensors runs once on meta tensors, to learn the shapes of its results. That answer is remembered
+for inputs of the same shapes.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -26,28 +29,42 @@ from spcore.compat.torch import (
 )
 from spcore.kit.lazy import Lazy
 
+_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_known_results: dict[tuple[Any, ...], Any] = {}  # an operation and its arguments' signatures -> its `_Result`s
+
 
 class ValuesNeeded(RuntimeError):
-    """Code has asked for a hollow tensor's values."""
+    """Code has asked for a fake tensor's values."""
 
 
-class _Form(NamedTuple):
+class _Metadata(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> _Metadata:
+        return cls(tensor.shape, tensor.stride(), tensor.dtype)
+
 
 class _Result(NamedTuple):
-    """A new tensor of `size` bytes, or else the input numbered `source`: itself if `same`, otherwise a view of it."""
+    """One tensor that an operation returns.
 
-    form: _Form
-    size: int
-    source: int | None
-    same: bool
+    Attributes:
+        metadata: Its shape, strides and dtype.
+        storage_bytes: The size of its storage.
+        aliased_input: The number of the input tensor whose storage it shares, or None if its storage is new.
+        in_place: It is that input itself, and not a view of it.
+    """
+
+    metadata: _Metadata
+    storage_bytes: int
+    aliased_input: int | None
+    in_place: bool
 
 
-class _Block:
-    """Stands for a storage, which views share."""
+class _FakeStorage:
+    """Views share one, so it lives as long as the real storage would."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -56,23 +73,26 @@ class _Block:
         return self.size
 
 
-_READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_results: dict[Any, Any] = {}  # what an operation gives for inputs of these forms
+class FakeTensor(Tensor):
+    """A fake tensor on the CPU. An operation that is given one returns fake tensors of the same class."""
 
-
-class Hollow(Tensor):
-    block: _Block
-    is_cpu = True  # code sizes its tiles by this, so a rehearsal for an accelerator turns it off
+    fake_storage: _FakeStorage | torch.UntypedStorage  # the second, for a fake view of a real tensor
     __torch_function__ = disabled_torch_function
 
     @classmethod
-    def of(cls, form: _Form, block: _Block) -> Hollow:
-        tensor: Any = make_wrapper_subclass(cls, form.shape, form.strides, dtype=form.dtype, device="cpu")
-        tensor.block = block
+    def of(cls, metadata: _Metadata, storage: _FakeStorage | torch.UntypedStorage) -> FakeTensor:
+        tensor = make_wrapper_subclass(cls, metadata.shape, metadata.strides, dtype=metadata.dtype, device="cpu")
+        tensor.fake_storage = storage
         return tensor
 
+    @classmethod
+    def like(cls, tensor: Tensor) -> FakeTensor:
+        """A contiguous fake tensor with this shape and dtype."""
+        contiguous = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        return cls.of(_Metadata.of(contiguous), _FakeStorage(tensor.nbytes))
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Hollow({list(self.shape)}, {self.dtype})"
+        return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         raise ValuesNeeded("numpy")
@@ -81,128 +101,181 @@ class Hollow(Tensor):
         raise ValuesNeeded("tolist")
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view in function.tags:  # such as `squeeze_`, which touches the shape alone
+        if torch.Tag.inplace_view in operation.tags:  # such as `squeeze_`, which touches the shape alone
             with DisableTorchDispatch():
-                return function(*args, **kwargs)
-        inputs: list[Any] = []
-        key = (function, _describe(args, inputs), _describe(tuple(kwargs.items()), inputs))
-        if key not in _results:
-            _results[key] = _on_meta(function, args, kwargs)
-        return _build(_results[key], inputs)
+                return operation(*args, **kwargs)
+        inputs: list[Tensor] = []
+        key = (operation, _signature(args, inputs), _signature(tuple(kwargs.items()), inputs))
+        if key not in _known_results:
+            _known_results[key] = _run_on_meta(operation, args, kwargs)
+        return cls._materialize(_known_results[key], inputs)
+
+    @classmethod
+    def _materialize(cls, result: Any, inputs: list[Tensor]) -> Any:
+        """Put a tensor in the place of each `_Result`."""
+        if isinstance(result, _Result):
+            if result.aliased_input is None:
+                return cls.of(result.metadata, _FakeStorage(result.storage_bytes))
+            aliased = inputs[result.aliased_input]
+            return aliased if result.in_place else cls.of(result.metadata, _storage_of(aliased))
+        if isinstance(result, list | tuple):
+            return type(result)([cls._materialize(item, inputs) for item in result])
+        return result
 
 
-def hollow(skeleton: nn.Module) -> nn.Module:
-    """Give a model on the meta device weights and buffers that take no memory, in place. Tied ones stay tied.
+class FakeAcceleratorTensor(FakeTensor):
+    """A fake tensor on an accelerator.
 
-    The weights are plain parameters, since fast paths decline any subclass. Run the model under `HollowWeights`.
+    Its `device` is still the CPU, since torch may have no other here. spcore and its plugins choose their cost model
+    and their chunk sizes by `is_cpu`.
     """
-    made: dict[Tensor, Any] = {}
-    for module in skeleton.modules():
-        for tensors in (own_parameters(module), own_buffers(module)):
-            for name, tensor in tensors.items():
-                if tensor is not None and tensor not in made:
-                    zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
-                    is_weight = isinstance(tensor, nn.Parameter)
-                    made[tensor] = nn.Parameter(zeros, tensor.requires_grad) if is_weight else _hollow_like(tensor)
-                tensors[name] = None if tensor is None else made[tensor]
-    return skeleton
+
+    is_cpu = False
 
 
-class HollowWeights(TorchDispatchMode):
-    """Inside, every operation gets hollow tensors in the place of `model`'s weights. `twins` holds them."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.twins = {id(weight): _hollow_like(weight) for weight in model.parameters()}
-
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*map(self._swap, args), **{name: self._swap(value) for name, value in (kwargs or {}).items()})
-
-    def _swap(self, value: Any) -> Any:
-        return list(map(self._swap, value)) if isinstance(value, list) else self.twins.get(id(value), value)
-
-
-def _hollow_like(tensor: Tensor) -> Hollow:
-    return Hollow.of(_form(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")), _Block(tensor.nbytes))
-
-
-def _form(tensor: Tensor) -> _Form:
-    return _Form(tensor.shape, tensor.stride(), tensor.dtype)
-
-
-def _describe(value: Any, inputs: list[Any]) -> Any:
+def _signature(value: object, inputs: list[Tensor]) -> object:
+    """All of an argument that can affect the shapes of the results, in hashable form. Its tensors go into `inputs`."""
     if isinstance(value, Tensor):
         inputs.append(value)
-        return _form(value)
+        return _Metadata.of(value)
     if isinstance(value, list | tuple):
-        return tuple([_describe(item, inputs) for item in value])
+        return tuple([_signature(item, inputs) for item in value])
     return type(value), value  # 1 and 1.0 are equal, but promote differently
 
 
-def _on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    inputs: list[Tensor] = []
+def _run_on_meta(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """What the operation returns, with a `_Result` in the place of each tensor."""
+    meta_inputs: list[Tensor] = []  # in the order of `_signature`'s `inputs`
 
     def to_meta(tensor: Tensor) -> Tensor:
-        inputs.append(torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"))
-        return inputs[-1]
+        meta = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        meta_inputs.append(meta)
+        return meta
 
-    def describe(tensor: Tensor) -> _Result:
-        storage = tensor.untyped_storage()
-        source = next((index for index, given in enumerate(inputs) if given.untyped_storage() is storage), None)
-        same = source is not None and mutates(function)
-        return _Result(_form(tensor), storage.nbytes(), source, same)
+    def describe(output: Tensor) -> _Result:
+        storage = output.untyped_storage()
+        for index, meta in enumerate(meta_inputs):
+            if meta.untyped_storage() is storage:
+                return _Result(_Metadata.of(output), storage.nbytes(), index, in_place=mutates(operation))
+        return _Result(_Metadata.of(output), storage.nbytes(), None, in_place=False)
 
-    args, kwargs = tree_map_only(
-        Tensor, to_meta, (args, {**kwargs, **({"device": "meta"} if "device" in kwargs else {})})
-    )
-    run = _grouped_product if function is grouped_mm else function
+    if "device" in kwargs:
+        kwargs = {**kwargs, "device": "meta"}
+    args, kwargs = tree_map_only(Tensor, to_meta, (args, kwargs))
+    run: Callable[..., Any] = _grouped_product if operation is grouped_mm else operation
     try:
-        return tree_map_only(Tensor, describe, run(*args, **kwargs))
+        outputs = run(*args, **kwargs)
     except RuntimeError as error:
-        if _READS_VALUES.isdisjoint(function.tags):
-            raise
-        raise ValuesNeeded(str(function)) from error
+        if _READS_VALUES.intersection(operation.tags):
+            raise ValuesNeeded(str(operation)) from error
+        raise
+    return tree_map_only(Tensor, describe, outputs)
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any = None, *args: Any, **kwargs: Any) -> Tensor:
-    """The experts' product. torch's own rule for its shape takes one dtype alone."""
-    groups = () if left.ndim != right.ndim else (len(left if left.ndim == 3 else offsets),)
-    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+    """The shape of the experts' matrix product. torch's own rule for it accepts only one dtype."""
+    rows, columns = left.shape[-2], right.shape[-1]
+    if left.ndim != right.ndim:  # the groups are slices of the 2-D operand, and so of the result
+        return left.new_empty(rows, columns)
+    groups = len(left) if left.ndim == 3 else len(offsets)
+    return left.new_empty(groups, rows, columns)
 
 
-def _build(result: Any, inputs: list[Any]) -> Any:
-    if not isinstance(result, _Result):
-        return type(result)([_build(item, inputs) for item in result]) if isinstance(result, list | tuple) else result
-    if result.source is None:
-        return Hollow.of(result.form, _Block(result.size))
-    source = inputs[result.source]
-    return source if result.same else Hollow.of(result.form, _storage(source))
+def _storage_of(tensor: Tensor) -> _FakeStorage | torch.UntypedStorage:
+    return tensor.fake_storage if isinstance(tensor, FakeTensor) else tensor.untyped_storage()
 
 
-def _storage(tensor: Tensor) -> Any:
-    return tensor.block if isinstance(tensor, Hollow) else tensor.untyped_storage()
+class FakeModel:
+    """A model whose weights and buffers take no memory. Call `module` inside `fake_weights()`.
+
+    The buffers are fake tensors. The weights stay plain parameters, each a view of one zero, since fast paths decline
+    any subclass. They are exchanged for fake tensors as they enter an operation.
+
+    Args:
+        skeleton: A model on the meta device, which is changed in place. Tied weights stay tied.
+        on_cpu: Whether the fake tensors are on the CPU, or on an accelerator.
+    """
+
+    def __init__(self, skeleton: nn.Module, *, on_cpu: bool) -> None:
+        self.module = skeleton
+        self.on_cpu = on_cpu
+        self._tensor_class = FakeTensor if on_cpu else FakeAcceleratorTensor
+        replacements: dict[Tensor, Tensor] = {}
+        for module in skeleton.modules():
+            for table in (own_parameters(module), own_buffers(module)):
+                for name, tensor in table.items():
+                    if tensor is None:
+                        continue
+                    if tensor not in replacements:
+                        replacements[tensor] = self._without_memory(tensor)
+                    table[name] = replacements[tensor]
+        self._fakes = {id(weight): self._tensor_class.like(weight) for weight in skeleton.parameters()}
+
+    def fake_weights(self) -> TorchDispatchMode:
+        """A context in which every operation gets fake tensors in the place of the weights."""
+        return _Substitute(self._fakes)
+
+    def tensors(self) -> list[Tensor]:
+        """The fake weights and the buffers."""
+        return [*self._fakes.values(), *self.module.buffers()]
+
+    def _without_memory(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter):
+            zeros = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+            return nn.Parameter(zeros, tensor.requires_grad)
+        return self._tensor_class.like(tensor)
+
+
+class _Substitute(TorchDispatchMode):
+    """Gives each operation `fakes[id(argument)]` in the place of an argument, where there is one."""
+
+    def __init__(self, fakes: dict[int, FakeTensor]) -> None:
+        super().__init__()
+        self.fakes = fakes
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args = [self._substitute(value) for value in args]
+        kwargs = {name: self._substitute(value) for name, value in (kwargs or {}).items()}
+        return operation(*args, **kwargs)
+
+    def _substitute(self, value: object) -> object:
+        if isinstance(value, list):
+            return [self._substitute(item) for item in value]
+        return self.fakes.get(id(value), value)
 
 
 class LiveBytes(TorchDispatchMode):
-    """Counts the bytes of the tensors, hollow or real, that were made inside and are still alive, and their `peak`."""
+    """Counts the bytes of the tensors, fake or real, that were made inside and are still alive.
 
-    def __init__(self, existing: Iterable[Any] = ()) -> None:
+    Args:
+        existing: Tensors from before. A view of one of these is no new memory. Other values are ignored.
+
+    Attributes:
+        now: The bytes that are alive.
+        peak: The most that have been alive at once.
+    """
+
+    def __init__(self, existing: Iterable[object] = ()) -> None:
         super().__init__()
-        self.now = self.peak = 0
-        self._known = weakref.WeakSet(_storage(tensor) for tensor in existing if isinstance(tensor, Tensor))
+        self.now = 0
+        self.peak = 0
+        self._seen = weakref.WeakSet(_storage_of(tensor) for tensor in existing if isinstance(tensor, Tensor))
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        for tensor in result if isinstance(result, tuple | list) else (result,):
-            if isinstance(tensor, Tensor) and not isinstance(tensor, Lazy):
-                storage = _storage(tensor)
-                if storage not in self._known:
-                    self._known.add(storage)
-                    self._change(storage.nbytes())
-                    weakref.finalize(storage, self._change, -storage.nbytes())
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        outputs = result if isinstance(result, tuple | list) else [result]
+        for output in outputs:
+            if isinstance(output, Tensor) and not isinstance(output, Lazy):  # a lazy tensor has no storage yet
+                self._count(_storage_of(output))
         return result
+
+    def _count(self, storage: _FakeStorage | torch.UntypedStorage) -> None:
+        if storage not in self._seen:
+            self._seen.add(storage)
+            self._change(storage.nbytes())
+            weakref.finalize(storage, self._change, -storage.nbytes())
 
     def _change(self, size: int) -> None:
         self.now += size

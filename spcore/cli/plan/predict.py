@@ -9,9 +9,9 @@ from typing import Any
 from spcore.api.explain import Explanation, TowerPlan
 from spcore.cli.limits import require_plan
 from spcore.cli.output import Show, explained, refusing_out_of_memory
-from spcore.cli.plan.fake_tensors import ValuesNeeded, hollow
+from spcore.cli.plan.fake_tensors import FakeModel, ValuesNeeded
 from spcore.cli.plan.search import longest
-from spcore.cli.plan.simulate import ImaginaryGroup, Rehearsal, rehearse
+from spcore.cli.plan.simulate import ImaginaryGroup, Simulation, simulate
 from spcore.cli.workload import Workload, is_language_model
 from spcore.errors import SpcoreError
 
@@ -45,17 +45,16 @@ class Predictor:
         self.workload = workload
         self.ranks = ranks
         self.ranks_per_node = ranks_per_node
-        self.on_cpu = on_cpu
         self.options = options
         self.show = show
-        self.model = hollow(workload.model("meta"))
-        self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in self.model.parameters())
+        self.model = FakeModel(workload.model("meta"), on_cpu=on_cpu)
+        self.weight_bytes = sum(weight.numel() * weight.element_size() for weight in self.model.module.parameters())
         self.optimizer_bytes = self.weight_bytes * optimizer_states
         if self.weight_bytes + self.optimizer_bytes > sys.float_info.max:
             raise SpcoreError("--optimizer-states gives more bytes than a float can count. AdamW keeps 2.")
         # The first and last ranks hold the extremes of a causal layout, and of heads that are shared out unevenly.
         self._extreme_ranks = sorted({0, ranks - 1})
-        self._simulations: dict[tuple[int, int], Rehearsal] = {}
+        self._simulations: dict[tuple[int, int], Simulation] = {}
 
     def plan(self, length: int) -> Explanation:
         """How each tower and layer would be split."""
@@ -87,16 +86,16 @@ class Predictor:
         shortest = 2 * max(self.workload.documents, self.ranks)
         return longest(total_memory, budget, start, shortest)
 
-    def _simulate(self, length: int, rank: int) -> Rehearsal:
+    def _simulate(self, length: int, rank: int) -> Simulation:
         if (length, rank) not in self._simulations:
             self._simulations[length, rank] = self._run_simulation(length, rank)
         return self._simulations[length, rank]
 
-    def _run_simulation(self, length: int, rank: int) -> Rehearsal:
+    def _run_simulation(self, length: int, rank: int) -> Simulation:
         documents = self.workload.documents
-        if is_language_model(self.model):
+        if is_language_model(self.model.module):
             require_plan(length, min(documents, length // 2))  # `batch` refuses more documents than that
-        batch = self.workload.batch(self.model, length)
+        batch = self.workload.batch(self.model.module, length)
         warning = f", which takes minutes for {documents:,} documents" if documents > _MANY_DOCUMENTS else ""
         self.show(f"Simulating {length:,} tokens on rank {rank}{warning}")
 
@@ -109,7 +108,7 @@ class Predictor:
         with explained(f"Cannot simulate a step of {name}", remedy), refusing_out_of_memory(out_of_memory):
             group = ImaginaryGroup(rank, self.ranks, self.ranks_per_node)
             try:
-                return rehearse(self.model, batch, group, on_host=self.on_cpu, **self.options)
+                return simulate(self.model, batch, group, self.options)
             except ValuesNeeded as error:
                 raise SpcoreError(
                     f"Cannot plan {name}: it reads the values of its activations, and a plan knows only their "

@@ -1,7 +1,7 @@
-"""Rehearses one rank's training step on tensors that have shapes and no values, to predict its memory and traffic.
+"""Simulates one rank's training step on fake tensors, to predict its memory and traffic.
 
-The model's and spcore's own code runs, so every family and option is covered without a formula. Only the peers and
-the attention kernel are imaginary.
+The model's and spcore's own code runs, so every family and option is covered without a formula. Only the parts that
+need values or hardware are replaced: the other ranks, the attention kernel, the guard, and the copies to host memory.
 """
 
 from __future__ import annotations
@@ -10,10 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spcore.api.explain import Explanation, explain
 from spcore.api.parallelize import restore
@@ -22,7 +21,7 @@ from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.indexer import NoIndexer
 from spcore.attention.kernels.merge import wide
 from spcore.cli.measuring import train_step
-from spcore.cli.plan.fake_tensors import Hollow, HollowWeights, LiveBytes
+from spcore.cli.plan.fake_tensors import FakeModel, LiveBytes
 from spcore.distributed.group import Group, Transfer
 from spcore.model.entry.attach import Parts, attach
 from spcore.model.guard.guard import Guard
@@ -31,8 +30,14 @@ from spcore.model.split.state import Options
 
 
 @dataclass(frozen=True)
-class Rehearsal:
-    """memory: the step's peak above the weights, gradients included. offloaded: what waits in host memory."""
+class Simulation:
+    """What one rank's step would take.
+
+    Attributes:
+        memory: The step's peak in bytes, above the weights and with their gradients.
+        offloaded: The bytes that wait in host memory.
+        plan: How the towers were split, and what the rank sent.
+    """
 
     memory: int
     offloaded: int
@@ -44,8 +49,10 @@ class ImaginaryGroup(Group):
 
     def __init__(self, rank: int, size: int, ranks_per_host: int | None = None) -> None:
         super().__init__(None)
-        self.rank, self.size = rank, size
-        self.nodes = tuple(peer - peer % (ranks_per_host or size) for peer in range(size))
+        self.rank = rank
+        self.size = size
+        ranks_per_node = ranks_per_host or size
+        self.nodes = tuple(peer - peer % ranks_per_node for peer in range(size))  # each node goes by its first rank
 
     def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         sent = [tensor.contiguous() for tensor in sends.values()]
@@ -68,24 +75,25 @@ class ImaginaryGroup(Group):
         return [value] * self.size
 
 
-def rehearse(model: nn.Module, batch: Mapping[str, Any], group: Group, *, on_host: bool, **options: Any) -> Rehearsal:
-    """One step of a `hollow` model, with `parallelize`'s options. Not thread-safe."""
-    counting = _CountingOffload()
-    parts = Parts(select_kernel=_kernel, guard_class=_NoGuard, offload=HostOffload() if on_host else counting)
-    weights = HollowWeights(model)
-    existing = [*weights.twins.values(), *model.buffers(), *batch.values()]
+def simulate(model: FakeModel, batch: Mapping[str, Any], group: Group, options: Mapping[str, Any]) -> Simulation:
+    """Split the model with `parallelize`'s `options`, run one training step, and restore it."""
+    counter = _CountingOffload()
+    # On a CPU the copy stays in the rank's own memory, so it is really made, and counts towards the peak.
+    offload = HostOffload() if model.on_cpu else counter
+    parts = Parts(select_kernel=_select_kernel, guard_class=_NoGuard, offload=offload)
+    existing = [*model.tensors(), *batch.values()]
     try:
-        with mock.patch.object(Hollow, "is_cpu", on_host):
-            attach(model, group, Options(check_inputs=False, check_weights=False, **options), parts)
-            with LiveBytes(existing) as live, weights:
-                train_step(model, batch)
-        return Rehearsal(live.peak, counting.bytes, explain(model))
+        attach(model.module, group, Options(check_inputs=False, check_weights=False, **options), parts)
+        with LiveBytes(existing) as live, model.fake_weights():
+            train_step(model.module, batch)
+        return Simulation(live.peak, counter.bytes, explain(model.module))
     finally:
-        restore(model).zero_grad(set_to_none=True)
+        restore(model.module)
+        model.module.zero_grad(set_to_none=True)
 
 
 class _NoGuard(Guard):
-    """The real one compares values."""
+    """Proves nothing: the real guard compares values, and fake tensors have none."""
 
     def check_model(self, *args: Any) -> None:
         pass
@@ -105,34 +113,38 @@ class _CountingOffload(HostOffload):
 
     def store(self, tensor: Tensor) -> Fetch:
         self.bytes += tensor.numel() * tensor.element_size()
-        shape, like = tensor.shape, tensor.new_empty(0)
+        shape = tensor.shape
+        like = tensor.new_empty(0)  # keeps the dtype and the class, and none of the memory
         return lambda: like.new_empty(shape)
 
 
-def _kernel(config: AttentionConfig, device: torch.device) -> Any:
+def _select_kernel(config: AttentionConfig, device: torch.device) -> Any:
     """An indexer is left to the model's plugin."""
-    return NoIndexer() if config.indexer else _HollowKernel()
+    return NoIndexer() if config.indexer else _FakeKernel()
 
 
-class _HollowKernel:
-    """Allocates what a fused kernel returns: one result for all the rows that the tiles span."""
+class _FakeKernel:
+    """Allocates what a fused kernel returns: one result for all the queries and keys that the tiles span."""
 
     name = "imaginary"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        for queries, _ in _spans(work):
-            shape = q[queries].shape[:2]
-            yield queries, q.new_empty(*shape, v.shape[2]), q.new_empty(shape, dtype=wide(q.dtype))
+        queries, _ = _span(work)
+        tokens, heads, _ = q[queries].shape
+        # Here and in `backward` the results get no names, so that the engine alone decides how long they live.
+        yield queries, q.new_empty(tokens, heads, v.shape[2]), q.new_empty(tokens, heads, dtype=wide(q.dtype))
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
-        for queries, keys in _spans(work):
-            yield queries, keys, *(q.new_empty(part.shape) for part in (q[queries], k[keys], v[keys]))  # type: ignore[misc]
+        queries, keys = _span(work)
+        yield queries, keys, q.new_empty(q[queries].shape), q.new_empty(k[keys].shape), q.new_empty(v[keys].shape)
 
 
-def _spans(work: Work) -> list[tuple[slice, slice]]:
+def _span(work: Work) -> tuple[slice, slice]:
+    """The queries and the keys from the first tile to the last. Sparse attention has no tiles, and spans all."""
     if not work.tiles:
-        return [(slice(None), slice(None))]
-    q_starts, q_stops, k_starts, k_stops, _, _ = zip(*work.tiles, strict=True)
-    return [(slice(min(q_starts), max(q_stops)), slice(min(k_starts), max(k_stops)))]
+        return slice(None), slice(None)
+    queries = slice(min(tile.q_start for tile in work.tiles), max(tile.q_stop for tile in work.tiles))
+    keys = slice(min(tile.k_start for tile in work.tiles), max(tile.k_stop for tile in work.tiles))
+    return queries, keys
