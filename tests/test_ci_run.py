@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 @pytest.fixture
 def start(tmp_path):
-    """`start(cases)` starts a copy of the script. Its `make` prints the target, and runs `cases`, a bash `case` body."""
+    """`start(cases)` starts a copy of the script. Its `make` prints the target, and runs this bash `case` body."""
 
     def start(cases):
         (tmp_path / ".ci").mkdir()

@@ -102,8 +102,8 @@ def random_cases(strategy, seeds=40):
         (1, "auto"),
         (2, "ring"),
         (2, "ulysses"),
-        (3, "ring"),
-        (4, "hybrid"),
+        pytest.param(3, "ring", marks=pytest.mark.slow),
+        pytest.param(4, "hybrid", marks=pytest.mark.slow),
         pytest.param(3, "ulysses", marks=pytest.mark.slow),
         pytest.param(4, "auto", marks=pytest.mark.slow),
         pytest.param(8, "hybrid", marks=pytest.mark.slow),
@@ -141,7 +141,13 @@ def test_ranks_whose_kernels_differ_plan_with_the_same_rates():
 
 
 @pytest.mark.parametrize("strategy", ["ring", "ulysses"])
-@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 300), (True, 2100), (False, 500)])
+@pytest.mark.parametrize(
+    ("causal", "window"),
+    [
+        (True, 300),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(True, None), (True, 2100), (False, 500)]),
+    ],
+)
 def test_long_enough_for_strips_and_chunks(strategy, causal, window):
     def main():
         torch.manual_seed(0)

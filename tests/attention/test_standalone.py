@@ -172,6 +172,7 @@ def test_every_form_of_mask_and_slopes():
     run_ranks(lambda: [case.check(strategy=strategy) for case in cases for strategy in ("ulysses", "ring")], 3)
 
 
+@pytest.mark.slow
 def test_shards_that_the_caller_cut_and_ranks_without_tokens():
     config = make_config("causal", "rotate_half", trained_frequencies=True, sinks=True)
 
@@ -231,6 +232,7 @@ def test_output_dtype_and_autocast():
         case.check(expected, tolerance=1e-6)
 
 
+@pytest.mark.slow
 def test_bfloat16_ring_has_at_most_twice_the_unsplit_error():
     case = Case(AttentionConfig(4, 64, kv_heads=2, dtype=torch.bfloat16), shape=(1, 1024))
     expected = case.expected()

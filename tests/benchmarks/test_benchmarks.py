@@ -50,8 +50,10 @@ def test_wrong_and_refusing_contenders_are_marked_in_the_table_and_the_plot(scri
 
 
 @pytest.mark.slow
-def test_every_case_runs_and_spcore_is_exact(script):
+def test_every_case_runs_and_spcore_is_exact(script, request):
     cases = list(script("cases").CASES)
+    if not request.config.getoption("--full"):  # at this size, these are "glm-dsa" and "1b-dense" again
+        cases = [case for case in cases if case not in ("glm-dsa-64k", "1b-64k")]
     results = script("compare").main(["--tiny", "--rounds", "1", "--contenders", "stock", "spcore", "--cases", *cases])
     assert verdicts(results) == {case: {"stock": "exact", "spcore": "exact"} for case in cases}
     generation = results["cases"]["generation"]["entries"]
@@ -98,8 +100,9 @@ def test_overlap_across_a_slow_link():
 
 
 @pytest.mark.slow
-def test_the_modelled_attention_times_hold(script):
-    results = script("attention_model").main([])
+@pytest.mark.parametrize("arguments", [["--tiny"], pytest.param([], marks=pytest.mark.full)], ids=["sample", "all"])
+def test_the_modelled_attention_times_hold(script, arguments):
+    results = script("attention_model").main(arguments)
     goals = {"32,000 tokens": (1.08, 1.18), "Packed, 32k": (1.35, 1.65), "Window of 4,096, 32k": (1.72, 1.85)}
     for name, (one_rank, eight_ranks) in {**goals, "Any length": (1.15, 1.25)}.items():
         assert results[name][0] <= one_rank and results[name][1] <= eight_ranks, name

@@ -28,6 +28,7 @@ def test_the_sample_equals_stock():
     assert_all_pass([draw_case(seed) for seed in SAMPLE])
 
 
+@pytest.mark.slow
 def test_one_image_of_an_odd_size_with_a_frozen_tower():
     shape, use = Shape(length=5, grids=(((1, 11, 11),),)), Use(frozen="vision tower", checkpointing="non-reentrant")
     assert_all_pass([Case(0, "qwen2_5_vl", 8, shape, use)])

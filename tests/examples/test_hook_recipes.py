@@ -39,6 +39,7 @@ def router(model):
     return model.model.layers[1].mlp.gate
 
 
+@pytest.mark.slow
 def test_feature_distillation():
     def check(stock, model, shape):
         batch, features = batch_of(shape), []
@@ -58,6 +59,7 @@ def replay_whole(table):
     return lambda module, args, output: (output[0], output[0].gather(-1, table).softmax(-1), table)
 
 
+@pytest.mark.slow
 def test_router_replay():
     def check(stock, model, shape):
         choices = draw(1000, *shape, stock.config.num_local_experts).argsort()[..., :2]

@@ -107,6 +107,7 @@ def test_functional_call_with_computed_weights(tokens):
     same(program)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [None, "plain", "reentrant"])
 def test_tensors_that_hooks_bring_in(tokens, checkpointing):
     ids = tokens(2, 6)
@@ -305,6 +306,7 @@ def test_the_only_trained_weight_is_used_by_one_rank(tokens):
     same(lambda model: loss(model, ids).backward(), stock)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [3, 8])
 def test_a_frozen_checkpointed_tower_with_an_odd_image(ranks):
     stock = example_model("qwen2_5_vl")

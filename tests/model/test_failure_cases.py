@@ -27,6 +27,7 @@ def gradients(model):
     return Step({}, {name: parameter.grad for name, parameter in model.named_parameters()})
 
 
+@pytest.mark.slow
 def test_one_target_at_any_position_counts(tokens, exact):
     ids = tokens()
     batches = [{"input_ids": ids, "labels": ids.masked_fill(torch.arange(16) != at, -100)} for at in (1, 4, 8, 12, 15)]
@@ -49,7 +50,9 @@ def test_no_target_at_all_gives_nan_and_zero_gradients_as_stock_does(tokens):
         assert all(grad is not None and not grad.any() for grad in step.gradients.values())
 
 
-@pytest.mark.parametrize("lengths", [(5, 7, 4), (8, 8), (1, 1, 14)])
+@pytest.mark.parametrize(
+    "lengths", [(5, 7, 4), *(pytest.param(case, marks=pytest.mark.slow) for case in [(8, 8), (1, 1, 14)])]
+)
 def test_packed_documents_equal_separate_runs(tokens, lengths):
     stock, ids = example_model("mistral"), tokens()
     positions = torch.cat([torch.arange(length) for length in lengths])[None]
@@ -98,6 +101,7 @@ def test_padding_on_either_side_and_in_between(tokens, exact):
     run_ranks(partial(exact, keep_logits=True), 2, example_model("llama"), *batches)
 
 
+@pytest.mark.slow
 def test_four_dimensional_masks(tokens, exact):
     generator, ids = torch.Generator().manual_seed(0), tokens(2)
     allowed = (torch.rand(2, 6, 16, 16, generator=generator) < 0.5) | torch.eye(16, dtype=torch.bool)
@@ -121,8 +125,8 @@ def test_a_decoder_asked_to_be_bidirectional(tokens, exact):
     ("ranks", "heads", "kv_heads"),
     [
         (1, 6, 2),
-        (4, 6, 2),
-        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(4, 28, 4), (8, 6, 2), (8, 28, 4)]),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [(4, 6, 2), (8, 28, 4)]),
+        *(pytest.param(*case, marks=pytest.mark.full) for case in [(4, 28, 4), (8, 6, 2)]),
     ],
 )
 def test_any_shape(tokens, exact, ranks, heads, kv_heads):
@@ -178,7 +182,12 @@ def wrap_children(model):
 
 @pytest.mark.parametrize(
     "enable",
-    [enable_checkpointing, partial(enable_checkpointing, reentrant=True), checkpoint_each_forward, wrap_children],
+    [
+        enable_checkpointing,
+        pytest.param(partial(enable_checkpointing, reentrant=True), marks=pytest.mark.slow),
+        pytest.param(checkpoint_each_forward, marks=pytest.mark.slow),
+        pytest.param(wrap_children, marks=pytest.mark.slow),
+    ],
 )
 def test_two_forwards_then_one_backward_with_checkpointing(tokens, enable):
     def step(model):
@@ -208,6 +217,7 @@ def test_a_prompt_passed_in_gets_its_gradient_on_every_rank(tokens):
         assert_same_step(actual, step(copy.deepcopy(stock)))
 
 
+@pytest.mark.slow
 def test_hidden_states_and_logits_to_keep(tokens, exact):
     ids = tokens(2, 40)
     batches = [{"input_ids": ids, "logits_to_keep": keep} for keep in (1, 20, torch.tensor([30, 2, 2, -1]))]
@@ -252,6 +262,7 @@ def test_subgroups_train_on_their_own_batches(tokens):
     run_ranks(main, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 @pytest.mark.parametrize("precision", ["bfloat16", "autocast"])
 def test_low_precision_is_at_most_twice_as_far_from_float64_as_stock(tokens, ranks, precision):

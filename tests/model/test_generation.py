@@ -47,6 +47,7 @@ def test_ranks_on_different_hosts(monkeypatch):
     check_generation("qwen2", ranks=2)
 
 
+@pytest.mark.slow
 def test_turns_of_any_length_and_holes_in_the_mask(tokens, monkeypatch):
     monkeypatch.setattr("spcore.attention.cache.decoding._QUERIES_AT_ONCE", 12)
 
@@ -222,6 +223,7 @@ def test_embeddings_as_the_prompt_and_hidden_states_on_subgroups(tokens):
     run_ranks(main, 3, timeout=60)
 
 
+@pytest.mark.slow
 def test_other_modes_and_caches_give_stock_tokens(tokens):
     def main():
         stock, model = pair("llama")

@@ -436,6 +436,7 @@ def test_compiled_layers_are_proved_without_compiling():
     assert not graphs
 
 
+@pytest.mark.slow
 def test_ranks_agree_with_sharded_weights_and_empty_shards():
     stock, faulty = example_model("llama").double(), changed(Convolution(weight=0.0))  # see `exact` on float64
     tokens = torch.tensor([[5, 6]])

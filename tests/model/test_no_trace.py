@@ -7,6 +7,7 @@ import threading
 import types
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -88,6 +89,7 @@ def test_a_deep_copy_is_an_independent_parallel_model(tokens):
     run_ranks(main, 2)
 
 
+@pytest.mark.slow
 def test_a_saved_model_is_a_plain_checkpoint(tokens, tmp_path):
     def train_and_save(model, folder):
         model(tokens(), labels=tokens()).loss.backward()

@@ -60,8 +60,18 @@ def selectively_checkpointed(model, kept):
     return model
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), GROUPS)
-@pytest.mark.parametrize("model_type", ["llama", "gpt_oss", "qwen3_next", "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    ("model_type", "strategy", "ranks"),
+    [
+        # Llama meets every strategy. The others, which add an op or an exchange of their own, meet one each.
+        *(("llama", *group) for group in GROUPS),
+        *(
+            pytest.param(model_type, *group, marks=() if group[0] == chosen else pytest.mark.full)
+            for model_type, chosen in [("gpt_oss", "hybrid"), ("qwen3_next", "ring"), ("glm_moe_dsa", "ulysses")]
+            for group in GROUPS
+        ),
+    ],
+)
 def test_selective_checkpointing(tokens, model_type, strategy, ranks):
     stock, batch = example_model(model_type), labelled(tokens(1, 29))
     expected = run_step(stock, batch)
@@ -74,6 +84,7 @@ def test_selective_checkpointing(tokens, model_type, strategy, ranks):
     run_ranks(main, ranks, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_policy_that_keeps_attention_saves_its_recomputation(tokens):
     def attention_calls(kept):
         model = selectively_checkpointed(spcore.parallelize(example_model("llama"), strategy="ring"), kept)

@@ -51,6 +51,7 @@ def test_a_load_is_checked_at_the_next_call(tokens):
     run_ranks(main, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sharded", [False, True])
 def test_one_changed_value_is_found_within_20_calls(tokens, sharded):
     def main():

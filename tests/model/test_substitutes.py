@@ -155,6 +155,7 @@ def test_calls_with_labels_or_packing_build_no_cache_and_say_so_if_it_is_used(to
     run_ranks(main, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "qwen2_vl"])
 def test_the_withheld_cache_survives_wrappers_that_rebuild_the_output(tokens, model_type):
     operations = pytest.importorskip("accelerate.utils.operations")
@@ -259,6 +260,7 @@ def test_a_4d_mask_has_the_last_word(tokens, exact, model_type):
     run_ranks(lambda: exact(example_model(model_type), batch, strategies=["ring"]), 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen3_next"])
 def test_positions_that_skip_or_go_back_on_purpose(tokens, model_type):
     stock, ids = example_model(model_type), tokens(1, 12)

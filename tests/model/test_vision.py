@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 import spcore
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks, run_step
 
-QUICK = ["llava", "idefics3", "qwen3_vl"]
-OTHERS = ["paligemma", "gemma3", "idefics2", "internvl", "qwen2_vl", "qwen2_5_vl"]
-SIBLINGS = ["smolvlm", "qwen3_vl_moe"]  # they take in images as idefics3 and qwen3_vl do
+QUICK = ["llava"]
+OTHERS = ["paligemma", "gemma3", "idefics2", "idefics3", "internvl", "qwen2_5_vl", "qwen3_vl"]
+SIBLINGS = ["smolvlm", "qwen2_vl", "qwen3_vl_moe"]  # they take in images as idefics3, qwen2_5_vl and qwen3_vl do
 every_model = pytest.mark.parametrize(
     "model_type",
     [

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+import torch._inductor.compile_fx  # imported here, so that forked ranks need not
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -66,8 +67,10 @@ BUILDS = {
 
 
 @pytest.mark.parametrize("build", BUILDS)
-def test_compiled_layers(kit, build):
+def test_compiled_layers(kit, build, request):
     stock = example_model("llama")
+    # A second length compiles every graph again, with symbolic shapes. By default the most involved build tries it.
+    changes_length = build == "checkpointed and sharded" or request.config.getoption("--full")
 
     def rank():
         backend, graphs = Counting(), []
@@ -84,11 +87,12 @@ def test_compiled_layers(kit, build):
         assert graphs == [4, 4, 4]
         assert all("function attention" in reason for reason in counters["graph_break"]), counters["graph_break"]
 
-        stock(**packed(9, 30), use_cache=False).loss.backward()
-        model(**packed(9, 30)).loss.backward()
-        assert_same_step(kit.gradients(model), kit.gradients(stock))
+        if changes_length:
+            stock(**packed(9, 30), use_cache=False).loss.backward()
+            model(**packed(9, 30)).loss.backward()
+            assert_same_step(kit.gradients(model), kit.gradients(stock))
 
-    run_ranks(rank, 2)
+    run_ranks(rank, 2, timeout=540)
 
 
 @pytest.mark.skipif(shutil.which("g++") is None, reason="Inductor needs a compiler")

@@ -13,15 +13,23 @@ import spcore
 from spcore.testing import Step, assert_same_step, example_model, run_ranks
 
 
-@pytest.mark.parametrize("layouts", [[(2, 2)], pytest.param([(4, 1), (1, 4)], marks=pytest.mark.slow)])
-def test_twenty_steps_are_the_same_in_every_layout(kit, layouts):
+@pytest.mark.parametrize(
+    ("layouts", "steps"),
+    [
+        ([(2, 2)], 3),
+        pytest.param([(2, 2)], 20, marks=[pytest.mark.slow, pytest.mark.every_version]),
+        pytest.param([(4, 1), (1, 4)], 3, marks=pytest.mark.slow),
+        pytest.param([(4, 1), (1, 4)], 20, marks=pytest.mark.full),
+    ],
+)
+def test_training_is_the_same_in_every_layout(kit, layouts, steps):
     def rank():
-        expected = kit.train(example_model("llama"))
+        expected = kit.train(example_model("llama"), steps=steps)
         assert (expected.outputs["norms"] > 2.5).any()
         for layout in layouts:
             mesh = kit.mesh(*layout)
             model = DDP(spcore.parallelize(example_model("llama"), mesh["sp"]))
-            assert_same_step(kit.train(model, mesh), expected)
+            assert_same_step(kit.train(model, mesh, steps=steps), expected)
 
     run_ranks(rank, 4)
 

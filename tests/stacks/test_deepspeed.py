@@ -22,6 +22,7 @@ def initialize():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DS_ACCELERATOR", "cpu")
         import deepspeed
+        import deepspeed.runtime.zero.muon.muon_optimizer  # the engine would import it on every rank, and Inductor too
 
     def initialize(model, stage, *, mpu=None, mesh_param=None, **config):
         # On a rank. Only inference uses this operator, whose build takes a minute and leaves a lock if it is killed.

@@ -24,14 +24,22 @@ def switched_off(switch):
     switch(True)
 
 
-@pytest.mark.parametrize("layouts", [[(2, 2)], pytest.param([(4, 1), (1, 4)], marks=pytest.mark.slow)])
-def test_twenty_steps_are_the_same_in_every_layout(kit, layouts):
+@pytest.mark.parametrize(
+    ("layouts", "steps"),
+    [
+        ([(2, 2)], 3),
+        pytest.param([(2, 2)], 20, marks=[pytest.mark.slow, pytest.mark.every_version]),
+        pytest.param([(4, 1), (1, 4)], 3, marks=pytest.mark.slow),
+        pytest.param([(4, 1), (1, 4)], 20, marks=pytest.mark.full),
+    ],
+)
+def test_training_is_the_same_in_every_layout(kit, layouts, steps):
     def rank():
-        expected, world = kit.train(example_model("llama")), kit.world()
+        expected, world = kit.train(example_model("llama"), steps=steps), kit.world()
         for layout in layouts:
             mesh = kit.mesh(*layout)
             model = kit.shard(spcore.parallelize(example_model("llama"), mesh["sp"]), world)
-            assert_same_step(kit.train(model, mesh), expected)
+            assert_same_step(kit.train(model, mesh, steps=steps), expected)
 
     run_ranks(rank, 4)
 
@@ -95,7 +103,8 @@ PLANS = {
 }
 
 
-@pytest.mark.parametrize("model_type", ["llama", pytest.param("gemma2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", [pytest.param("llama", marks=pytest.mark.every_version), "gemma2"])
 def test_separately_sharded_parts(kit, model_type):
     """The data-parallel groups have different lengths, and so different numbers of tiles. Gemma 2 caps its logits."""
     stock = example_model(model_type, tie_word_embeddings=False)
@@ -215,6 +224,8 @@ def test_meta_device_initialisation(kit):
     run_ranks(rank, 4)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.skipif(not hasattr(FSDPModule, "reset_iter_state"), reason="torch 2.11 cannot reset FSDP2")
 def test_the_step_after_a_failed_backward_pass(kit):
     def fail(module, grad_output):
@@ -348,6 +359,8 @@ def test_refusals(kit):
     run_ranks(rank, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_tiled_mlps_whose_parts_are_sharded_by_themselves(kit):
     stock = example_model("llama")
 

@@ -50,9 +50,9 @@ def test_every_order_of_batches(kit):
     run_ranks(rank, 4, timeout=120)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "trained",
-    ["", *(pytest.param(names, marks=pytest.mark.slow) for names in ("projector", "projector|layers.1.mlp.up"))],
+    "trained", [pytest.param("", marks=pytest.mark.every_version), "projector", "projector|layers.1.mlp.up"]
 )
 def test_nested_units_and_frozen_parts(kit, trained):
     stock = example_model("llava", tie_word_embeddings=False)
@@ -79,7 +79,7 @@ def test_nested_units_and_frozen_parts(kit, trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("model_type", [pytest.param("qwen2_vl", marks=pytest.mark.full), "qwen3_vl", "gemma3"])
 def test_other_families_with_checkpointing_and_prefetching(kit, model_type):
     """Qwen's batch has images and a video, so its tower runs twice."""
     stock = example_model(model_type)

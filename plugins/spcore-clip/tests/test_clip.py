@@ -38,6 +38,8 @@ def test_heads(model_type, model_class, config, inputs):
     check_family(model, {"pixel_values": example_batch(model)["pixel_values"], **inputs}, ranks=2, cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize(("model_type", "side"), [("vit", 14), ("clip_vision_model", 24)])
 def test_one_image_of_prime_length(model_type, side):
     """197 and 577 tokens, with the positions interpolated to that size."""
@@ -45,6 +47,8 @@ def test_one_image_of_prime_length(model_type, side):
     check_family(model_type, batch, ranks=3, cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize(
     "config",
     [

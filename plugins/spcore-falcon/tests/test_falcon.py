@@ -67,6 +67,8 @@ def test_generation_of_every_type(variant, group_sizes):
     check_generation(build(variant), ranks=group_sizes)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize("variant", ["falcon-rw", "mpt"])
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32])
 def test_long_rows_with_a_hole(variant, dtype):

@@ -57,6 +57,8 @@ def test_a_decoder_passes_the_conformance_kit():
     check_generation(model, ranks=2)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_unusual_decoders_are_exact():
     batch = {**text(), "position_ids": torch.arange(19) + torch.tensor([[0], [3]])}
     types = {
@@ -70,6 +72,8 @@ def test_unusual_decoders_are_exact():
     assert_exact_and_split({name: (tiny(name, **settings), batch) for name, settings in types.items()})
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_encoders_are_exact():
     generator = torch.Generator().manual_seed(0)
     pixels, sound = torch.randn(2, 3, 56, 56, generator=generator), torch.randn(2, 4000, generator=generator)

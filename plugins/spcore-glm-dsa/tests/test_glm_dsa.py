@@ -91,6 +91,8 @@ def test_generation_with_more_ranks_than_tokens_and_a_wrapped_projection(stock):
     check_generation(stock, text(1, 2), ranks=3)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_awkward_batches(stock):
     left, holes = torch.ones(1, 24, dtype=int), torch.ones(2, 24, dtype=int)
     left[0, :19] = holes[0, 3:9] = holes[1, 11] = holes[1, 20:] = 0
@@ -111,6 +113,8 @@ def test_awkward_batches(stock):
     assert_exact(4, cases)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_wrapped_projections_stay_exact(stock):
     curved, hooked = copy.deepcopy(stock), copy.deepcopy(stock)
     for layer in curved.model.layers:

@@ -75,6 +75,8 @@ def test_lora_on_the_projection(case):
     check_family(model, batch, ranks=2, strategies=["ring"], cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize("separately", [False, True])
 def test_sharded_weights(case, separately):
     model, batch, _ = case

@@ -30,6 +30,8 @@ def test_generation_of_every_type(model_type, group_sizes):
     check_generation(model_type, ranks=group_sizes)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gpt_oss"])
 def test_the_balancing_loss_is_that_of_the_whole_batch(model_type):
     stock = example_model(model_type, output_router_logits=True, router_aux_loss_coef=1.0)

@@ -39,6 +39,7 @@ def test_every_accepted_config_is_exact(device, caplog):
     assert "failed its trial" not in caplog.text
 
 
+@pytest.mark.slow
 def test_more_sequences_than_one_call_takes(device):
     tiles = [Tile(0, 3, 0, 5), *(Tile(row, row + 1, row % 7, row % 7 + 2) for row in range(3, 1030))]
     check_kernel("npu", AttentionConfig(2, 8), device=device, tiles=tiles)

@@ -151,6 +151,7 @@ def test_glm_takes_one_call_of_each_op_in_a_layer(double):
     assert ops(double) == ["indexer", "sparse", "sparse", "sparse_grad", "sparse_grad"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("broken", "left"),
     [

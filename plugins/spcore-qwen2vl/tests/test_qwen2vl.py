@@ -56,6 +56,8 @@ def exact_run(stock, batch, **options):
     return plan.towers[0], plan.sent_bytes
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize(
     "grids", [[(6, 4, 6)], [(1, 8, 8), (1, 4, 8), (1, 4, 4), (1, 4, 4), (1, 8, 4), (1, 4, 8)]], ids=["frames", "images"]
 )
@@ -96,6 +98,8 @@ def test_a_mix_cuts_only_the_large_image():
     run_ranks(rank, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize("merge", [1, 2, 3])
 def test_mergers_run_on_whole_groups_of_the_shard(merge):
     stock, batch = tower_of("qwen3_vl", spatial_merge_size=merge), patches((1, 5 * merge, 2 * merge))
@@ -142,6 +146,8 @@ def test_deepstack_stays_on_the_shard():
     run_ranks(rank, 2)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_balancing_loss():
     model = example_model("qwen3_vl_moe", text_config={"output_router_logits": True, "router_aux_loss_coef": 1.0})
     batch = example_batch(model)
@@ -152,6 +158,8 @@ def test_balancing_loss():
     check_family(model, batch, ranks=2, cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_precomputed_edges_and_positions():
     model = example_model("qwen2_5_vl")
     batch, vision = example_batch(model), model.config.vision_config

@@ -80,6 +80,8 @@ def test_generation_from_a_prompt_shorter_than_the_convolution_on_more_ranks_tha
     check_generation(small(linear_num_key_heads=1, linear_num_value_heads=2), text(1, 2), ranks=3)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_awkward_shapes(monkeypatch):
     monkeypatch.setattr(rule, "_CHUNK_ON_CPU", 16)
     holes = torch.ones(2, 20, dtype=int)

@@ -48,11 +48,15 @@ def test_text_is_pooled_at_a_padded_position():
     check_family(model, {**batch, "attention_mask": mask}, ranks=2, cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_paligemma_2_has_a_prefix_inside_windows():
     text = {"model_type": "gemma2", "sliding_window": 6, "query_pre_attn_scalar": 8, "attn_logit_softcapping": 2.0}
     check_family(example_model("paligemma", text_config=text), ranks=3, cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_paligemma_with_sdpa():
     model = example_model("paligemma")
     model.set_attn_implementation("sdpa")

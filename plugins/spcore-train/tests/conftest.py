@@ -1,3 +1,5 @@
+import importlib.util
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,10 @@ def local_ranks(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     example_model("llama")
+    if importlib.util.find_spec("deepspeed"):  # accelerate imports it to unwrap a model, which each rank would repeat
+        with monkeypatch.context() as patch:
+            patch.setenv("DS_ACCELERATOR", "cpu")
+            importlib.import_module("deepspeed")
 
 
 @pytest.fixture

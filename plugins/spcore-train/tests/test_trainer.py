@@ -59,11 +59,20 @@ def train(*args, resume=None, **kwargs):
     return trainer.state.log_history, trainer.model.state_dict()
 
 
-def test_twenty_steps_are_the_same_in_every_layout(settings, assert_same_run):
-    options = {"changes": {"num_train_epochs": 4}}
+@pytest.mark.parametrize(
+    ("sizes", "epochs"),
+    [
+        ((2,), 1),
+        pytest.param((2,), 4, marks=pytest.mark.slow),
+        pytest.param((1, 4), 1, marks=[pytest.mark.slow, pytest.mark.every_version]),
+        pytest.param((1, 4), 4, marks=pytest.mark.full),
+    ],
+)
+def test_training_is_the_same_in_every_layout(settings, assert_same_run, sizes, epochs):
+    options = {"changes": {"num_train_epochs": epochs}}
     [expected] = run_ranks(lambda: train(settings, 0, **options), 1)
-    assert expected[0][-1]["step"] == 20
-    for results in run_ranks(lambda: [train(settings, size, **options) for size in (1, 2, 4)], 4):
+    assert expected[0][-1]["step"] == 5 * epochs
+    for results in run_ranks(lambda: [train(settings, size, **options) for size in sizes], 4):
         for actual in results:
             assert_same_run(actual, expected)
 
@@ -94,6 +103,8 @@ def sharding(monkeypatch):
 @pytest.mark.parametrize("stack", STACKS)
 def test_sharded_weights(settings, assert_same_run, sharding, stack):
     deepspeed = pytest.importorskip("deepspeed") if "zero" in stack else None
+    if deepspeed:  # the engine would import this on every rank, and Inductor with it
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
 
     def main(size):
         if deepspeed:  # only inference uses this operator, whose build takes a minute
@@ -128,6 +139,8 @@ def test_batches_are_compared_under_fsdp(settings, sharding):
     run_ranks(main, 2, timeout=90)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize("fails_in", ["forward", "backward"])
 def test_auto_find_batch_size(settings, assert_same_run, fails_in):
     def out_of_memory(*args):

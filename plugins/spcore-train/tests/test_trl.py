@@ -103,7 +103,7 @@ slow = pytest.mark.slow
     ("trainer", "changes", "options"),
     [
         (sft, {"packing": True, "max_length": 24}, {}),
-        (dpo, {}, {}),
+        pytest.param(dpo, {}, {}, marks=[slow, pytest.mark.every_version]),
         pytest.param(sft, {"padding_free": True, "max_length": None}, {"adapter": True}, marks=slow),
         pytest.param(sft, {}, {"model_type": "mixtral"}, marks=slow),
         pytest.param(sft, {"loss_type": "dft"}, {"model_type": "gemma3_text"}, marks=slow),
