@@ -46,6 +46,7 @@ def links(page):
 # The pages' code
 
 
+@pytest.mark.slow
 def test_the_readmes_script_runs_with_the_plugins_that_it_installs(tmp_path):
     text = README.read_text()
     write_files(README, tmp_path)
@@ -191,6 +192,7 @@ def reference(tmp_path_factory):
 
 def test_the_api_reference_describes_every_public_name(reference):
     assert sorted(reference) == sorted(PUBLIC)
+    assert [name for name, html in reference.items() if "<p>" not in html] == [], "These have no docstring."
 
 
 def shows(html, member):
@@ -199,6 +201,9 @@ def shows(html, member):
 
 
 def test_the_api_reference_shows_the_released_members_and_no_internal_ones(reference):
+    released = (ROOT / "tests/released/0.1.0.txt").read_text()
+    members = re.findall(r"^(spcore(?:\.testing)?\.[A-Z]\w+)\.([a-z]\w*):", released, re.M)
+    assert members and [f"{owner}.{member}" for owner, member in members if not shows(reference[owner], member)] == []
     internal = {
         "spcore.Shard": ["cut", "tower_pass", "given_mask", "in_layer", "mixed"],
         "spcore.Layout": ["everything", "merged"],
