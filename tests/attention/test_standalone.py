@@ -157,6 +157,7 @@ def test_all_masks_positions_and_strategies(ranks, strategies):
     check_product(ranks, strategies, 1)
 
 
+@pytest.mark.slow
 def test_every_form_of_mask_and_slopes():
     torch.manual_seed(1)
     additive = torch.randn(2, 6, 19, 19).double().masked_fill(torch.rand(2, 6, 19, 19) > 0.7, -math.inf)

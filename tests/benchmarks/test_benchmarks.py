@@ -100,9 +100,8 @@ def test_overlap_across_a_slow_link():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arguments", [["--tiny"], pytest.param([], marks=pytest.mark.full)], ids=["sample", "all"])
-def test_the_modelled_attention_times_hold(script, arguments):
-    results = script("attention_model").main(arguments)
+def test_the_modelled_attention_times_hold(script):
+    results = script("attention_model").main([])
     goals = {"32,000 tokens": (1.08, 1.18), "Packed, 32k": (1.35, 1.65), "Window of 4,096, 32k": (1.72, 1.85)}
     for name, (one_rank, eight_ranks) in {**goals, "Any length": (1.15, 1.25)}.items():
         assert results[name][0] <= one_rank and results[name][1] <= eight_ranks, name

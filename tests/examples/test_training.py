@@ -88,6 +88,8 @@ def test_finetune_under_torchrun(stock, tmp_path, torchrun):
     check(printed, tmp_path, stock, language_loss, TOKENS[None].split(37, dim=1))
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_fsdp2_loop(stock, tmp_path):
     printed = run("fsdp2_loop.py", 4, tmp_path, "--length", "11")
     check(printed, tmp_path, stock, language_loss, TOKENS[:88].view(2, 4, 11))

@@ -311,6 +311,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ulysses", "ring"])
 def test_a_rank_does_its_share_and_builds_nothing_quadratic(tokens, strategy):
     length, stock = 1536, example_model("mistral", vocab_size=1024, sliding_window=100)

@@ -119,6 +119,7 @@ def decoded(model, ids, steps=4, **first):
     return torch.stack(logits).detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "mpt", "qwen2_vl", "idefics3", "gpt_neox"])
 def test_a_decoding_loop_without_use_cache(tokens, model_type):
     stock = example_model(model_type).eval()
@@ -201,6 +202,7 @@ def test_a_mixer_that_keeps_nothing_cannot_continue(tokens):
     run_ranks(main, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_an_empty_dynamic_cache_is_filled_by_a_split_pass_and_stays_ordinary(tokens, model_type):
     stock = example_model(model_type).eval()

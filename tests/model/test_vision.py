@@ -193,6 +193,7 @@ def one_image(model_type, start, *, side=2):
     return model, {**batch, "input_ids": tokens, "labels": tokens.masked_fill(is_image, -100)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llava", "qwen3_vl"])
 def test_an_image_on_a_shard_edge_and_a_rank_with_none(model_type, exact):
     (stock, across), (_, inside) = one_image(model_type, 6), one_image(model_type, 2)

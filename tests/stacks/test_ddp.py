@@ -34,7 +34,8 @@ def test_training_is_the_same_in_every_layout(kit, layouts, steps):
     run_ranks(rank, 4)
 
 
-@pytest.mark.parametrize("over", [pytest.param("world", marks=pytest.mark.slow), "data"])
+@pytest.mark.slow
+@pytest.mark.parametrize("over", ["world", pytest.param("data", marks=pytest.mark.every_version)])
 def test_options_and_orders_of_wrapping(kit, over):
     def rank():
         mesh, stock = kit.mesh(2, 2), example_model("llama")

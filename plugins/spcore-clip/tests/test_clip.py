@@ -23,6 +23,8 @@ def test_generation(ranks):
     check_generation("llava", ranks=ranks)
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 @pytest.mark.parametrize(
     ("model_type", "model_class", "config", "inputs"),
     [

@@ -163,6 +163,8 @@ def test_lora_is_absorbed_unless_its_dropout_is_active(stock):
     torch.testing.assert_close(latent @ matrix_of(projection.eval(), latent).T, projection(latent))
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_ties_resolve_alike_at_every_group_size():
     model = example_model("glm_moe_dsa", **SMALL, index_n_heads=1)  # half of all scores are exactly zero
     batch = example_batch(model)

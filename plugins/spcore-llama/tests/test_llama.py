@@ -62,6 +62,8 @@ def test_gemma3_with_bidirectional_attention():
     check_family(example_model("gemma3_text", use_bidirectional_attention=True), ranks=2, cases=["plain"])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
 def test_four_dimensional_masks():
     model = example_model("qwen2")
     batch = example_batch(model, 15)
