@@ -1,5 +1,6 @@
 """By default each family is checked on a covering set of group sizes and strategies; `--full` checks every pair."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -77,6 +78,7 @@ def model_type_of(item):
 
 def pytest_collection_finish():
     gc.freeze()  # the imports stay to the end, so no collection needs to walk them again
+    atexit.register(gc.unfreeze)  # Triton reports what is not collected at exit as leaked
 
 
 def strategies_on_two_and_three_ranks(model):
