@@ -1,9 +1,9 @@
 import copy
+import importlib
 import shutil
 
 import pytest
 import torch
-import torch._inductor.compile_fx  # imported here, so that forked ranks need not
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -12,6 +12,12 @@ import spcore
 from spcore.testing import assert_same_step, example_model, run_ranks
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(autouse=True)
+def inductor_is_imported():
+    """Once, here, so that forked ranks need not."""
+    importlib.import_module("torch._inductor.compile_fx")
 
 
 def packed(*lengths):
