@@ -182,7 +182,8 @@ class Turn:
         key = (mask, config, which, store.start, store.capacity, store.slot(0, 0))
         plan = self._plans.get(key)
         if plan is None:
-            tokens = self._queries[0] if tokens is None else tokens
+            if tokens is None:
+                tokens = self.numbers(np.arange(self.layout.total))
             plan = self._plans[key] = self._make_plan(tokens, store, mask, config, q.device)
         return plan
 
