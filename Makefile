@@ -12,8 +12,8 @@ ON_EVERY_VERSION := -m 'not slow or every_version'
 # The oldest transformers that pyproject.toml admits, and the hub client that it needs.
 OLDEST := $(abspath $(VENV))/oldest-transformers
 OLDEST_PACKAGES := 'transformers==5.17.0' 'huggingface-hub<2'
-# The families, and the one test in which a backend patches transformers.
-OLDEST_TESTS := $(filter-out $(addprefix plugins/spcore-,train/ cuda/ npu/),$(PLUGINS)) \
+# The families, the kit on a real model, and the one test in which a backend patches transformers.
+OLDEST_TESTS := $(filter-out $(addprefix plugins/spcore-,train/ cuda/ npu/),$(PLUGINS)) tests/kit/test_mamba2.py \
 	plugins/spcore-npu/tests/test_models.py::test_the_vision_tower_uses_the_fused_ops
 # The newest torch, which is a CUDA build of about 3 GB. It runs without a GPU.
 NEWEST := $(abspath $(VENV))/newest-torch

@@ -17,6 +17,7 @@ from spcore.api.parallelize import parallelize
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.model.generation.split_cache import SplitCache
+from spcore.model.patching.arguments import parameter_names
 from spcore.testing.comparison import TOLERANCE, batch_on, relative_error
 from spcore.testing.examples import example_batch, random_text
 from spcore.testing.families import group_sizes, stock_model
@@ -85,10 +86,16 @@ def _generate(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int,
     )
 
 
-def _cache_of(output: ModelOutput) -> tuple[str, Cache]:
-    """The cache that `generate` returned, and the name of the argument that takes it back."""
-    name = next(name for name in compat.CACHE_ARGUMENTS if name in output)
-    return name, output[name]
+def _cache_of(output: ModelOutput) -> Cache:
+    return next(output[name] for name in compat.CACHE_ARGUMENTS if name in output)
+
+
+def _cache_argument(model: PreTrainedModel, output: ModelOutput) -> str:
+    """The name under which `generate` takes back the cache in its `output`. Some models have one of their own."""
+    parameters = parameter_names(type(model))
+    known = [name for name in compat.CACHE_ARGUMENTS if name in parameters]
+    known += [name for name in compat.CACHE_ARGUMENTS if name in output]
+    return known[0]
 
 
 def _generate_cases(
@@ -106,8 +113,8 @@ def _generate_cases(
 
     conversation = torch.cat([first_turn.sequences, reply], dim=1)
     longer_mask = torch.cat([mask, torch.ones_like(conversation[:, _PROMPT_LENGTH:])], dim=1)
-    cache_name, cache = _cache_of(first_turn)
-    continued = {"input_ids": conversation, "attention_mask": longer_mask, cache_name: cache}
+    continued = {"input_ids": conversation, "attention_mask": longer_mask}
+    continued[_cache_argument(model, first_turn)] = _cache_of(first_turn)
     second_turn = _generate(model, continued, new_tokens)
     return {"plain": plain, "beams": beams, "left-padded": first_turn, "second turn": second_turn}
 
@@ -124,7 +131,7 @@ def _check_on_rank(
     outputs = _generate_cases(model, batch_on(device, batch), new_tokens, device)
     for case, output in outputs.items():
         _assert_same_output(case, output, expected[case])
-        _, cache = _cache_of(output)
+        cache = _cache_of(output)
         _assert_cache_is_split(case, cache)
 
 

@@ -83,7 +83,7 @@ def finish_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[
     """Put None, or what the caller's reducer makes of them, in the place of the logits."""
     if call.split and not call.ran_head and arguments.get("labels") is not None:
         why = f"{type(model).__name__}.forward computes it without calling the head, as a fused loss does."
-        call.parallel.whole.note("the loss", f"{why} Leave that patch out: spcore's loss is tiled and split.")
+        call.parallel.whole.note("the loss", f"{why} Leave that patch out: spcore's loss is chunked and split.")
     reducer = call.parallel.reducer
     if reducer is not None:
         logits = _find_logits(output, must_be_lazy=False)
