@@ -57,6 +57,8 @@ def _drops_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) ->
 
 
 def _run_head(call: Call, lazy: bool, head: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    if call.is_on_shard:
+        return head(*args, **kwargs)
     call.ran_head = True
     group = call.parallel.group
     takes_hidden_alone = len(args) == 1 and not kwargs
@@ -86,23 +88,26 @@ def finish_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[
         call.parallel.whole.note("the loss", f"{why} Leave that patch out: spcore's loss is chunked and split.")
     reducer = call.parallel.reducer
     if reducer is not None:
-        logits = _find_logits(output, must_be_lazy=False)
+        logits = _find_logits(output, by_shape_too=True)
         if logits is not None:
             return _with_replaced(output, logits, _reduce(logits, reducer))
     elif _drops_logits(call, model, arguments):
-        logits = _find_logits(output, must_be_lazy=True)
+        logits = _find_logits(output, by_shape_too=False)
         if logits is not None and logits is not output:  # a model that returns nothing else keeps them
             return _with_replaced(output, logits, None)
     return output
 
 
-def _find_logits(output: object, *, must_be_lazy: bool) -> Tensor | None:
-    """In a tuple, any number of losses may come first, and a subclass may return something else altogether."""
+def _find_logits(output: object, *, by_shape_too: bool) -> Tensor | None:
+    """By name, or else as the first lazy logits; with `by_shape_too`, failing that, as the first 3-D tensor.
+
+    In a tuple, any number of losses may come first, and a subclass may return something else altogether.
+    """
     if isinstance(output, Mapping):
         return output.get("logits")
     items = output if isinstance(output, tuple | list) else [output]
     candidates: list[Tensor] = [item for item in items if isinstance(item, LazyLogits)]
-    if not candidates and not must_be_lazy:
+    if not candidates and by_shape_too:
         candidates = [item for item in items if isinstance(item, Tensor) and item.ndim == 3]
     return candidates[0] if candidates else None
 

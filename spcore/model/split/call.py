@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +57,8 @@ class Call:
         filled: The caller's own cache, if the call fills it.
         parameters: The names that the entered methods take. They may be passed on as far as attention.
         ran_head: Whether the LM head has been called.
+        is_on_shard: Whether the running code sees only this rank's tokens. If it calls the head or the projector, as
+            a hook may, they must not split their input again.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class Call:
         self.nesting = Nesting()
         self.parameters: set[str] = set()
         self.ran_head = False
+        self.is_on_shard = False
 
     @contextmanager
     def nested(self, nesting: Nesting) -> Iterator[None]:
@@ -81,13 +84,23 @@ class Call:
         finally:
             self.nesting = before
 
+    @contextmanager
+    def running_on_shard(self) -> Iterator[None]:
+        before, self.is_on_shard = self.is_on_shard, True
+        try:
+            yield
+        finally:
+            self.is_on_shard = before
+
+    @contextmanager
     def around_tokenwise(
         self, module: nn.Module, local: Tensor, merge: int = 1, forward: Callable[..., Any] | None = None
-    ) -> AbstractContextManager[None]:
+    ) -> Iterator[None]:
         """For each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
         *batch, tokens = local.shape[:-1]
         self.graph.token_shapes |= {torch.Size([*batch, tokens]), torch.Size([*batch, tokens // merge])}
-        return self.parallel.guard.around_tokenwise(module, local, merge, forward, self.graph)
+        with self.running_on_shard(), self.parallel.guard.around_tokenwise(module, local, merge, forward, self.graph):
+            yield
 
 
 _running_call: ThreadValue[Call | None] = ThreadValue(None)

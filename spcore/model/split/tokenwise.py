@@ -32,7 +32,8 @@ def run_tokenwise(call: Call, module: nn.Module, hidden: Sharded, merge: int) ->
 def run_projector(module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The override of a token-wise projector's `forward`: each rank projects a share of the tokens."""
     call = current_call()
-    if call is None or not call.split or len(args) != 1 or kwargs or args[0].numel() == 0:
+    takes_features_alone = len(args) == 1 and not kwargs
+    if call is None or not call.split or call.is_on_shard or not takes_features_alone or args[0].numel() == 0:
         return original(*args, **kwargs)
     features = Sharded.evenly(args[0], call.parallel.group)
     given = features.local[None]

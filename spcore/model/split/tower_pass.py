@@ -76,7 +76,10 @@ class TowerPass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Inside, the tower's own `forward` finds proxies in place of its layers and its token-wise modules."""
+        """Inside, the tower's own `forward` finds proxies in place of its layers and its token-wise modules.
+
+        The layers assign `running_shard` and `placeholders_expected` as they come and go. Both are put back here.
+        """
         changes = {**compat.routed_configs(self._tower.routed), **self._proxies()}
         # What transformers' own prologue makes of a mask is a plugin's to describe, or is refused.
         is_stock = compat.is_own_function(type(self._tower.spec.module).forward)
@@ -198,11 +201,11 @@ class TowerPass:
         return {**arguments, **by_plugin, **by_core}
 
     def _split_hidden(self, shard: Shard, hidden: Tensor) -> Tensor:
-        """If they come from replicated code and take a gradient, this is where they get their true one."""
-        is_from_last_layer = is_shard(hidden) and hidden.token_layout is self.layout
+        """Hidden states that come from replicated code, and take a gradient, get their true one here."""
+        is_from_previous_layer = is_shard(hidden) and hidden.token_layout is self.layout
         if self.layout.size == 1 and shard.index > 0:  # on one rank, layers hand on ordinary tensors
-            is_from_last_layer = True
-        if is_from_last_layer or not hidden.requires_grad or self._call.graph.is_averaged(hidden):
+            is_from_previous_layer = True
+        if is_from_previous_layer or not hidden.requires_grad or self._call.graph.is_averaged(hidden):
             return shard.split(hidden)
         local = enter_shard(hidden.flatten(0, -2), self.layout)
         return local[None] if len(self.token_shape) == 2 else local
@@ -220,7 +223,7 @@ class TowerPass:
         local_hidden = arguments[hidden_states_name(arguments)]
         args, kwargs = by_position(arguments, positional)
         running_shard.value = shard
-        with ExitStack() as stack:
+        with call.running_on_shard(), ExitStack() as stack:
             if not self.past:  # the guard has seen the layer in the prompt's pass
                 stack.enter_context(
                     parallel.guard.around_layer(self._tower.spec, layer, arguments, positional, call.graph)
@@ -267,7 +270,8 @@ class TowerPass:
         tokens = self.layout.rows
         if len(self.token_shape) == 1:
             is_like_hidden = local.shape[:1] == (tokens,)
-        else:  # but `[1, 1]` is taken for one token's one value
+        else:
+            # On a rank with one token, `[1, 1]` is more likely flattened, as the choices of a top-1 router are.
             is_like_hidden = local.shape[:2] == (1, tokens) and (local.ndim > 2 or tokens > 1)
         if is_like_hidden:
             return shard.gather(local)
@@ -280,6 +284,8 @@ class TowerPass:
 
     def _run_tokenwise(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What the proxy of one of `Tower.tokenwise` does."""
+        if self._call.is_on_shard:  # a hook has called it
+            return module(*args, **kwargs)
         hidden = args[0] if len(args) == 1 and not kwargs else None
         if not self.started and isinstance(hidden, Tensor) and hidden.numel():  # there is no layout yet
             hidden = Sharded.evenly(hidden, self._parallel.group)
