@@ -42,6 +42,21 @@ def test_every_strategy(ranks, strategy):
     check_generation("qwen2", ranks=ranks, strategy=strategy)
 
 
+def test_a_model_that_views_its_attention_output_takes_a_long_second_turn(tokens):
+    config = transformers.JetMoeConfig(
+        vocab_size=128, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_key_value_heads=2, kv_channels=8
+    )
+    stock, ids = transformers.JetMoeForCausalLM(config).eval(), tokens(1, 32)
+
+    @torch.no_grad()
+    def main():
+        model = spcore.parallelize(copy.deepcopy(stock))
+        cache = model(ids[:, :12], use_cache=True)[CACHE]
+        assert relative_error(model(ids[:, 12:], **{CACHE: cache}).logits, stock(ids).logits[:, 12:]) < 1e-4
+
+    run_ranks(main, 2)
+
+
 def test_ranks_on_different_hosts(monkeypatch):
     monkeypatch.setattr(UnixSockets, "connect", lambda *args: None)
     check_generation("qwen2", ranks=2)

@@ -154,7 +154,9 @@ class Turn:
 
             merged = self.visit(answer, _merge_results, [q], _QUERIES_AT_ONCE)
             out, lse = merged[..., :-1], merged[..., -1]
-            return (out if sinks is None else fold_sinks(out, lse, sinks)[0]).to(q.dtype)
+            if sinks is not None:
+                out, _ = fold_sinks(out, lse, sinks)
+            return out.to(q.dtype).contiguous()  # models call `view` on it
 
         # A decoding step's time is in launching ops. So its visit merges before it restores, which then moves less,
         # and merges the lse only for sinks.
