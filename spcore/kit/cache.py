@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spcore.attention.cache.decoding import Turn, merge_outputs, pack_result
 from spcore.attention.cache.store import Store
+from spcore.errors import SpcoreError
 
 
 class LayerCache:
@@ -61,7 +62,6 @@ class LayerCache:
         """All-gather a tensor that has one shape on all ranks, as `[ranks, ...]`."""
         return self._turn.channel.all_gather(tensor.detach())
 
-    @torch.no_grad()
     def visit(
         self, answer: Callable[..., Tensor], combine: Callable[[Tensor], Tensor], *inputs: Tensor, chunk: int = 1024
     ) -> Tensor:
@@ -72,16 +72,27 @@ class LayerCache:
 
         Args:
             answer: `answer(tokens, *inputs) -> [m, ...]`, for `m` queries from all ranks. `tokens` is a numpy array
-                of their numbers in the mask, and the inputs are their rows, `[m, ...]`. A query may appear twice.
+                of their numbers in the mask, and the inputs are their rows, `[m, ...]`. A query may be repeated.
                 The result must have the same shape and dtype on all ranks.
             combine: Turns all ranks' answers to some of this rank's queries, `[ranks, k, ...]`, into `[k, ...]`.
             *inputs: What a query carries: one or more of the shard's tensors, each `[n, ...]`.
-            chunk: How many queries, from all ranks together, a call of `answer` gets. It bounds the memory.
+            chunk: How many queries, from all ranks together, a call of `answer` gets. It bounds the memory. A
+                decoding step is one call in any case.
 
         Returns:
             `[n, ...]`, for this rank's queries.
+
+        Raises:
+            SpcoreError: Nothing is cached yet, and gradients are on. Such a call may be trained on.
         """
-        return self._turn.visit(answer, combine, inputs, chunk)
+        if self._turn.past == 0 and torch.is_grad_enabled():  # with cached tokens, the backward pass is refused
+            raise SpcoreError(
+                "A token mixer reads the split cache for a prompt while gradients are on, and would drop them. Call "
+                "the model under torch.no_grad(), or with use_cache=False. Its plugin should use `visit` and `attend` "
+                "only when `shard.forward.past` is not 0."
+            )
+        with torch.no_grad():
+            return self._turn.visit(answer, combine, inputs, chunk)
 
     def attend(self, attend: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, chunk: int = 1024) -> Tensor:
         """Attention to all ranks' entries: a `visit` whose answers are merged by their log-sum-exp.

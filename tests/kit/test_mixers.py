@@ -113,6 +113,7 @@ def check_cached_calls(seed, group):
         torch.testing.assert_close(actual, expected[:, new].flatten(0, 1), msg=lambda text: f"seed {seed}: {text}")
 
 
+@torch.no_grad()
 def check_attention_to_a_cache(seed, group):
     rng = seeded(seed)
     q, k = torch.randn(2, rng.randint(1, 3), 18, 2, 4, dtype=torch.float64)
@@ -178,3 +179,9 @@ def test_misuse_is_refused(shard):
     with pytest.raises(spcore.SpcoreError, match="did not run on the cached tokens"):
         continued = shard_of(shard.layout, [5], past=4, cache=cache)
         spcore.causal_convolution(continued, torch.relu, torch.ones(5, 2), halo=1)
+
+
+def test_a_visit_that_would_drop_a_prompts_gradients_is_refused():
+    _, cache = next(turns(spcore.Group(None), 1, seeded(0)))
+    with pytest.raises(spcore.SpcoreError, match="gradients are on"):
+        cache.attend(None, torch.ones(3, 2, 4))

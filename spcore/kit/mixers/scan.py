@@ -45,7 +45,8 @@ def recurrent_scan(
         scan: `scan(inputs, heads, state) -> (out, state)`, which must not communicate. `heads` is the slice of all
             heads that this rank runs, `h` of them: index per-head parameters with it. The inputs are
             `[batch, length, h, ...]`, and so is `out`. The states are `[batch, h, ...]`; the given one is None at the
-            start of a document. It may be called several times, on documents of like length.
+            start of a document. It may be called several times, on documents of like length: the shorter ones
+            are then padded at their ends with copies of their last token, and those outputs are dropped.
         inputs: The shard's tensors, each `[n, heads, ...]`. One may have fewer heads than the others, each shared by
             a group of consecutive heads, as in grouped-query attention. `scan` then gets it with a number of heads
             that divides `h`, grouped in the same way.
