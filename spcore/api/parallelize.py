@@ -65,7 +65,7 @@ def parallelize(
         check_inputs=check_inputs,
         tile_mlp=tile_mlp,
         offload_activations=offload_activations,
-        check_weights=check_inputs if check_weights is None else check_weights,
+        check_weights=bool(check_inputs) if check_weights is None else check_weights,
         packing=packing,
     )
     attach(model, Group.of(group), options, Parts())

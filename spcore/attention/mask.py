@@ -218,7 +218,7 @@ def _check_dense(mask: Tensor, rows: int, length: int) -> None:
 
 
 class _Scan(NamedTuple):
-    """The ranges of a dense mask, whether it hides keys inside them, and whether it adds more than zero to any."""
+    """The ranges of a dense mask, whether it hides keys inside them, and whether it adds a non-zero bias to any."""
 
     lo: np.ndarray
     hi: np.ndarray

@@ -256,7 +256,8 @@ class Shard:
             needs_scores: Without it, the scores may be None.
 
         Returns:
-            The best rows `[n, top_k]` (-1: none) and their scores; or None if no backend has an indexer.
+            The best rows `[n, top_k]` (-1: none) and their scores. None if no backend has an indexer, or if there are
+                no queries or no keys.
         """
         dtype = compute_dtype(q)
         q, weights, keys = q.to(dtype), weights.float(), keys.to(dtype)

@@ -114,7 +114,8 @@ def _prepare(model: nn.Module, group: Group, options: Options, parts: Parts) -> 
     if find_parallel(model) is not None:
         raise SpcoreError("The model is already parallel. Call spcore.restore(model) before changing the options.")
     survey = take_survey(root, group)
-    compared = None if options.check_weights == "deferred" else survey  # `_check_ranks_agree` does that
+    # Unless that is deferred, `_check_ranks_agree` compares the weights that are there now.
+    compared = None if options.check_weights == "deferred" else survey
     patches = Patches(found.patches)
     parallel = Parallel(
         root=root,
@@ -135,7 +136,7 @@ def _prepare(model: nn.Module, group: Group, options: Options, parts: Parts) -> 
 def _check_options(options: Options) -> None:
     if options.sync_gradients not in (True, False, "auto"):
         raise SpcoreError(f'sync_gradients must be True, False or "auto", not {options.sync_gradients!r}.')
-    if options.check_weights not in (True, False, "deferred", None):
+    if options.check_weights not in (True, False, "deferred"):
         raise SpcoreError(f'check_weights must be True, False, "deferred" or None, not {options.check_weights!r}.')
 
 

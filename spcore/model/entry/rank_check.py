@@ -60,8 +60,9 @@ def compare_ranks(
     numbers = [offer_seed(), host_fingerprint(), can_fill(parallel, module, cache, arguments), *weights]
     by_rank = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.channel)
 
-    parallel.weights.check(survey, [Fingerprint(*theirs[3:]) for theirs in by_rank], sliced=sliced)
-    seeds, host_fingerprints, can_fills = zip(*(theirs[:3] for theirs in by_rank), strict=True)
+    seeds, host_fingerprints, can_fills, *weights_by_field = zip(*by_rank, strict=True)
+    weights_by_rank = [Fingerprint(*fields) for fields in zip(*weights_by_field, strict=True)]
+    parallel.weights.check(survey, weights_by_rank, sliced=sliced)
     return Agreed(seeds[0], host_fingerprints, all(can_fills))
 
 

@@ -67,7 +67,8 @@ def choose_cache(
 
     # 3. A model around the decoder passes that False on, so only the outermost can tell that the caller left it open.
     default = call.nesting.default_cache
-    if use_cache or (default is None and use_cache is not None):
+    caller_said_false = use_cache is not None and default is None
+    if use_cache or caller_said_false:
         return None
     if default is None:
         default = DefaultCache()

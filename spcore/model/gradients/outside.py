@@ -35,7 +35,7 @@ class _Claim(NamedTuple):
 def agree_on_outside_weights(
     graph: CallGraph, survey: Survey, boundaries: Boundaries | None, *, averages: bool, compares_values: bool
 ) -> dict[str, Tensor]:
-    """The weights, by names that are equal on all ranks. All ranks compare their graphs, whatever each has survey."""
+    """The weights, by names that are equal on all ranks. All ranks compare their graphs, whatever each has found."""
     # 1. Walk the graph.
     own = [*survey.parameters.values(), *survey.buffers.values(), *whole_parameters(survey.shards.values())]
     tensors = graph.outside_tensors(own, averages=averages)

@@ -65,7 +65,7 @@ class _BackwardPass:
 
 
 class GradientSync:
-    """One model's. `run` and `layer_input` belong to the forward pass; the rest is called by autograd and FSDP2."""
+    """One model's averaging: what a forward pass arranges, and what autograd and FSDP2 then call."""
 
     def __init__(self, root: nn.Module, group: Group, mode: SyncMode) -> None:
         self.root = root

@@ -15,7 +15,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def submodules(module: nn.Module) -> list[nn.Module]:
-    """`module.modules()`, level by level. That builds every name on the way, which is slow for each call of a layer."""
+    """As `module.modules()`, but level by level, and quick enough for each call of a layer: it builds no names."""
     found = [module]
     seen = {module, None}  # a child may be None
     for parent in found:  # the list grows as it is read

@@ -71,7 +71,11 @@ def describe_weights(survey: Survey) -> str:
 
 
 class WeightCheck:
-    """One model's check. `compared` has its weights if the ranks compare them whole at `parallelize`."""
+    """One model's check.
+
+    Args:
+        compared: The weights that the ranks compare whole at `parallelize`, if they do.
+    """
 
     def __init__(self, group: Group, compared: Survey | None, *, enabled: bool) -> None:
         self.group = group

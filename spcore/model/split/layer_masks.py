@@ -50,11 +50,11 @@ class LayerMasks:
             )
         return self._once(value, lambda: self._from_caller(value))
 
-    def to_balance(self, first_layers: Mask | None) -> list[Mask]:
+    def to_balance(self, first_mask: Mask | None) -> list[Mask]:
         """The distinct masks that the pass is known to use, once its first layer's is. There is at least one."""
         masks = [self.within_documents(mask) for mask in self._forward.masks]
-        if first_layers is not None:
-            masks.append(first_layers)
+        if first_mask is not None:
+            masks.append(first_mask)
         if not masks:
             return [self._forward.default_mask(causal=self._tower.spec.kind == "text")]
         return list({mask.key: mask for mask in masks}.values())

@@ -43,7 +43,7 @@ def call_layer(layer: nn.Module, shard: Shard, args: tuple[Any, ...], kwargs: di
     """Call the layer so that any recomputation finds the shard."""
     if not torch.is_grad_enabled():
         return layer(*args, **kwargs)
-    # A layer's own checkpoint drops a cache, which one around it would not.
+    # A layer's own checkpoint drops a cache, which one around it would not. So with a cache, it stays inside.
     has_cache = any(kwargs.get(name) is not None for name in compat.CACHE_ARGUMENTS)
     hoisted = None if has_cache else _checkpoint_inside_compiled(layer)
     with shadowed(_checkpoint_changes(layer, shard)):
@@ -66,7 +66,10 @@ class _Hoisted(NamedTuple):
 
 
 def _checkpoint_inside_compiled(layer: nn.Module) -> _Hoisted | None:
-    """A re-entrant one stays where it is, since the layer's hooks would see tensors without gradients."""
+    """The checkpoint to move outside the layer, if one runs in compiled code.
+
+    A re-entrant one stays where it is, since the layer's hooks would see tensors without gradients.
+    """
     module: nn.Module | None = layer
     is_compiled = False
     while module is not None:  # from the outermost wrapper to the layer itself

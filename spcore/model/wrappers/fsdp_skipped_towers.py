@@ -118,6 +118,7 @@ class Lockstep:
         while True:
             # Until the module that it has entered for others is left, a rank only follows.
             offer = self._no_move if self._following else wanted
+            # Any need counts for ending the links. For the move itself, that of a rank which only follows does not.
             ballot = [offer, needs_gradient, needs_gradient and offer == wanted, is_reentrant]
             offers, needs, offered_needs, reentrant = _spread_over_mesh(
                 self._states, ballot, replicas=self._tracks_gradients
