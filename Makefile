@@ -90,7 +90,7 @@ catalog: $(READY) ## Regenerate spcore/host/catalog.py from the bundled plugins'
 	$(BIN)/python .ci/catalog.py
 
 snapshot: $(READY) ## Record the public interface of the commit RELEASE in tests/released/VERSION.txt
-	$(if $(and $(RELEASE),$(VERSION)),,$(error Name both, as in `make snapshot RELEASE=HEAD VERSION=0.2.0`))
+	$(if $(and $(RELEASE),$(VERSION)),,$(error Name both, as in `make snapshot RELEASE=HEAD VERSION=0.1.1`))
 	tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && git archive $(RELEASE) | tar -x -C "$$tree" && \
 	PYTHONPATH=$$tree$$(printf ':%s' "$$tree"/plugins/*) $(BIN)/python tests/released/interface.py \
 		"$$tree" $$(git rev-parse --short $(RELEASE)) > "$$tree/snapshot" && mv "$$tree/snapshot" tests/released/$(VERSION).txt

@@ -1,3 +1,3 @@
 """The version, in a module of its own so that the core can read it without importing its facade."""
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"

@@ -15,7 +15,8 @@ def backend(**attributes):
 def test_each_plugin_is_described(report, only_plugins):
     only_plugins("llama", "spcore-npu")
     llama, npu = report("plugins")
-    assert (llama["name"], llama["version"], llama["kind"], llama["error"]) == ("spcore-llama", "0.1.0", "family", None)
+    assert (llama["name"], llama["version"]) == ("spcore-llama", spcore.__version__)
+    assert (llama["kind"], llama["error"]) == ("family", None)
     assert "mistral" in llama["models"] and "spcore_detect" in llama["hooks"]
     assert (npu["name"], npu["kind"], npu["models"]) == ("spcore-npu", "backend", [])
     assert "usable" not in npu
@@ -24,7 +25,9 @@ def test_each_plugin_is_described(report, only_plugins):
 def test_the_table_has_a_line_for_each_plugin_and_explains_errors(cli, only_plugins):
     only_plugins("llama", "absent")
     lines = cli("plugins").stdout.splitlines()
-    assert any(line.split()[:3] == ["spcore-llama", "0.1.0", "family"] and "gpt_neox" in line for line in lines)
+    assert any(
+        line.split()[:3] == ["spcore-llama", spcore.__version__, "family"] and "gpt_neox" in line for line in lines
+    )
     assert "absent did not load: named in SPCORE_PLUGINS but not installed" in lines
     assert "SPCORE_PLUGINS=llama,absent is set, so no other plugin is loaded." in lines
 

@@ -128,7 +128,7 @@ def _core_requirement() -> str:
     """This version of spcore, up to the next that may break plugins: the next minor one before 1.0."""
     major, minor = map(int, __version__.split(".")[:2])
     breaking = f"0.{minor + 1}" if major == 0 else f"{major + 1}"
-    return f"spcore>={major}.{minor},<{breaking}"
+    return f"spcore>={__version__},<{breaking}"
 
 
 def _render(template: str, fields: dict[str, str]) -> str:
