@@ -168,6 +168,8 @@ def test_misuse_is_refused(shard):
         spcore.causal_convolution(shard, torch.relu, torch.ones(5, 2), halo=-1)
     with pytest.raises(spcore.SpcoreError, match="zeros on the left"):
         spcore.causal_convolution(shard, torch.nn.Conv1d(2, 2, 3), torch.ones(5, 2), halo=2)
+    with pytest.raises(spcore.SpcoreError, match="Return one tensor"):
+        spcore.causal_convolution(shard, lambda x: (x, None), torch.ones(5, 2), halo=1)
     for inputs in ([], [torch.ones(1, 5, 2)], [torch.ones(5, 3), torch.ones(5, 2)]):
         with pytest.raises(spcore.SpcoreError, match="head counts that divide"):
             spcore.recurrent_scan(shard, None, inputs)
@@ -185,3 +187,40 @@ def test_a_visit_that_would_drop_a_prompts_gradients_is_refused():
     _, cache = next(turns(spcore.Group(None), 1, seeded(0)))
     with pytest.raises(spcore.SpcoreError, match="gradients are on"):
         cache.attend(None, torch.ones(3, 2, 4))
+
+
+# What a faulty `scan` makes of its output `[batch, length, h, 2]` and its state `[batch, h, 2]`, and the refusal.
+WRONG_RESULTS = [
+    (lambda out, state: out, r"Return a pair"),
+    (lambda out, state: (out, (state, state)), r"as its state. Return one tensor \[batch, heads"),
+    (lambda out, state: (out, state.mT), r"as its state. Return one tensor \[batch, heads"),
+    (lambda out, state: (out.transpose(1, 2), state), r"as its output. Return one tensor \[batch, length, heads"),
+    (lambda out, state: (out, None), r"no final state"),
+]
+
+
+@pytest.mark.timeout(60)
+def test_a_wrong_result_of_a_scan_is_refused_on_every_rank():
+    def scan_with(change, layout, head_count):
+        def scan(inputs, heads, state):
+            out = inputs[0].cumsum(1)
+            return change(out, out[:, -1])
+
+        shard = shard_of(layout, [6], cache=SimpleNamespace(state={}))
+        return spcore.recurrent_scan(shard, scan, [torch.ones(layout.rows, head_count, 2)])
+
+    def on_rank():
+        layout = spcore.Layout.contiguous(spcore.Group(dist.group.WORLD), 6)
+        for head_count in (2, 3, 5):  # a rank has none; all have one; two have as many as a head has channels
+            for change, refusal in WRONG_RESULTS:
+                with pytest.raises(spcore.SpcoreError, match=refusal):
+                    scan_with(change, layout, head_count)
+        with pytest.raises(spcore.SpcoreError, match="may depend on how many"):
+            scan_with(lambda out, state: (out, state @ state.mT), layout, 5)
+        with pytest.raises(spcore.SpcoreError, match=r"`scan_packed` returned .* as its output"):
+            inputs = [torch.ones(layout.rows, 2)]
+            options = {"scan_packed": lambda inputs, *_: inputs[0][0]}  # the rank without heads never calls it
+            spcore.recurrent_scan(shard_of(layout, [4, 2]), lambda inputs, *_: (inputs[0], None), inputs, **options)
+        return layout.gather(scan_with(lambda out, state: (out, state), layout, 5))[:, 0, 0].tolist()
+
+    assert run_ranks(on_rank, RANKS, timeout=30) == [[1, 2, 3, 4, 5, 6]] * RANKS

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spcore.distributed import runs
+from spcore.distributed.agreement import describe
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.kit.mixers.state import CarriedState, new_document_lengths
@@ -61,7 +62,11 @@ def causal_convolution(shard: Shard, convolve: Callable[[Tensor], Tensor], local
     if state.is_kept:
         state.keep(halos.last_inputs(local.detach(), initial))
 
-    out = convolve(sequence.T[None])[0].T
+    convolved = convolve(sequence.T[None])
+    if not isinstance(convolved, Tensor) or convolved.ndim != 3 or len(convolved) != 1:
+        returned = describe(convolved, contents=False)
+        raise SpcoreError(f"`convolve` returned {returned}. Return one tensor, [1, channels, length].")
+    out = convolved[0].T
     if len(out) < len(sequence):
         raise SpcoreError(
             f"`convolve` returned fewer positions than it was given. Pad its input with {halo} zeros on the left."

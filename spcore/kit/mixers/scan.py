@@ -16,10 +16,10 @@ from torch import Tensor
 
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
+from spcore.kit.mixers.checked_scan import CheckedScan
 from spcore.kit.mixers.state import CarriedState, new_document_lengths
 from spcore.kit.shard import Shard
 
-_Scan = Callable[[list[Tensor], slice, Tensor | None], tuple[Tensor, Tensor]]
 _SHORTEST = 0.8  # of the longest document in a batch: a bound on the work spent on padding
 
 
@@ -44,8 +44,8 @@ def recurrent_scan(
         shard: This rank's, from `current_shard`.
         scan: `scan(inputs, heads, state) -> (out, state)`, which must not communicate. `heads` is the slice of all
             heads that this rank runs, `h` of them: index per-head parameters with it. The inputs are
-            `[batch, length, h, ...]`, and so is `out`. The states are `[batch, h, ...]`; the given one is None at the
-            start of a document. It may be called several times, on documents of like length: the shorter ones
+            `[batch, length, h, ...]`, and so is `out`. A state is one tensor `[batch, h, ...]`; the given one is None
+            at the start of a document. It may be called several times, on documents of like length: the shorter ones
             are then padded at their ends with copies of their last token, and those outputs are dropped.
         inputs: The shard's tensors, each `[n, heads, ...]`. One may have fewer heads than the others, each shared by
             a group of consecutive heads, as in grouped-query attention. `scan` then gets it with a number of heads
@@ -57,6 +57,10 @@ def recurrent_scan(
 
     Returns:
         `[n, heads, ...]`.
+
+    Raises:
+        SpcoreError: The inputs, or the results of `scan` or `scan_packed`, have other shapes than these. The state
+            is looked at only in a call with a cache.
     """
     layout, forward = shard.layout, shard.forward
     head_count = _count_heads(inputs, layout)
@@ -71,24 +75,34 @@ def recurrent_scan(
     carried = CarriedState(shard, "scan")
 
     received = list(inputs) if layout.size == 1 else _all_to_all(layout, inputs, shares, head_count)
-    state: Tensor | None = None
-    if heads.start == heads.stop:
-        out, state = _scan_no_heads(scan, inputs, received, documents)
-    elif documents.are_equally_long:  # as they always are with a cache
-        initial = None if carried.previous is None else carried.previous[:, heads].contiguous()
-        out, state = scan([tensor.unflatten(0, (len(documents.lengths), -1)) for tensor in received], heads, initial)
-        out = out.flatten(0, 1)
-    else:
-        packed = None
-        if scan_packed is not None:
-            packed = scan_packed([tensor[None] for tensor in received], heads, *documents.offsets)
-        out = _scan_in_batches(scan, received, heads, documents) if packed is None else packed[0]
-
-    if carried.is_kept:
-        if state is None:
-            raise SpcoreError("`scan` returned no final state, which a cache needs. Return (out, state).")
+    checked = CheckedScan(scan, scan_packed, needs_state=carried.is_kept)
+    with checked.failing_together(shard, inputs, shares):
+        out, state = _scan_share(checked, inputs, received, heads, documents, carried.previous)
+    if state is not None:
         carried.keep(_all_gather_heads(layout, state.detach(), heads, head_count))
     return out if layout.size == 1 else layout.columns_to_tokens(out, shares, head_count)
+
+
+def _scan_share(
+    scan: CheckedScan,
+    inputs: Sequence[Tensor],
+    received: list[Tensor],
+    heads: slice,
+    documents: _Documents,
+    previous: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """The output `[total, this rank's heads, ...]`, and the final state if there is a cache to keep it."""
+    if heads.start == heads.stop:
+        return _scan_no_heads(scan, inputs, received, documents)
+    if documents.are_equally_long:  # as they always are with a cache
+        initial = None if previous is None else previous[:, heads].contiguous()
+        out, state = scan([tensor.unflatten(0, (len(documents.lengths), -1)) for tensor in received], heads, initial)
+        return out.flatten(0, 1), state
+    if scan.takes_packed:
+        packed = scan.packed([tensor[None] for tensor in received], heads, *documents.offsets)
+        if packed is not None:
+            return packed[0], None
+    return _scan_in_batches(scan, received, heads, documents), None
 
 
 def _count_heads(inputs: Sequence[Tensor], layout: Layout) -> int:
@@ -147,7 +161,7 @@ def _all_gather_heads(layout: Layout, state: Tensor, heads: slice, head_count: i
 
 
 def _scan_no_heads(
-    scan: _Scan, inputs: Sequence[Tensor], received: list[Tensor], documents: _Documents
+    scan: CheckedScan, inputs: Sequence[Tensor], received: list[Tensor], documents: _Documents
 ) -> tuple[Tensor, Tensor | None]:
     """The empty output and state of a rank that has no heads, because there are more ranks than heads.
 
@@ -164,7 +178,7 @@ def _scan_no_heads(
     return out, state.new_zeros(len(documents.lengths), 0, *state.shape[2:])
 
 
-def _scan_in_batches(scan: _Scan, received: list[Tensor], heads: slice, documents: _Documents) -> Tensor:
+def _scan_in_batches(scan: CheckedScan, received: list[Tensor], heads: slice, documents: _Documents) -> Tensor:
     """Documents of like length run as one padded batch. Returns `[total, this rank's heads, ...]`."""
     batches = documents.batches
     sizes = [count * length for count, length in batches.shapes]
