@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from spcore.testing.launch import run_ranks
 _PROMPT_LENGTH = 21
 _LEFT_PADDING = 12
 _REPLY_LENGTH = 19  # what the second turn adds
+_LEFT_PADDED = "left-padded"
+_SECOND_TURN = "second turn"
 
 
 def check_generation(
@@ -40,7 +43,8 @@ def check_generation(
     """Assert that `generate` gives the stock tokens and logits, from a cache that is really split.
 
     It starts local ranks, and tries four cases: the batch, beam search, left-padded text, and a second turn on that
-    text's cache.
+    text's cache. Some stock recurrent layers lose their state in a second turn, or raise. So that case also passes if
+    it equals the stock model's generation without a cache.
 
     Args:
         model: A model type that has an example, or a model on the CPU. The model is not changed.
@@ -59,7 +63,9 @@ def check_generation(
     stock = stock_model(model).eval()
     if batch is None:
         batch = example_batch(stock)
-    expected = _generate_cases(stock, batch, new_tokens, "cpu")
+    expected = _first_turns(stock, batch, new_tokens, "cpu")
+    with suppress(Exception):  # then the generation without a cache is the only reference
+        expected[_SECOND_TURN] = _second_turn(stock, expected[_LEFT_PADDED], new_tokens, use_cache=True)
     for size in sizes:
         run_ranks(_check_on_rank, size, stock, batch, new_tokens, expected, options, device, device=device)
 
@@ -70,7 +76,9 @@ def generate_step(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: 
     return output.sequences[:, -new_tokens:], torch.stack(output.logits, dim=1)
 
 
-def _generate(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, **settings: Any) -> ModelOutput:
+def _generate(
+    model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, *, use_cache: bool = True, **settings: Any
+) -> ModelOutput:
     if new_tokens < 1:
         raise SpcoreError(f"With new_tokens={new_tokens}, nothing would be checked. Generate at least one token.")
     inputs = {name: value for name, value in batch.items() if name != "labels"}
@@ -79,7 +87,7 @@ def _generate(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int,
         **settings,
         min_new_tokens=new_tokens,
         max_new_tokens=new_tokens,
-        use_cache=True,
+        use_cache=use_cache,
         do_sample=False,
         return_dict_in_generate=True,
         output_logits=True,
@@ -98,25 +106,35 @@ def _cache_argument(model: PreTrainedModel, output: ModelOutput) -> str:
     return known[0]
 
 
-def _generate_cases(
+def _prompt_and_reply(model: PreTrainedModel, device: str | torch.device) -> tuple[Tensor, ...]:
+    tokens = random_text(model.config, 2, _PROMPT_LENGTH + _REPLY_LENGTH).to(device)
+    return tokens.split([_PROMPT_LENGTH, _REPLY_LENGTH], dim=1)
+
+
+def _left_padded(tokens: Tensor) -> dict[str, Any]:
+    mask = torch.ones_like(tokens)
+    mask[0, :_LEFT_PADDING] = 0
+    return {"input_ids": tokens, "attention_mask": mask}
+
+
+def _first_turns(
     model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, device: str
 ) -> dict[str, ModelOutput]:
-    tokens = random_text(model.config, 2, _PROMPT_LENGTH + _REPLY_LENGTH).to(device)
-    prompt, reply = tokens.split([_PROMPT_LENGTH, _REPLY_LENGTH], dim=1)
-    mask = torch.ones_like(prompt)
-    mask[0, :_LEFT_PADDING] = 0
-    padded_text = {"input_ids": prompt, "attention_mask": mask}
+    prompt, _ = _prompt_and_reply(model, device)
+    return {
+        "plain": _generate(model, batch, new_tokens),
+        "beams": _generate(model, _left_padded(prompt), new_tokens, num_beams=2),
+        _LEFT_PADDED: _generate(model, _left_padded(prompt), new_tokens),
+    }
 
-    plain = _generate(model, batch, new_tokens)
-    beams = _generate(model, padded_text, new_tokens, num_beams=2)
-    first_turn = _generate(model, padded_text, new_tokens)
 
-    conversation = torch.cat([first_turn.sequences, reply], dim=1)
-    longer_mask = torch.cat([mask, torch.ones_like(conversation[:, _PROMPT_LENGTH:])], dim=1)
-    continued = {"input_ids": conversation, "attention_mask": longer_mask}
-    continued[_cache_argument(model, first_turn)] = _cache_of(first_turn)
-    second_turn = _generate(model, continued, new_tokens)
-    return {"plain": plain, "beams": beams, "left-padded": first_turn, "second turn": second_turn}
+def _second_turn(model: PreTrainedModel, first_turn: ModelOutput, new_tokens: int, *, use_cache: bool) -> ModelOutput:
+    """With `use_cache`, it extends the first turn's cache."""
+    _, reply = _prompt_and_reply(model, first_turn.sequences.device)
+    conversation = _left_padded(torch.cat([first_turn.sequences, reply], dim=1))
+    if use_cache:
+        conversation[_cache_argument(model, first_turn)] = _cache_of(first_turn)
+    return _generate(model, conversation, new_tokens, use_cache=use_cache)
 
 
 def _check_on_rank(
@@ -128,19 +146,23 @@ def _check_on_rank(
     device: str,
 ) -> None:
     model = parallelize(copy.deepcopy(stock).to(device), **options)
-    outputs = _generate_cases(model, batch_on(device, batch), new_tokens, device)
+    outputs = _first_turns(model, batch_on(device, batch), new_tokens, device)
+    outputs[_SECOND_TURN] = _second_turn(model, outputs[_LEFT_PADDED], new_tokens, use_cache=True)
     for case, output in outputs.items():
-        _assert_same_output(case, output, expected[case])
-        cache = _cache_of(output)
-        _assert_cache_is_split(case, cache)
+        difference = _difference(output, expected[case]) if case in expected else "stock has no result"
+        if difference is not None and case == _SECOND_TURN:
+            uncached = _second_turn(stock, expected[_LEFT_PADDED], new_tokens, use_cache=False)
+            difference = _difference(output, uncached)
+        assert difference is None, f"{case}, {dist.get_world_size()} ranks: {difference}"
+        _assert_cache_is_split(case, _cache_of(output))
 
 
-def _assert_same_output(case: str, output: ModelOutput, expected: ModelOutput) -> None:
-    where = f"{case}, {dist.get_world_size()} ranks"
+def _difference(output: ModelOutput, expected: ModelOutput) -> str | None:
     for step, (logits, stock_logits) in enumerate(zip(output.logits, expected.logits, strict=True)):
         error = relative_error(logits, stock_logits)
-        assert error < TOLERANCE, f"{where}: the logits of step {step} are off by {error:.2g}"
-    assert torch.equal(output.sequences.cpu(), expected.sequences), f"{where}: the tokens differ"
+        if not error < TOLERANCE:
+            return f"the logits of step {step} are off by {error:.2g}"
+    return None if torch.equal(output.sequences.cpu(), expected.sequences) else "the tokens differ"
 
 
 def _assert_cache_is_split(case: str, cache: Cache) -> None:
