@@ -24,8 +24,8 @@ from spcore.model.split.tower import SplitTower
 from spcore.model.split.tower_pass import TowerPass
 
 WHY_WHOLE = (
-    "Such a cache holds every token's keys. At most the filling of an empty DynamicCache is split, without gradients "
-    "and hooks. Leave the cache out, and pass back the one that the model returns."
+    "Such a cache holds every token's keys. At most the filling of an empty DynamicCache is split, without gradients, "
+    "hooks and a family's patches. Leave the cache out, and pass back the one that the model returns."
 )
 
 
@@ -37,7 +37,10 @@ def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mappi
         return False
     if arguments.get("output_attentions") or arguments.get("cu_seq_lens_q") is not None:
         return False
-    patched = {inner for target in parallel.patches.targets if not target.is_backend for inner in target.instances}
+    targets = [target for target in parallel.patches.targets if not target.is_backend]
+    if any(not target.instances for target in targets):  # a patched function, which any layer may call
+        return False
+    patched = {inner for target in targets for inner in target.instances}
     return all(_tower_can_fill(tower, patched, training=module.training) for tower in parallel.towers)
 
 
