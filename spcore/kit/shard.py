@@ -68,7 +68,9 @@ class Shard:
         self.in_layer = True  # false once the layer has returned
         self.mixed = False  # whether anything in the layer has taken notice of the split
         self.records_graph = False  # whether its token mixers ran with gradients on
+        self.in_mixer = False  # whether one of the tower's listed token mixers is running
         self.cache_uses = 0
+        self.cache_uses_outside_mixers = 0
 
     @property
     def layout(self) -> Layout:
@@ -91,6 +93,8 @@ class Shard:
     def cache(self) -> LayerCache | None:
         """The layer's cache in a call that builds or extends one, else None. `attention` stores its own keys there."""
         self.cache_uses += 1
+        if not self.in_mixer:
+            self.cache_uses_outside_mixers += 1
         if in_backward():  # a checkpoint computes the layer again, and its tokens are stored already
             return None
         return self.tower_pass.layer_cache(self.index)

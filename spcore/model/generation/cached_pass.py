@@ -28,8 +28,11 @@ from spcore.kit.cache import LayerCache
 from spcore.kit.documents import Marks, padding_only
 from spcore.kit.shard import Keys, Shard, running_shard
 from spcore.kit.wrap import Wrap
+from spcore.model.generation.patch_watch import PatchWatch
 from spcore.model.generation.split_cache import SplitCache
+from spcore.model.guard.inputs import Inputs
 from spcore.model.hf.placeholder import Placeholder, mask_behind, plain_placeholder
+from spcore.model.patching.patches import patch_interceptor
 from spcore.model.split.call import Call
 from spcore.model.split.tower import SplitTower
 from spcore.model.split.tower_pass import TowerPass
@@ -128,6 +131,20 @@ class CachedPass(TowerPass):
     ) -> dict[str, Any]:
         without_cache = {name: None if value is self._cache else value for name, value in arguments.items()}
         return super()._split_arguments(shard, without_cache, hidden_name, masks)
+
+    def _call_layer(self, shard: Shard, layer: nn.Module, arguments: dict[str, Any], positional: int) -> Any:
+        """The prompt's pass also finds out whether a patch stands in for a token mixer, and stores nothing."""
+        if self.past:
+            return super()._call_layer(shard, layer, arguments, positional)
+        watch = PatchWatch(shard)
+        with patch_interceptor.set_to(watch):
+            output = super()._call_layer(shard, layer, arguments, positional)
+        if watch.suspects:
+            # A patch may want the shard only for a statistic or a table. Then the stock code is token-local.
+            inputs = Inputs(arguments, positional)
+            if self._parallel.guard.may_mix_without(watch.suspects, self._tower.spec, layer, inputs):
+                self._cache.uncached = f"The patch of {' or '.join(dict.fromkeys(watch.suspects))}"
+        return output
 
     def _join(self, shard: Shard, local: Tensor) -> Tensor:
         if self.past and local.grad_fn is not None:

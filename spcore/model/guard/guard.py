@@ -5,8 +5,9 @@ The proof needs no collective, and uses none of the batch's values, so all ranks
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,12 +32,13 @@ log = get_logger("spcore.model.guard")
 
 
 class Guard:
-    """One model's guard. Each method raises `UnsupportedModelError` for a module that mixes tokens."""
+    """One model's guard. Its checks raise `UnsupportedModelError` for a module that mixes tokens."""
 
     def __init__(self, root: nn.Module, patches: Patches) -> None:
         self._root = root
         self._patches = patches
         self._proved: set[Hashable] = set()
+        self._may_mix: dict[Hashable, bool] = {}
 
     def check_model(self, towers: Sequence[Tower], projectors: Sequence[Projector]) -> None:
         """Prove what can be proved without a batch; the first call sees to the rest. The model must run unsplit."""
@@ -66,6 +68,14 @@ class Guard:
         """For each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
         make_probe = partial(Probe, self._root, self._patches, module, forward=forward)
         return self._guarded(module, Inputs({"input": local}, merge=merge), make_probe, graph)
+
+    def may_mix_without(self, paths: Collection[str], tower: Tower, layer: nn.Module, inputs: Inputs) -> bool:
+        """Whether the layer may mix tokens outside its listed mixers, once the patches of these targets are off."""
+        question = (kind_of(layer), inputs.form, frozenset(paths))
+        if question not in self._may_mix:
+            probe = replace(self._layer_probe(tower, layer), unpatched=frozenset(paths))
+            self._may_mix[question] = probe.may_mix(inputs)
+        return self._may_mix[question]
 
     @contextmanager
     def _guarded(

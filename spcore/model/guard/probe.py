@@ -22,7 +22,7 @@ from spcore.model.patching.arguments import by_position
 from spcore.model.patching.hooks import user_hooks
 from spcore.model.patching.modules import unwrapped
 from spcore.model.patching.overrides import Changes, overrides_of, shadowed
-from spcore.model.patching.patches import Patches
+from spcore.model.patching.patches import Patches, patch_interceptor
 
 _PLUGIN = "or write a plugin that patches it (`spcore new-plugin`)."
 _FAULTS = {
@@ -59,6 +59,8 @@ class Probe:
         forward: What to call in the place of the module.
         trusted: The modules that a plugin answers for, and that are therefore cut out. Each has the number of values
             that it returns after its hidden states.
+        unpatched: The paths of the targets that run as stock, without their patches.
+        reached: Those of them that the last run has called.
     """
 
     root: nn.Module
@@ -68,6 +70,8 @@ class Probe:
     vouched: bool = False
     forward: Callable[..., Any] | None = None
     trusted: dict[nn.Module, int] = field(default_factory=dict)
+    unpatched: frozenset[str] = frozenset()
+    reached: set[str] = field(default_factory=set)
 
     def prove(self, inputs: Inputs, hooks: Collection[int]) -> None:
         """Raise `UnsupportedModelError` unless the module is token-local, with the hooks that have these keys."""
@@ -78,6 +82,16 @@ class Probe:
             raise error(f"{self._name(finding.module)} {_FAULTS[finding.fault]}{_about(hooks)}")
         for module in self.trusted:
             self._prove_projections(module, inputs, hooks)
+
+    def may_mix(self, inputs: Inputs) -> bool:
+        """False only if the experiments reach all `unpatched` targets, and no token's values affect another token."""
+        try:
+            finding = self._search(inputs, (), must_run=True)
+        except Inconclusive:
+            return True
+        if self.reached != self.unpatched:  # one is inside a module that has been cut out
+            return True
+        return finding is not None and finding.fault in ("mixes", "draws")  # a draw ends the search before mixing shows
 
     def output(self, inputs: Inputs, hooks: Collection[int]) -> Any:
         """After `prove`: what the module returns for these very arguments, with its attention cut out."""
@@ -92,8 +106,11 @@ class Probe:
                 return finding
         return None
 
-    def _search(self, inputs: Inputs, hooks: Collection[int]) -> Finding | None:
-        """The verdict of the first attempt under which the module runs at all."""
+    def _search(self, inputs: Inputs, hooks: Collection[int], *, must_run: bool = False) -> Finding | None:
+        """The verdict of the first attempt under which the module runs at all.
+
+        If there is none, a module with a patched mixer is trusted as a whole, unless it `must_run`.
+        """
         all_hooks = {key for _, key in user_hooks(self.module)}
         attempts = [
             (inputs, hooks, False),
@@ -112,7 +129,7 @@ class Probe:
                     raise
                 except Exception as error:
                     errors.append((tracer.stack[-1], error))
-        if split_aware:  # a plugin's patch returns something that cannot be imitated
+        if split_aware and not must_run:  # a plugin's patch returns something that cannot be imitated
             self.trusted.update(split_aware)
             return None
         module, cause = errors[0]
@@ -183,8 +200,15 @@ class Probe:
             changes.update(_replacing_forward(module, tracer.cut_out(extras)))
         args, kwargs = by_position(arguments, inputs.positional)
         function = self.module if self.forward is None else self.forward
-        with shadowed(changes):
+        self.reached.clear()
+        with shadowed(changes), patch_interceptor.set_to(self._call_target):
             return tracer.run(lambda: function(*args, **kwargs), tokens, detailed=detailed)
+
+    def _call_target(self, path: str, patched: Callable[[], Any], stock: Callable[[], Any]) -> Any:
+        if path not in self.unpatched:
+            return patched()
+        self.reached.add(path)
+        return stock()
 
     def _prove_projections(self, mixer: nn.Module, inputs: Inputs, hooks: Collection[int]) -> None:
         """A plugin vouches for transformers' mixer, not for what a user has put in the place of its linear layers."""

@@ -17,6 +17,8 @@ from spcore.model.patching.overrides import Override
 from spcore.thread_value import ThreadValue
 
 _FunctionName = tuple[str, str]  # a Python module's name, and the function's in it
+# `interceptor(path, patched, stock)` makes a patched target's call, with the patch or without it.
+Interceptor = Callable[[str, Callable[[], Any], Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -64,12 +66,12 @@ class Patches:
         for target in targets:
             if isinstance(target.owner, str):
                 replacements = self.functions.setdefault((target.owner, target.name), [])
-                replacements.append(_Replacement(target.replacement, target.device))
+                replacements.append(_Replacement(target.path, target.replacement, target.device))
 
     def override_methods(self) -> Iterator[Override]:
         handlers = []
         for target in self.targets:
-            replacement = _Replacement(target.replacement, target.device)
+            replacement = _Replacement(target.path, target.replacement, target.device)
             for module in target.instances:
                 handlers.append((module, _MethodReplacement(replacement, target, _stock_method(module, target))))
         # Only now, since `_stock_method` would take an earlier override for another library's change.
@@ -92,10 +94,12 @@ class Patches:
 
 
 active_patches: ThreadValue[Patches | None] = ThreadValue(None)
+patch_interceptor: ThreadValue[Interceptor | None] = ThreadValue(None)
 
 
 @dataclass(frozen=True)
 class _Replacement:
+    path: str
     function: Callable[..., Any]
     device: str | None
 
@@ -107,7 +111,11 @@ class _Replacement:
             tensor = next((value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), None)
             if tensor is None or tensor.device.type != self.device:
                 return original(*args, **kwargs)
-        return self.function(original, *args, **kwargs)
+        interceptor = patch_interceptor.value
+        if interceptor is None:
+            return self.function(original, *args, **kwargs)
+        patched = functools.partial(self.function, original, *args, **kwargs)
+        return interceptor(self.path, patched, functools.partial(original, *args, **kwargs))
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,10 @@ class MixerForward:
         if shard is not None:
             shard.records_graph = torch.is_grad_enabled()
             cache_uses = shard.cache_uses
+            was_in_mixer = shard.in_mixer
+            shard.in_mixer = True
             output = original(*args, **kwargs)
+            shard.in_mixer = was_in_mixer
             if shard.tower_pass.builds_cache and shard.cache_uses == cache_uses:
                 shard.tower_pass.note_uncached(module)
             return output
