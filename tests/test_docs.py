@@ -127,6 +127,18 @@ def test_the_example_of_a_recurrence(scratch):
     spcore.testing.check_family(DecayNet(), {"tokens": torch.randint(20, (1, 17))}, ranks=2, strategies=["ring"])
 
 
+@pytest.mark.timeout(60)
+def test_the_example_of_a_patch(scratch):
+    write_files(DOCS / "plugins/patches.md", scratch)
+    importlib.invalidate_caches()
+    spcore.register_plugin(importlib.import_module("mlp_plugin"), "mlp")
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    example = spcore.Example(config={**sizes, "num_attention_heads": 2, "num_key_value_heads": 2, "eos_token_id": 2})
+    olmo2, granite = (spcore.testing.example_model(name, example=example) for name in ("olmo2", "granite"))
+    assert [patch.template for model in (olmo2, granite) for patch in spcore.detect(model).patches] == ["halves", ""]
+    spcore.testing.check_generation(olmo2, ranks=2, new_tokens=2)
+
+
 # Names in the pages
 
 
