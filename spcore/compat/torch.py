@@ -25,7 +25,8 @@ forward_pre_hooks = TORCH.member("Module", "_forward_pre_hooks", _ANY)
 pre_hooks_with_kwargs = TORCH.member("Module", "_forward_pre_hooks_with_kwargs", "sharded weights")
 _backward_hooks = TORCH.member("Module", "_backward_hooks", "the loss")
 _backward_pre_hooks = TORCH.member("Module", "_backward_pre_hooks", "the loss")
-_compiled_call = TORCH.member("Module", "_compiled_call_impl", _ANY)
+COMPILED_CALL = "_compiled_call_impl"
+_compiled_call = TORCH.member("Module", COMPILED_CALL, _ANY)
 module_call = TORCH.module_name("torch.nn", "Module._call_impl", "DeepSpeed")
 # The keys of some of these in a module's `__dict__`.
 PARAMETERS, BUFFERS = "_parameters", "_buffers"

@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import spcore
+import spcore.compat.dynamo
 from spcore.compat import fsdp
 from spcore.compat.accelerate import ACCELERATE
 from spcore.compat.deepspeed import DEEPSPEED

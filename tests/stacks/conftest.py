@@ -13,7 +13,7 @@ import spcore.api.parallelize  # noqa: F401
 from spcore.testing import Step, assert_same_step
 from spcore.testing.generation import generate_step
 
-WRAPPER_NAMES = re.compile(r"^module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
+WRAPPER_NAMES = re.compile(r"^(_orig_mod\.)?module\.|_checkpoint_wrapped_module\.|_orig_mod\.")
 
 
 class Kit:

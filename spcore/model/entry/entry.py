@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from spcore.compat import conventions
+from spcore.compat import conventions, dynamo
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.kit import documents
@@ -30,7 +30,7 @@ from spcore.model.generation.split_cache import SplitCache
 from spcore.model.generation.withheld import WithheldCache
 from spcore.model.loss import head
 from spcore.model.patching.arguments import by_name, by_position, parameter_names
-from spcore.model.patching.overrides import shadowed
+from spcore.model.patching.overrides import rebound, shadowed
 from spcore.model.patching.patches import active_patches
 from spcore.model.replicas.randomness import first_ranks_host_draws
 from spcore.model.split.call import Call, Nesting, current_call, inside_call
@@ -42,16 +42,23 @@ from spcore.model.wrappers.placement import compute_device
 from spcore.model.wrappers.survey import Survey, take_survey
 from spcore.nested import map_tensors
 
+_dynamo_callback = dynamo.callback_reader()
+
 
 @dataclass(frozen=True)
 class _MethodCall:
-    """`module.method(...)`, about to be made. `arguments` are by name, and spcore may still change them."""
+    """`module.method(...)`, about to be made. `arguments` are by name, and spcore may still change them.
+
+    Attributes:
+        compiler: That of the `torch.compile` through which the call has come, if any.
+    """
 
     module: nn.Module
     method: str
     original: Callable[..., Any]
     arguments: dict[str, Any]
     positional: int
+    compiler: dynamo.Compiler | None
 
     def run_stock(self) -> Any:
         args, kwargs = by_position(self.arguments, self.positional)
@@ -65,10 +72,23 @@ class Entry:
     parallel: Parallel
     method: str = "forward"
 
-    @torch.compiler.disable  # a layer that is compiled by itself still runs compiled
+    @dynamo.never_traced
     def __call__(self, module: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._enter(module, original, args, kwargs, is_compiled=_dynamo_callback() is not None)
+
+    @torch.compiler.disable  # the compiler is switched on again for each layer
+    def _enter(
+        self,
+        module: nn.Module,
+        original: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        is_compiled: bool,
+    ) -> Any:
+        compiler = dynamo.enclosing_compiler() if is_compiled else None
         arguments = by_name(parameter_names(type(module), self.method), args, kwargs)
-        entered = _MethodCall(module, self.method, original, arguments, len(args))
+        entered = _MethodCall(module, self.method, rebound(original, module), arguments, len(args), compiler)
         call = current_call()
         if call is not None and call.parallel is self.parallel:
             return _run_module(call, entered)
@@ -191,7 +211,7 @@ def _prepare_arguments(call: Call, entered: _MethodCall, tower: SplitTower | Non
         withheld = tower is not None and default_cache is not None and default_cache.cache is not None
         documents.prevent_packing_at_jumps(arguments, packing=packing, cache_withheld=withheld)
     in_transformers = call.nesting.in_transformers or tower is not None or isinstance(module, PreTrainedModel)
-    return Nesting(marks, default_cache, in_transformers)
+    return Nesting(marks, default_cache, in_transformers, entered.compiler or call.nesting.compiler)
 
 
 def _refuse_attention_weights(module: nn.Module, arguments: Mapping[str, Any]) -> None:

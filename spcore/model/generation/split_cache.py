@@ -12,6 +12,7 @@ from transformers import Cache, CacheLayerMixin, DynamicCache, PreTrainedConfig
 from spcore.attention.cache.store import Store
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
+from spcore.model.patching.overrides import source_of
 from spcore.model.split.state import Parallel
 
 
@@ -146,7 +147,7 @@ class SplitCache(Cache):
 
 def new_cache(parallel: Parallel, module: nn.Module) -> SplitCache | None:
     """An empty cache for the decoder inside `module`; None unless it has exactly one."""
-    inside = set(module.modules())
+    inside = set(map(source_of, module.modules()))
     decoders = [tower for tower in parallel.towers if tower.spec.kind == "text" and tower.spec.module in inside]
     if len(decoders) != 1:
         return None

@@ -10,12 +10,13 @@ from typing import Any
 from torch import nn
 
 from spcore.compat import transformers as compat
-from spcore.compat.torch import CHECKPOINT_FUNCTION, own_parameters
+from spcore.compat.torch import CHECKPOINT_FUNCTION, COMPILED_CALL, own_parameters
 from spcore.model.patching.modules import submodules
 from spcore.model.patching.overrides import overrides_of
 
 # Attributes that do not decide what a module computes.
-_BOOKKEEPING = (frozenset(vars(nn.Module())) - {"training"}) | {"gradient_checkpointing", compat.INITIALIZED_FLAG}
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_BOOKKEEPING = _OF_EVERY_MODULE | {"gradient_checkpointing", compat.INITIALIZED_FLAG, COMPILED_CALL}
 _LIBRARIES = ("torch.", "transformers.")  # their layers have numbers only to find their place in a cache
 _NUMBERS = (int, float)
 _PLAIN_LINEAR = ("training", "in_features", "out_features")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from spcore.compat.torch import own_modules, wrapped_module
+from spcore.compat.torch import compiled_module, own_modules, wrapped_module
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -12,6 +12,14 @@ def unwrapped(module: nn.Module) -> nn.Module:
     while inner := wrapped_module(module):
         module = inner
     return module
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a call of the module, or of the one inside its wrappers, runs compiled."""
+    if compiled_module(module) is not None:
+        return True
+    inner = wrapped_module(module)
+    return inner is not None and is_compiled(inner)
 
 
 def submodules(module: nn.Module) -> list[nn.Module]:

@@ -19,6 +19,8 @@ from typing import Any
 
 from torch import nn
 
+from spcore.compat.dynamo import only_inlined
+
 # handler(module, original, *args, **kwargs), where `original` is bound to the module
 Handler = Callable[..., Any]
 # For `shadowed`: the new value of each (object, attribute).
@@ -57,7 +59,8 @@ class Override:
         if getattr(attributes.get(self.name), "__func__", None) is not self.function:
             return  # someone has wrapped the method since; the override stays, and passes their calls through
         del attributes[self.name]
-        del attributes[_OVERRIDES][self.slot]
+        # A shallow copy of the module shares the table, and still looks this override up there.
+        attributes[_OVERRIDES] = {slot: other for slot, other in attributes[_OVERRIDES].items() if other is not self}
         if self.previous is not None:
             attributes[self.name] = self.previous
         if not attributes[_OVERRIDES]:
@@ -67,6 +70,7 @@ class Override:
 def _routing_function(name: str, slot: str, replaced: Callable[..., Any]) -> Callable[..., Any]:
     """It finds its override through the module, so that a deep copy of the module uses the copied override."""
 
+    @only_inlined  # all overrides share this code, and would soon use up its limit of recompilations
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         override = self._spcore_overrides[slot]
         # Not a bound method, which torch.compile cannot trace.
@@ -84,6 +88,21 @@ def _routing_function(name: str, slot: str, replaced: Callable[..., Any]) -> Cal
 
 def overrides_of(module: nn.Module) -> list[Override]:
     return list(vars(module).get(_OVERRIDES, {}).values())
+
+
+def source_of(module: nn.Module) -> object:
+    """The module itself, unless it is a shallow copy of one with overrides, as accelerate's `compile_regions` makes."""
+    for override in overrides_of(module):
+        if override.handler is not None:
+            return override.module
+    return module
+
+
+def rebound(original: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+    """A handler's `original`. In a shallow copy, another library's method would still be bound to the source."""
+    if isinstance(original, MethodType) and original.__self__ is source_of(module):
+        return MethodType(original.__func__, module)
+    return original
 
 
 @contextmanager

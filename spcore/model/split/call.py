@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from spcore.compat.dynamo import Compiler
 from spcore.kit.documents import Marks
 from spcore.kit.lazy import graph_recorder
 from spcore.model.gradients.graph import CallGraph
@@ -42,11 +43,13 @@ class Nesting:
         marks: The caller's packing and padding.
         default_cache: None if the caller has chosen whether there is a cache.
         in_transformers: Whether one of them is transformers' own code, through which lazy tensors may pass.
+        compiler: That of a `torch.compile` around one of them. It compiles the layers.
     """
 
     marks: Marks = field(default_factory=dict)
     default_cache: DefaultCache | None = None
     in_transformers: bool = False
+    compiler: Compiler | None = None
 
 
 class Call:

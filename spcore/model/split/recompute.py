@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from spcore.compat import transformers as compat
+from spcore.compat.dynamo import Compiler, module_compile_changes
 from spcore.compat.torch import (
     CHECKPOINT_FUNCTION,
     compiled_module,
@@ -29,7 +30,7 @@ from spcore.errors import SpcoreError
 from spcore.kit.shard import Shard, running_shard
 from spcore.model.hf.attention import probe_attention
 from spcore.model.hf.placeholder import shard_behind
-from spcore.model.patching.modules import submodules
+from spcore.model.patching.modules import is_compiled, submodules, unwrapped
 from spcore.model.patching.overrides import Changes, shadowed
 from spcore.model.patching.patches import Patches
 from spcore.model.split.call import current_call, inside_call
@@ -71,17 +72,41 @@ def _checkpoint_inside_compiled(layer: nn.Module) -> _Hoisted | None:
     A re-entrant one stays where it is, since the layer's hooks would see tensors without gradients.
     """
     module: nn.Module | None = layer
-    is_compiled = False
+    in_compiled = False
     while module is not None:  # from the outermost wrapper to the layer itself
-        is_compiled = is_compiled or compiled_module(module) is not None
-        if is_compiled and is_non_reentrant_wrapper(module):
+        in_compiled = in_compiled or compiled_module(module) is not None
+        if in_compiled and is_non_reentrant_wrapper(module):
             return _Hoisted(vars(module)[CHECKPOINT_FUNCTION], {(module, CHECKPOINT_FUNCTION): _call_directly})
-        if is_compiled and module.training and vars(module).get("gradient_checkpointing"):
-            checkpoint = compat.checkpoint_function(module)  # a `partial` of torch's, with the user's options
-            is_reentrant = getattr(checkpoint, "keywords", {}).get("use_reentrant", True)
-            return None if is_reentrant else _Hoisted(checkpoint, {(module, "gradient_checkpointing"): False})
+        if in_compiled and _checkpoints_itself(module):
+            switched_off: Changes = {(module, "gradient_checkpointing"): False}
+            return None if _is_reentrant(module) else _Hoisted(compat.checkpoint_function(module), switched_off)
         module = wrapped_module(module)
     return None
+
+
+def _checkpoints_itself(layer: nn.Module) -> bool:
+    return layer.training and bool(vars(layer).get("gradient_checkpointing"))
+
+
+def _is_reentrant(layer: nn.Module) -> bool:
+    checkpoint = compat.checkpoint_function(layer)  # a `partial` of torch's, with the user's options
+    return getattr(checkpoint, "keywords", {}).get("use_reentrant", True)
+
+
+def compile_changes(layer: nn.Module, compiler: Compiler) -> Changes:
+    """Make the layer run as after `layer.compile()`. What the user has compiled keeps its own backend.
+
+    A re-entrant checkpoint stays in its layer, and would run uncompiled, so there the layer's children are compiled.
+    """
+    if is_compiled(layer):
+        return {}
+    layer = unwrapped(layer)
+    modules = list(layer.children()) if _checkpoints_itself(layer) and _is_reentrant(layer) else [layer]
+    changes: Changes = {}
+    for module in modules:
+        if not is_compiled(module):
+            changes.update(module_compile_changes(module, compiler))
+    return changes
 
 
 def _call_directly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -113,9 +138,11 @@ def call_on_shard(shard: Shard, function: Callable[..., Any], /, *args: Any, **k
 
 
 @contextmanager
-def layer_reentered(layer: nn.Module, shard: Shard, patches: Patches) -> Iterator[None]:
+def layer_reentered(layer: nn.Module, shard: Shard, patches: Patches, compiler: Compiler | None) -> Iterator[None]:
     """Set again all that was set for the layer in the forward pass."""
     changes = compat.routed_configs(submodules(layer))
+    if compiler is not None:
+        changes.update(compile_changes(layer, compiler))
     if torch.is_grad_enabled():  # checkpoints may be nested
         changes.update(_checkpoint_changes(layer, shard))
     with inside_call(None), running_shard.set_to(shard), shadowed(changes), patches.applied():

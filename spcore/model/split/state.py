@@ -18,7 +18,7 @@ from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.gradients.sync import GradientSync
 from spcore.model.guard.guard import Guard
-from spcore.model.patching.overrides import Override, overrides_of
+from spcore.model.patching.overrides import Override, overrides_of, source_of
 from spcore.model.patching.patches import Patches
 from spcore.model.replicas.weights import WeightCheck
 from spcore.model.report.whole import WholeParts
@@ -102,7 +102,11 @@ class Parallel:
         return self.engine.group
 
     def tower_of(self, module: nn.Module) -> SplitTower | None:
-        return next((tower for tower in self.towers if tower.spec.module is module), None)
+        source = source_of(module)
+        for tower in self.towers:
+            if tower.spec.module is source:
+                return tower if module is source else tower.in_copy(module)
+        return None
 
     def tower_config_ids(self) -> set[int]:
         configs = (getattr(tower.spec.module, "config", None) for tower in self.towers)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -50,3 +51,10 @@ class SplitTower:
     @property
     def layers(self) -> nn.ModuleList:
         return layers_of(self.spec)
+
+    def in_copy(self, module: nn.Module) -> SplitTower:
+        """This tower in a shallow copy of its module, which has the same weights, and may have other wrappers."""
+        tower = copy.copy(self)
+        tower.spec = replace(self.spec, module=module)
+        tower.routed = modules_with_config(tower.spec)
+        return tower

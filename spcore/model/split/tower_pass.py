@@ -73,6 +73,7 @@ class TowerPass:
         self._parallel = call.parallel
         self._tower = tower
         self._arguments = arguments
+        self._compiler = call.nesting.compiler
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -81,6 +82,9 @@ class TowerPass:
         The layers assign `running_shard` and `placeholders_expected` as they come and go. Both are put back here.
         """
         changes = {**compat.routed_configs(self._tower.routed), **self._proxies()}
+        if self._compiler is not None:
+            for layer in self._tower.layers:
+                changes.update(recompute.compile_changes(layer, self._compiler))
         # What transformers' own prologue makes of a mask is a plugin's to describe, or is refused.
         is_stock = compat.is_own_function(type(self._tower.spec.module).forward)
         try:
@@ -312,7 +316,8 @@ class TowerPass:
         """In a pass that builds a cache: this token mixer has stored nothing."""
 
     def recomputing(self, shard: Shard) -> AbstractContextManager[None]:
-        return recompute.layer_reentered(self._tower.layers[shard.index], shard, self._parallel.patches)
+        layer = self._tower.layers[shard.index]
+        return recompute.layer_reentered(layer, shard, self._parallel.patches, self._compiler)
 
 
 def _trained_on_all_ranks(layer: nn.Module, output: Any) -> Any:
