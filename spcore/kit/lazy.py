@@ -155,7 +155,12 @@ class Sharded(Lazy):
         return self.token_layout.gather(self.local).unflatten(0, self.token_shape)
 
     def _shortcut(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`hidden[:, positions, :]`, as `logits_to_keep` does it, fetches only those positions."""
+        """`hidden[:, positions, :]`, as `logits_to_keep` does it, fetches only those positions.
+
+        `hidden.view(-1, features)`, as a fused loss does it, fetches nothing.
+        """
+        if function is Tensor.view and args == (-1, self.shape[-1]) and len(self.token_shape) == self.ndim - 1:
+            return Flattened.of(self)
         if function is not Tensor.__getitem__ or len(self.token_shape) != 2:
             return NotImplemented
         index = args[0]
@@ -174,6 +179,23 @@ class Sharded(Lazy):
         distinct, places = np.unique(numbers.numpy(), return_inverse=True)
         fetched = layout.fetch(self.local, [runs.from_numbers(distinct)] * layout.size)
         return fetched[torch.from_numpy(places).view(numbers.shape).to(self.device)]
+
+
+class Flattened(Lazy):
+    """`source.view(-1, features)`. Once it is read, it is a true view of the whole `source`."""
+
+    source: Sharded
+
+    @classmethod
+    def of(cls, source: Sharded) -> Flattened:
+        whole_shape = source.shape
+        shape = (source.token_layout.total, whole_shape[-1])
+        flattened = cls.make(shape, source.dtype, source, lambda grad: grad.reshape(whole_shape))
+        flattened.source = source
+        return flattened
+
+    def _assemble(self) -> Tensor:
+        return self.source.whole().view(self.shape)
 
 
 def _takes_all(index: object) -> bool:

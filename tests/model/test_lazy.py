@@ -79,6 +79,17 @@ def in_place(hidden):
     return hidden
 
 
+def in_place_through_a_view(hidden):
+    hidden.view(-1, 12)[3] += 1.0
+    return hidden
+
+
+def in_place_under_a_view(hidden):
+    flat = hidden.view(-1, 12)
+    in_place(hidden)
+    return flat.view(hidden.shape)
+
+
 def hooked(hidden):
     hidden.register_hook(lambda grad: grad * torch.arange(grad.shape[1])[:, None])
     return hidden
@@ -90,6 +101,9 @@ def hooked(hidden):
         lambda hidden: hidden,
         lambda hidden: hidden - hidden.mean(1, keepdim=True),
         in_place,
+        in_place_through_a_view,
+        in_place_under_a_view,
+        lambda hidden: Reverse.apply(hidden.view(-1, 12)).view(hidden.shape),
         hooked,
         Reverse.apply,
         Identity.apply,

@@ -28,7 +28,7 @@ from spcore.model.generation.cached_pass import CachedPass
 from spcore.model.generation.filling_pass import WHY_WHOLE, FillingPass
 from spcore.model.generation.split_cache import SplitCache
 from spcore.model.generation.withheld import WithheldCache
-from spcore.model.loss import head
+from spcore.model.loss import fused, head
 from spcore.model.patching.arguments import by_name, by_position, parameter_names
 from spcore.model.patching.overrides import rebound, shadowed
 from spcore.model.patching.patches import active_patches
@@ -109,6 +109,7 @@ def _run_call(parallel: Parallel, entered: _MethodCall) -> Any:
         stack.enter_context(running_shard.set_to(None))  # a hook in another model's layer may have made this call
         stack.enter_context(first_ranks_host_draws(parallel.group, agreed.host_fingerprints))
         if call.split:
+            fused.patch_fused_loss(call)
             stack.enter_context(parallel.patches.applied())
             stack.enter_context(call.randomness.shared())
             stack.enter_context(conventions.explaining_unmatched_features())

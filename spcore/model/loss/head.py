@@ -85,7 +85,8 @@ def finish_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[
     """Put None, or what the caller's reducer makes of them, in the place of the logits."""
     if call.split and not call.ran_head and arguments.get("labels") is not None:
         why = f"{type(model).__name__}.forward computes it without calling the head, as a fused loss does."
-        call.parallel.whole.note("the loss", f"{why} Leave that patch out: spcore's loss is chunked and split.")
+        remedy = "Leave that patch out: spcore's loss is chunked and split. So is Liger's, without class weights."
+        call.parallel.whole.note("the loss", f"{why} {remedy}")
     reducer = call.parallel.reducer
     if reducer is not None:
         logits = _find_logits(output, by_shape_too=True)

@@ -68,6 +68,11 @@ class Patches:
                 replacements = self.functions.setdefault((target.owner, target.name), [])
                 replacements.append(_Replacement(target.path, target.replacement, target.device))
 
+    def add_function(self, name: _FunctionName, replacement: Callable[..., Any]) -> None:
+        """A patch of the core's own, from the next `applied` on. A plugin's patch of that function has precedence."""
+        if name not in self.functions:
+            self.functions = {**self.functions, name: [_Replacement(".".join(name), replacement, None)]}
+
     def override_methods(self) -> Iterator[Override]:
         handlers = []
         for target in self.targets:
@@ -81,15 +86,16 @@ class Patches:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, the patches act on this thread."""
+        functions = self.functions  # `add_function` may replace the table meanwhile
         with _switches_lock:
-            for name in self.functions:
+            for name in functions:
                 _install_switch(name)
         try:
             with active_patches.set_to(self):
                 yield
         finally:
             with _switches_lock:
-                for name in self.functions:
+                for name in functions:
                     _remove_switch(name)
 
 
