@@ -1,7 +1,9 @@
 """Each script's losses and saved model must be those of one stock process."""
 
 import copy
+import csv
 import json
+import os
 import re
 import runpy
 import sys
@@ -17,8 +19,9 @@ import torch.distributed.fsdp
 import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import DataLoader
 
-from spcore.testing import example_model, run_ranks
+from spcore.testing import Step, assert_same_step, example_model, run_ranks
 
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 TOKENS = torch.randint(3, 128, (100,), generator=torch.Generator().manual_seed(0))
@@ -93,6 +96,82 @@ def test_finetune_under_torchrun(stock, tmp_path, torchrun):
 def test_fsdp2_loop(stock, tmp_path):
     printed = run("fsdp2_loop.py", 4, tmp_path, "--length", "11")
     check(printed, tmp_path, stock, language_loss, TOKENS[:88].view(2, 4, 11))
+
+
+def as_under_torchrun():
+    """Lightning reads a launcher's variables even when the process group exists."""
+    rank, ranks = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, GROUP_RANK="0", WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    os.environ.update(TORCHELASTIC_RUN_ID="test", MASTER_ADDR="127.0.0.1", CUDA_VISIBLE_DEVICES="")
+
+
+def logged_metrics(folder):
+    with (folder / "metrics.csv").open() as file:
+        return [{name: float(value) for name, value in row.items() if value} for row in csv.DictReader(file)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["fork", pytest.param("torchrun", marks=pytest.mark.full)])
+def test_lightning_on_two_groups_of_two_is_stock_on_two_ranks(stock, tmp_path, launcher, torchrun):
+    import lightning
+    import spcore_train  # noqa: F401  (once for all ranks)
+
+    # 11 sequences to train on: the groups' shares are padded, and an epoch ends in the middle of an accumulation.
+    sequences = TOKENS[:98].view(14, 7)
+    options = {"length": 7, "held-out": 3, "batch-size": 2, "epochs": 2, "optimizer": "SGD", "learning-rate": 0.1}
+    arguments = [tmp_path / name for name in ("tiny", "data", "tuned")]
+    arguments += [f"--{name}={value}" for name, value in options.items()]
+
+    class Stock(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = stock.train()
+
+        def training_step(self, tokens):
+            loss = language_loss(self.model, tokens)
+            self.log("loss", loss, sync_dist=True)
+            self.log("tokens", float(tokens.numel()), sync_dist=True, reduce_fx="sum")
+            return loss
+
+        def validation_step(self, tokens):
+            self.log("validation_loss", language_loss(self.model, tokens), sync_dist=True, batch_size=len(tokens))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    def stock_rank():
+        as_under_torchrun()
+        trainer = lightning.Trainer(
+            strategy="ddp",
+            devices=2,
+            accumulate_grad_batches=2,
+            gradient_clip_val=1.0,
+            max_epochs=2,
+            logger=lightning.pytorch.loggers.CSVLogger(tmp_path / "stock", name="", version=""),
+            log_every_n_steps=1,
+            enable_checkpointing=False,
+        )
+        trainer.fit(Stock(), DataLoader(sequences[3:], 2, shuffle=True), DataLoader(sequences[:3], 2))
+        return stock.state_dict()
+
+    def split_rank():
+        as_under_torchrun()
+        sys.argv = ["lightning_ddp.py", *map(str, arguments)]
+        runpy.run_path(str(EXAMPLES / "lightning_ddp.py"), run_name="__main__")
+
+    weights = run_ranks(stock_rank, 2, timeout=120)[0]
+    if launcher == "fork":
+        run_ranks(split_rank, 4, timeout=120)
+    else:
+        torchrun("lightning_ddp.py", *arguments, ranks=4)
+
+    expected = logged_metrics(tmp_path / "stock")
+    assert sum("loss" in row for row in expected) == 4 and sum("validation_loss" in row for row in expected) == 2
+    assert logged_metrics(tmp_path / "tuned") == [pytest.approx(row, rel=1e-4) for row in expected]
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").state_dict()
+    before = stock.state_dict()
+    updates = [Step({name: after[name] - before[name] for name in before}, {}) for after in (tuned, weights)]
+    assert_same_step(*updates)
 
 
 def test_dpo_loss(stock, tmp_path):
