@@ -37,6 +37,7 @@ class Counting:
     def __init__(self, lowers=True):
         self.lowers = lowers
         self.graphs = self.products = 0
+        self.ran = []
 
     def __call__(self, graph, inputs):
         self.graphs += 1
@@ -45,6 +46,7 @@ class Counting:
 
         def run(*args):
             self.products += products
+            self.ran.append(graph)
             return compiled(*args)
 
         return run
@@ -205,13 +207,19 @@ def test_a_layer_with_a_hook_or_a_setting_of_its_own_does_not_run_anothers_graph
 
 
 def test_a_recomputation_takes_the_graphs_of_its_own_call(kit):
-    """The second length brings graphs with symbolic shapes, which fit the first call too, and save other tensors."""
+    """The second length brings dynamic graphs, which fit the first call too, and may save other tensors."""
 
     def rank():
         stock = example_model("llama", num_hidden_layers=1)
-        model = torch.compile(spcore.parallelize(checkpointed(copy.deepcopy(stock))), backend=Counting())
-        for each in (stock, model):
-            (each(**packed(12)).loss + each(**packed(20)).loss).backward()
+        backend = Counting(lowers=False)
+        model = torch.compile(spcore.parallelize(checkpointed(copy.deepcopy(stock))), backend=backend)
+        loss = model(**packed(12)).loss
+        first_call = list(backend.ran)
+        model(**packed(20))
+        assert backend.graphs > len(first_call) > 0
+        backend.ran.clear()
+        (loss + stock(**packed(12)).loss).backward()
+        assert backend.ran == first_call
         assert_same_step(kit.gradients(model), kit.gradients(stock))
 
     run_ranks(rank, 1, timeout=300)
