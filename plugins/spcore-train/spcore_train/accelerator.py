@@ -1,160 +1,138 @@
-"""Makes an `Accelerator` shard data and gather results by sequence group, as if each group were one process."""
+"""The `Accelerator` for a loop of your own."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sized
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from accelerate import Accelerator
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import find_batch_size, recursively_apply
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.data import DataLoader, IterableDataset
+from accelerate.utils import DummyScheduler
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import PreTrainedModel
 
-from spcore_train.compat import is_prepared, register_loader
-from spcore_train.data import EveryNth, from_first_rank
-
-# What a copy of a `DataLoader` for another dataset takes over.
-_LOADER_SETTINGS = (
-    "batch_size",
-    "collate_fn",
-    "drop_last",
-    "num_workers",
-    "pin_memory",
-    "worker_init_fn",
-    "prefetch_factor",
-    "persistent_workers",
-    "multiprocessing_context",
-)
+import spcore
+from spcore_train import counting, request
+from spcore_train.by_group import ByGroup, refuse_other_parallelism
+from spcore_train.compat import map_batches
+from spcore_train.counting import View, by_group, by_rank
+from spcore_train.models import SplitModels
 
 
-class ByGroup:
-    """The accelerator, with `num_processes` counting groups. Trainers scale their loss by that number.
+class Accelerator(ByGroup):
+    """Takes the place of accelerate's `Accelerator`. A run on G groups equals accelerate's run on G ranks.
 
-    Attributes:
-        evaluating: Whether the loaders that are prepared now, and the results that are gathered, are for evaluation.
+    `prepare` parallelizes each module that holds a transformers model. From the constructor on, accelerate takes a
+    group for one process: in loaders, schedulers, seeds, gathers, reductions and saved state.
+
+    Args:
+        *args: accelerate's own.
+        sequence_parallel_size: How many neighbouring ranks share each batch.
+        sequence_parallel_options: Further arguments for `spcore.parallelize`.
+        **kwargs: accelerate's own.
     """
 
-    def __init__(self, accelerator: Accelerator, mesh: DeviceMesh) -> None:
-        self._accelerator = accelerator
-        self._mesh = mesh
-        self.num_processes = mesh["data"].size()
-        self.process_index = mesh["data"].get_local_rank()
-        self.evaluating = False
+    def __init__(
+        self,
+        *args: Any,
+        sequence_parallel_size: int = 1,
+        sequence_parallel_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        groups, options = request.resolve(sequence_parallel_size, sequence_parallel_options)
+        refuse_other_parallelism(kwargs.get("parallelism_config"))
+        super().__init__(*args, **kwargs)
+        refuse_other_parallelism(self.parallelism_config)
+        self._use_groups(groups)
+        self._split_models = SplitModels(groups, options)
+        counting.count(groups)
+        groups.share_generators()  # a script that sets no seed may still shuffle or mask its batches
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        for each in args:
+            self._split(each)
+        with _steps_counted_by_rank(args, self._groups.size if not self.split_batches else 1):
+            return super().prepare(*args, **kwargs)
 
-    def install(self) -> None:
-        """Replace the three methods of the real accelerator that shard or gather by process."""
-        accelerator = self._accelerator
-        accelerator.gather = self._gather
-        accelerator.gather_for_metrics = partial(self._gather_for_metrics, accelerator.gather_for_metrics)
-        accelerator.prepare_data_loader = self._prepare_data_loader
+    def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        self._split(model)
+        return super().prepare_model(model, *args, **kwargs)
 
-    def _gather(self, values: Any) -> Any:
-        """All-gather each tensor in `values` over the groups, so that each group counts once."""
-        if self.num_processes == 1:
-            return values
-        return recursively_apply(self._gather_tensor, values, error_on_other_type=True)
+    def _split(self, model: object) -> None:
+        """Any other module runs whole, and the mean of its gradients over all ranks is that over the groups."""
+        if not isinstance(model, nn.Module) or model in self._split_models:
+            return
+        if any(isinstance(module, PreTrainedModel) for module in model.modules()):
+            self._split_models.split(model, "model", under_fsdp=self.distributed_type == "FSDP")
+            if "keep_logits" not in self._split_models.options:
+                _LogitsInEvaluation(model)
 
-    def _gather_tensor(self, tensor: Tensor) -> Tensor:
-        tensor = torch.atleast_1d(tensor.detach()).contiguous()
-        if self.evaluating:  # the last batch of a stream may be short, and is the last of those that count
-            tensor = self._accelerator.pad_across_processes(tensor, dim=0)
-        parts = [torch.empty_like(tensor) for _ in range(self.num_processes)]
-        dist.all_gather(parts, tensor, group=self._mesh["data"].get_group())
-        return torch.cat(parts)
-
-    def _gather_for_metrics(
-        self, original: Callable[..., Any], input_data: Any, use_gather_object: bool = False
-    ) -> Any:
-        # accelerate gathers tensors with `gather`. Objects come from all ranks, so only a group's first gives any.
-        use_gather_object = use_gather_object or not _holds_only_tensors(input_data)
-        if use_gather_object and self._mesh["sequence"].get_local_rank() > 0:
-            input_data = []
-        return original(input_data, use_gather_object=use_gather_object)
-
-    def _prepare_data_loader(self, loader: DataLoader, device_placement: bool | None = None, **_: Any) -> DataLoader:
-        if is_prepared(loader):
-            return loader
-        accelerator = self._accelerator
-        settings = accelerator.dataloader_config
-        seed_worker: Any = loader.worker_init_fn
-        if "rank" in getattr(seed_worker, "keywords", {}):  # Trainer's own, which seeds by rank
-            loader.worker_init_fn = partial(seed_worker, rank=self.process_index)
-
-        is_stream = _is_stream(loader.dataset)
-        if is_stream and settings.dispatch_batches is not False:
-            # Dispatching shards one stream in order. accelerate would shard a `datasets` stream by file, so hide it.
-            loader = DataLoader(EveryNth(loader.dataset), **{name: getattr(loader, name) for name in _LOADER_SETTINGS})
-        whole = self.evaluating and is_stream  # `EvaluationBatches` shards these
-        prepared = prepare_data_loader(
-            loader,
-            accelerator.device,
-            num_processes=1 if whole else self.num_processes,
-            process_index=0 if whole else self.process_index,
-            split_batches=settings.split_batches,
-            put_on_device=accelerator.device_placement if device_placement is None else device_placement,
-            rng_types=accelerator.rng_types.copy(),
-            dispatch_batches=False,
-            even_batches=settings.even_batches,
-            use_seedable_sampler=settings.use_seedable_sampler,
-            data_seed=settings.data_seed,
-            non_blocking=settings.non_blocking,
-            use_stateful_dataloader=settings.use_stateful_dataloader,
-        )
-        register_loader(accelerator, prepared)
+    def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> Any:
+        with by_group(self._groups):
+            prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
+        map_batches(prepared, self._groups.first_ranks)  # collators and datasets may be random
         return prepared
 
+    def skip_first_batches(self, dataloader: DataLoader, num_batches: int = 0) -> Any:
+        rest = super().skip_first_batches(dataloader, num_batches)
+        map_batches(rest, self._groups.first_ranks)
+        return rest
 
-def _holds_only_tensors(values: Any) -> bool:
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        # Every rank writes its generators. Those of the first ranks get the names that one rank a group gives them.
+        groups = self._groups
+        with self._generators_file(groups.rank_in_group * groups.count + groups.index):
+            return super().save_state(*args, **kwargs)
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        with self._generators_file(self._groups.index):
+            super().load_state(*args, **kwargs)
+        # The first rank's file also holds the step, and may lie on another node's disk.
+        self.step: int = self._groups.first_ranks(self.step)
+        self._groups.share_generators()
+
+    @contextmanager
+    def _generators_file(self, number: int) -> Iterator[None]:
+        """Weights are saved by rank, and the generators in the file that is named after the state's index."""
+        state = self.state
+        self.state: Any = View(state, process_index=number)
+        try:
+            with by_rank():
+                yield
+        finally:
+            self.state = state
+
+
+@contextmanager
+def _steps_counted_by_rank(prepared: tuple[Any, ...], size: int) -> Iterator[None]:
+    """accelerate divides the length of DeepSpeed's own schedule by the number of ranks, which is `size` too many."""
+    schedulers = [each for each in prepared if isinstance(each, DummyScheduler) and each.total_num_steps]
+    # One that names a function is handed to it, and not to DeepSpeed's config.
+    schedulers = [each for each in schedulers if each.lr_scheduler_callable is None]
+    for scheduler in schedulers:
+        scheduler.total_num_steps *= size
     try:
-        recursively_apply(lambda tensor: tensor, values, error_on_other_type=True)
-    except TypeError:
-        return False
-    return True
+        yield
+    finally:
+        for scheduler in schedulers:
+            scheduler.total_num_steps //= size
 
 
-def _is_stream(dataset: object) -> bool:
-    return isinstance(dataset, IterableDataset) and not isinstance(dataset, Sized)
+class _LogitsInEvaluation:
+    """Hooks with which a model returns its logits beside the loss, unless it is being trained."""
 
+    def __init__(self, model: nn.Module) -> None:
+        self._keeping = ExitStack()
+        model.register_forward_pre_hook(self._enter)
+        model.register_forward_hook(self._leave, always_call=True)
 
-class EvaluationBatches:
-    """A prepared loader whose batches are those of the group's first rank.
+    @torch.compiler.disable
+    def _enter(self, model: nn.Module, args: object) -> None:
+        if not (model.training and torch.is_grad_enabled()):
+            with suppress(spcore.SpcoreError):  # the model has been restored
+                self._keeping.enter_context(spcore.keep_logits(model))
 
-    A stream without a length is sharded here, batch by batch, which tells how many samples of the last round count.
-    """
-
-    def __init__(self, loader: Any, mesh: DeviceMesh) -> None:
-        self._loader = loader
-        self._mesh = mesh
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        batches = self._share_of_stream() if _is_stream(self._loader.dataset) else self._loader
-        for batch in batches:
-            yield from_first_rank(batch, self._mesh["sequence"])
-
-    def _share_of_stream(self) -> Iterator[Any]:
-        """This group's batch of each round. In a short last round, the groups without one repeat the last batch."""
-        groups = self._mesh["data"].size()
-        index = self._mesh["data"].get_local_rank()
-        this_round = []
-        for batch in self._loader:
-            this_round.append(batch)
-            is_last = self._loader.end_of_dataloader
-            if is_last:  # `gather_for_metrics` keeps so many samples, and so drops the repeats
-                self._loader.remainder = sum(find_batch_size(each) for each in this_round)
-            if is_last or len(this_round) == groups:
-                yield this_round[min(index, len(this_round) - 1)]
-                this_round = []
+    @torch.compiler.disable
+    def _leave(self, model: nn.Module, args: object, output: object) -> None:
+        self._keeping.close()

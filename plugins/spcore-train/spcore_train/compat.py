@@ -1,9 +1,10 @@
-"""The private names of Trainer, TRL and accelerate that this package uses. A missing one stops only what needs it."""
+"""Private names of Trainer, TRL and accelerate, checked where they are used. A missing one stops only what needs it."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,18 @@ _VERSIONS = {"transformers": ">=5.17,<5.28", "trl": ">=1.20,<1.21", "accelerate"
 _HEAD_SETTINGS = ("outputs", "temperature", "cast_lm_head_to_fp32")
 
 
-def _missing(library: str, name: str, feature: str) -> SpcoreError:
+def moved(library: str, name: str, feature: str) -> SpcoreError:
     return SpcoreError(
         f"spcore-train needs `{name}` for {feature}, and {library} {version(library)} does not have it. "
         f"Install '{library}{_VERSIONS[library]}', or a newer spcore-train."
     )
+
+
+def require(owner: object, name: str, library: str, feature: str) -> Any:
+    """The attribute, which `library` does not promise to keep."""
+    if not hasattr(owner, name):
+        raise moved(library, name, feature)
+    return getattr(owner, name)
 
 
 class BeforeModelUse(_Base):
@@ -38,9 +46,9 @@ class BeforeModelUse(_Base):
     def _check_trainer(self) -> None:
         """Call once the trainer has its arguments. An override whose method has gone would never run."""
         if getattr(self, "model_init", None) is not None and not hasattr(super(), "_wrap_model"):
-            raise _missing("transformers", "Trainer._wrap_model", "model_init")
+            raise moved("transformers", "Trainer._wrap_model", "model_init")
         if getattr(self.args, "precompute_ref_log_probs", False) and not hasattr(super(), "_precompute_ref_logps"):
-            raise _missing("trl", "_precompute_ref_logps", "precompute_ref_log_probs")
+            raise moved("trl", "_precompute_ref_logps", "precompute_ref_log_probs")
 
     def _wrap_model(self, *args: Any, **kwargs: Any) -> Any:
         self._parallelize()  # `model_init` makes a new model for each run
@@ -60,7 +68,7 @@ def find_fused_head(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]] | N
         settings = inspect.getclosurevars(function).nonlocals
         for name in _HEAD_SETTINGS:
             if name not in settings:
-                raise _missing("trl", name, "splitting TRL's fused head")
+                raise moved("trl", name, "splitting TRL's fused head")
         return module, settings
     return None
 
@@ -83,5 +91,15 @@ def is_prepared(loader: DataLoader) -> bool:
 def register_loader(accelerator: Accelerator, loader: DataLoader) -> None:
     """Let the accelerator save and restore the loader's state, as for those that it has prepared itself."""
     if not hasattr(accelerator, "_dataloaders"):
-        raise _missing("accelerate", "Accelerator._dataloaders", "sharding batches over sequence groups")
+        raise moved("accelerate", "Accelerator._dataloaders", "sharding batches over sequence groups")
     accelerator._dataloaders.append(loader)
+
+
+def map_batches(prepared: DataLoader, function: Callable[[Any], Any]) -> None:
+    """Let a loader that accelerate has prepared apply `function` to each batch that it reads."""
+    base = require(prepared, "base_dataloader", "accelerate", "sharing batches within a group")
+    base.__iter__ = partial(_mapped, base, function)  # accelerate calls the method by name
+
+
+def _mapped(loader: DataLoader, function: Callable[[Any], Any]) -> Iterator[Any]:
+    return map(function, type(loader).__iter__(loader))

@@ -1,0 +1,29 @@
+"""How a run is to be split: as a constructor's arguments say, or as the launcher's flags do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from spcore import SpcoreError
+from spcore_train.groups import Groups
+
+
+class Request(NamedTuple):
+    groups: Groups
+    options: dict[str, Any]  # for `spcore.parallelize`
+
+
+launched: Request | None = None
+
+
+def resolve(size: int, options: Mapping[str, Any] | None) -> Request:
+    """What a trainer or an accelerator with these arguments is to do. A size of 1 is the default, and yields."""
+    if launched is None:
+        return Request(Groups(size), dict(options or {}))
+    if size not in (1, launched.groups.size):
+        raise SpcoreError(
+            f"The script asks for sequence_parallel_size={size!r}, and the launcher for {launched.groups.size}. "
+            "Give the same size, or run the script without `-m spcore_train`."
+        )
+    return Request(launched.groups, {**launched.options, **(options or {})})
