@@ -11,6 +11,7 @@ import pytest
 
 # Large tensors get huge pages, which saves most of their page faults. torch reads this once, so it comes first.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # TRL reports each trainer that is made
 
 import torch
 

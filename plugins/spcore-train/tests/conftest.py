@@ -3,8 +3,11 @@ import importlib.util
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import DistributedType, PartialState
 
 from spcore.testing import example_model
+
+pytest.register_assert_rewrite("trl_runs")
 
 
 @pytest.fixture(autouse=True)
@@ -59,3 +62,11 @@ def assert_same_run():
         torch.testing.assert_close(actual[1], expected[1], rtol=1e-4, atol=1e-5)
 
     return check
+
+
+@pytest.fixture
+def sharding(monkeypatch):
+    """accelerate shards only on accelerators, so it is told that the gloo ranks are such."""
+    monkeypatch.setattr(PartialState, "_prepare_backend", lambda *args: ("gloo", DistributedType.MULTI_GPU))
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")

@@ -1,21 +1,20 @@
 """A sequence-parallel Trainer against the stock one with the same global batch."""
 
-import importlib
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, ParallelismConfig, PartialState
+from accelerate import ParallelismConfig
 from spcore_train import SequenceParallelMixin
-from torch.utils.data import IterableDataset
+from stacks import STACKS, fsdp, prepare_deepspeed, whole_weights
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import spcore
@@ -77,45 +76,18 @@ def test_training_is_the_same_in_every_layout(settings, assert_same_run, sizes, 
             assert_same_run(actual, expected)
 
 
-def zero(stage):
-    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
-    sharding = {"stage": stage, "reduce_bucket_size": 8000, "stage3_param_persistence_threshold": 0}
-    config = {"zero_allow_untested_optimizer": True, "zero_optimization": {**sharding, "allgather_bucket_size": 8000}}
-    return {"deepspeed": {**dict.fromkeys(automatic, "auto"), **config}}
-
-
-def fsdp(**config):
-    return {"fsdp": True, "fsdp_config": {"version": 2, **config}}
-
-
-STACKS = {"zero2": zero(2), "zero3": zero(3), "fsdp": fsdp(), "fsdp, checkpoints": fsdp(activation_checkpointing=True)}
-
-
-@pytest.fixture
-def sharding(monkeypatch):
-    """accelerate shards only on accelerators, so it is told that the gloo ranks are such."""
-    monkeypatch.setattr(PartialState, "_prepare_backend", lambda *args: ("gloo", DistributedType.MULTI_GPU))
-    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
-    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", STACKS)
 def test_sharded_weights(settings, assert_same_run, sharding, stack):
-    deepspeed = pytest.importorskip("deepspeed") if "zero" in stack else None
-    if deepspeed:  # the engine would import this on every rank, and Inductor with it
-        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    if "zero" in stack:
+        prepare_deepspeed()
 
     def main(size):
-        if deepspeed:  # only inference uses this operator, whose build takes a minute
-            importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
-        changes = {"max_steps": 3, "use_cpu": False, "eval_strategy": "steps", "eval_steps": 2, **STACKS[stack]}
+        changes = {"max_steps": 3, "eval_strategy": "steps", "eval_steps": 2, **STACKS[stack]}
         trainer = build(settings, size, changes=changes, model=model, eval_dataset=samples(7))
         trainer.train()
-        assert trainer.is_deepspeed_enabled if deepspeed else trainer.is_fsdp_enabled
-        with deepspeed.zero.GatheredParameters(list(model.parameters())) if deepspeed else nullcontext():
-            weights = [(p if deepspeed else p.full_tensor()).clone() for p in model.state_dict().values()]
-        return trainer.state.log_history, weights
+        assert trainer.is_deepspeed_enabled if "zero" in stack else trainer.is_fsdp_enabled
+        return trainer.state.log_history, whole_weights(model)
 
     model = example_model("llama")
     expected = run_ranks(main, 2, 0)[0]
@@ -131,7 +103,7 @@ class Shuffling(Split):
 
 def test_batches_are_compared_under_fsdp(settings, sharding):
     def main():
-        trainer = build(settings, 2, classes=(None, Shuffling), changes={"use_cpu": False, **fsdp()})
+        trainer = build(settings, 2, classes=(None, Shuffling), changes=fsdp())
         assert trainer.is_fsdp_enabled
         with pytest.raises(spcore.RankMismatchError, match="different batches: input_ids"):
             trainer.train()
@@ -280,6 +252,15 @@ def test_a_saved_model_loads_without_spcore(settings, tmp_path):
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=120).returncode == 0
 
 
+class ByRank(Trainer):
+    def get_train_dataloader(self):
+        return DataLoader(self.train_dataset, sampler=DistributedSampler(self.train_dataset))
+
+
+class SplitByRank(SequenceParallelMixin, ByRank):
+    pass
+
+
 def test_refusals(settings):
     def main():
         for name in ("cp_size", "sp_size"):
@@ -287,7 +268,24 @@ def test_refusals(settings):
             setattr(config, name, 2)
             with pytest.raises(spcore.SpcoreError, match=f"{name} is 2.*sequence_parallel_size"):
                 build(settings, 2, changes={"parallelism_config": config})
+        with pytest.raises(spcore.SpcoreError, match="makes 2 shares, and 1 groups"):
+            build(settings, 2, classes=(None, SplitByRank)).train()
         with pytest.raises(spcore.SpcoreError, match=r"Choose from \[1, 2\]"):
             Split(example_model("llama"), TrainingArguments(**settings(2)), sequence_parallel_size=3)
 
     run_ranks(main, 2)
+
+
+def test_a_checkpoint_with_a_file_of_generators_for_each_rank_gives_each_group_its_own(settings, tmp_path):
+    """Version 0.1.0 saved them so."""
+
+    def main():
+        trainer = build(settings, 2)
+        random.seed(dist.get_rank() // 2)
+        Trainer._save_rng_state(trainer, tmp_path)
+        expected = random.random()
+        dist.barrier()
+        trainer._load_rng_state(tmp_path)
+        return random.random() == expected
+
+    assert all(run_ranks(main, 4)) and len(list(tmp_path.glob("rng_state_*"))) == 4
