@@ -9,9 +9,10 @@ import pytest
 def torchrun():
     """`torchrun(script, *arguments)` runs one of docs/examples on local ranks, and returns what it printed."""
 
-    def run(script, *arguments, ranks=2):
+    def run(script, *arguments, ranks=2, before=()):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-        command = [*launcher, f"--nproc-per-node={ranks}", Path(__file__).parents[2] / "docs/examples" / script]
+        path = Path(__file__).parents[2] / "docs/examples" / script
+        command = [*launcher, f"--nproc-per-node={ranks}", *before, path]
         result = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=500)
         assert result.returncode == 0, result.stderr[-4000:]
         return result.stdout
