@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 import spcore
 from spcore_train import counting, request
 from spcore_train.by_group import ByGroup, refuse_other_parallelism
-from spcore_train.compat import map_batches
+from spcore_train.compat import map_batches, require
 from spcore_train.counting import View, by_group, by_rank
 from spcore_train.models import SplitModels
 
@@ -40,16 +40,16 @@ class Accelerator(ByGroup):
         sequence_parallel_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        groups, options = request.resolve(sequence_parallel_size, sequence_parallel_options)
+        wanted = request.resolve(sequence_parallel_size, sequence_parallel_options)
         refuse_other_parallelism(kwargs.get("parallelism_config"))
         super().__init__(*args, **kwargs)
         refuse_other_parallelism(self.parallelism_config)
-        self._use_groups(groups)
-        self._split_models = SplitModels(groups, options)
-        counting.count(groups)
-        groups.share_generators()  # a script that sets no seed may still shuffle or mask its batches
+        self._use_groups(wanted.groups)
+        self._split_models = SplitModels(wanted)
+        counting.count(wanted.groups)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        self._groups.share_generators()  # a script that sets no seed may still draw its batches
         for each in args:
             self._split(each)
         with _steps_counted_by_rank(args, self._groups.size if not self.split_batches else 1):
@@ -69,14 +69,19 @@ class Accelerator(ByGroup):
                 _LogitsInEvaluation(model)
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> Any:
+        self._groups.refuse_sampler_by_rank(data_loader)
+        require(super(), "_prepare_device_mesh", "accelerate", "sharding batches over sequence groups")
         with by_group(self._groups):
             prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
-        map_batches(prepared, self._groups.first_ranks)  # collators and datasets may be random
+        map_batches(prepared, self._groups.first_ranks_batch)  # collators and datasets may be random
         return prepared
+
+    def _prepare_device_mesh(self) -> None:
+        """For loaders alone. Given a mesh, accelerate would shard them by its ranks."""
 
     def skip_first_batches(self, dataloader: DataLoader, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)
-        map_batches(rest, self._groups.first_ranks)
+        map_batches(rest, self._groups.first_ranks_batch)
         return rest
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:

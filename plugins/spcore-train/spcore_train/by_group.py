@@ -8,6 +8,7 @@ from typing import Any
 
 import accelerate
 import torch
+import torch.distributed as dist
 from accelerate import PartialState
 from accelerate.utils import gather, gather_object, recursively_apply, reduce
 
@@ -18,10 +19,10 @@ from spcore_train.groups import Groups
 
 
 class ByGroup(accelerate.Accelerator):
-    """An accelerator that gathers, reduces and divides inputs by group.
+    """An accelerator that gathers by group.
 
-    Its `num_processes` and `process_index` count whatever accelerate counts at the time; see `counting.py`. The
-    methods that deal with weights and files count ranks.
+    Its `num_processes`, `process_index`, `reduce` and `split_between_processes` count whatever accelerate counts at the
+    time, so they agree with each other; see `counting.py`. The methods that deal with weights and files count ranks.
     """
 
     _groups: Groups
@@ -29,11 +30,14 @@ class ByGroup(accelerate.Accelerator):
     def _use_groups(self, groups: Groups) -> None:
         groups.connect()
         self._groups = groups
+        if groups.is_checked:  # a script may make another accelerator on some ranks only
+            return
         with by_group(groups):  # an accelerate that had found another way to its world would count ranks
             one = torch.ones(1, device=self.device)
             counts = {len(gather(one)), len(gather_object([1])), int(reduce(one, "sum"))}
         if counts != {groups.count}:
             raise moved("accelerate", "accelerate.utils.operations", "counting a group as one process")
+        groups.is_checked = True
 
     @property
     def num_processes(self) -> int:
@@ -59,24 +63,22 @@ class ByGroup(accelerate.Accelerator):
         with by_group(self._groups):
             return super().gather_for_metrics(input_data, use_gather_object)
 
-    def reduce(self, *args: Any, **kwargs: Any) -> Any:
-        with by_group(self._groups):
-            return super().reduce(*args, **kwargs)
-
     @contextmanager
     def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator[Any]:
-        state = state_by_group(PartialState(), self._groups)
+        groups = counted_groups()
+        state = PartialState() if groups is None else state_by_group(PartialState(), groups)
         with PartialState.split_between_processes(state, inputs, apply_padding) as share:
             yield share
 
+    def wait_for_everyone(self) -> None:
+        if self._groups.first_is_alone:
+            dist.barrier(self._groups.across)
+        else:
+            super().wait_for_everyone()
+
     def check_trigger(self) -> bool:
-        """Any rank may have set it, as from a signal handler."""
-        is_set = self.flag_tensor is not None and bool(self.flag_tensor)
-        with by_rank():
-            setters = reduce(torch.tensor(int(is_set), device=self.device), "sum")
-        if setters > 0:
-            self.set_trigger()
-        return super().check_trigger()
+        with by_rank():  # any rank may have set it, as from a signal handler
+            return super().check_trigger()
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         with by_rank():  # DeepSpeed checks its batch size against the number of ranks

@@ -8,16 +8,19 @@ from __future__ import annotations
 import random
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from accelerate import PartialState
+from accelerate.utils import find_device, send_to_device
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.data import DistributedSampler
 
+from spcore import SpcoreError
 from spcore_train.data import from_first_rank, make_mesh
 
 Value = TypeVar("Value")
@@ -28,12 +31,14 @@ class Groups:
 
     Attributes:
         size: The number of ranks in a group.
+        is_checked: Whether accelerate has been seen to count these groups.
         first_is_alone: Whether this rank runs code that the rest of its group does not; see `once.py`. Its gathers
             and reductions then leave them out.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.is_checked = False
         self.first_is_alone = False
 
     @cached_property
@@ -82,14 +87,38 @@ class Groups:
 
     def first_ranks(self, value: Value) -> Value:
         """The group's value of anything that can be pickled. Its tensors arrive on the CPU."""
-        return value if self.size == 1 else from_first_rank(value, self.mesh["sequence"])
+        if self.size == 1 or self.first_is_alone:
+            return value
+        return from_first_rank(value, self.mesh["sequence"])
+
+    def first_ranks_batch(self, batch: Value) -> Value:
+        """The same, but on the device if the loader has put this rank's batch there."""
+        shared = self.first_ranks(batch)
+        if self.is_first:
+            return batch
+        device = find_device(batch)
+        return shared if device is None else send_to_device(shared, device)
 
     def first_ranks_tensor(self, tensor: Tensor) -> Tensor:
-        """A copy of the group's value of a tensor that has one shape on all of its ranks."""
-        shared = tensor.detach().clone(memory_format=torch.contiguous_format)
-        if self.size > 1 and not self.first_is_alone:
-            dist.broadcast(shared, group=self.within, group_src=0)
-        return shared
+        """The group's value of a tensor that has one shape on all of its ranks."""
+        if self.size == 1 or self.first_is_alone:
+            return tensor.detach().contiguous()
+        shared = tensor.detach().to(self.device, copy=True).contiguous()
+        dist.broadcast(shared, group=self.within, group_src=0)
+        return shared.to(tensor.device)
+
+    def refuse_sampler_by_rank(self, loader: Any) -> None:
+        """A group reads only its first rank's batches, so the other ranks' shares would go unread."""
+        sources = [loader]
+        while sources:
+            source = sources.pop()
+            if isinstance(source, DistributedSampler) and self.size > 1 and source.num_replicas > self.count:
+                raise SpcoreError(
+                    f"A DistributedSampler makes {source.num_replicas} shares, and {self.count} groups would read one "
+                    f"each. Give it num_replicas={self.count}, and rank=torch.distributed.get_rank() // {self.size}."
+                )
+            inner = (getattr(source, name, None) for name in ("sampler", "batch_sampler"))
+            sources += [each for each in inner if each is not None]
 
     def share_generators(self) -> None:
         """From here on, the group draws what its first rank would: in Python, NumPy and torch."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import logging
 import os
 import runpy
 import sys
@@ -18,7 +17,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
-from spcore_train import counting, models, request
+from spcore_train import counting, request
 from spcore_train.accelerator import Accelerator
 from spcore_train.by_group import with_mixin
 from spcore_train.groups import Groups
@@ -28,20 +27,26 @@ from spcore_train.trainer import SequenceParallelMixin
 def main() -> None:
     arguments = _parse_arguments()
     groups = Groups(arguments.sequence_parallel_size)
-    request.launched = request.Request(groups, arguments.sequence_parallel_options)
+    reported = []
+
+    def report(sentence: str) -> None:
+        reported.append(sentence)
+        if groups.index == 0 and groups.is_first:
+            print(f"spcore_train: {sentence}", file=sys.stderr, flush=True)
+
+    request.launched = request.Request(groups, arguments.sequence_parallel_options, report)
     if not torch.accelerator.is_available():  # or accelerate would take each process for a run of its own
         os.environ.setdefault("ACCELERATE_USE_CPU", "true")
     counting.count(groups)
     _replace_classes()
     _let_arguments_count_groups()
-    report = _Report(groups)
 
     try:
         _run(arguments)
     except SystemExit as end:
         if end.code not in (None, 0):
             raise
-    if report.count == 0:
+    if not reported:
         sys.exit(
             "spcore_train: the script has ended, and no model was split. It must make a transformers Trainer, or "
             "prepare a transformers model with an Accelerator. In a loop of your own, call spcore.parallelize."
@@ -136,20 +141,3 @@ def _first_by_rank(stock: Callable[..., Any]) -> Callable[..., Any]:
             yield
 
     return main_process_first
-
-
-class _Report(logging.Handler):
-    """Counts the models that are split, and names each on the first rank."""
-
-    def __init__(self, groups: Groups) -> None:
-        super().__init__()
-        self.count = 0
-        self._groups = groups
-        models.logger.setLevel(logging.INFO)
-        models.logger.addHandler(self)
-        models.logger.propagate = False
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.count += record.levelno == logging.INFO
-        if self._groups.index == 0 and self._groups.is_first:
-            print(f"spcore_train: {record.getMessage()}", file=sys.stderr, flush=True)

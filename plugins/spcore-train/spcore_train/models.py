@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,21 +15,16 @@ from transformers import PreTrainedModel
 
 import spcore
 from spcore_train.groups import Groups
+from spcore_train.request import Request
 
 logger = logging.getLogger(__name__)
 
 
 class SplitModels:
-    """The models that one trainer or accelerator has split.
+    """The models that one trainer or accelerator has split."""
 
-    Args:
-        groups: Each model is split over this rank's group.
-        options: The user's further arguments for `spcore.parallelize`.
-    """
-
-    def __init__(self, groups: Groups, options: Mapping[str, Any]) -> None:
-        self.options = dict(options)
-        self._groups = groups
+    def __init__(self, request: Request) -> None:
+        self._groups, self.options, self._report = request
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._whole: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -41,7 +36,7 @@ class SplitModels:
         return model in self._whole or any(module in self._models for module in model.modules())
 
     def split(self, model: nn.Module, role: str, *, under_fsdp: bool, keep_logits: bool = False) -> None:
-        """Parallelize `model`. `role` names it in the log, and the user's options overrule `keep_logits`."""
+        """Parallelize `model`. `role` names it in the report, and the user's options overrule `keep_logits`."""
         options: dict[str, Any] = {"keep_logits": keep_logits}
         if under_fsdp and self.options.get("check_inputs", True):
             options["check_weights"] = "deferred"  # FSDP may load them on one rank alone, and hand them out later
@@ -53,8 +48,8 @@ class SplitModels:
         spcore.restore(model)  # an earlier trainer may have had it
         spcore.parallelize(model, groups.within if dist.is_initialized() else None, **options)
         self._models.add(model)
-        logger.info(
-            "Split the %s, %s, over each group of %d ranks (%d in all).", role, _name(model), groups.size, groups.count
+        self._report(
+            f"Split the {role}, {_name(model)}, over each group of {groups.size} ranks ({groups.count} in all)."
         )
 
     def leave_whole(self, model: nn.Module, role: str, error: Exception) -> None:

@@ -104,8 +104,13 @@ class Once:
     def _share(self, outcome: _Outcome) -> Any:
         error = outcome.error
         failure = None if error is None else (str(error), f"Rank {dist.get_rank()} raised {type(error).__name__}.")
-        pickled_value, failure = self._groups.first_ranks((outcome.pickled_value, failure))
-        self._groups.share_generators()
+        groups = self._groups
+        was_alone, groups.first_is_alone = groups.first_is_alone, False  # other coroutines may be waiting
+        try:
+            pickled_value, failure = groups.first_ranks((outcome.pickled_value, failure))
+            groups.share_generators()
+        finally:
+            groups.first_is_alone = was_alone
         if failure is None:
             return pickle.loads(pickled_value)
         if error is None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from spcore import SpcoreError
@@ -10,8 +11,17 @@ from spcore_train.groups import Groups
 
 
 class Request(NamedTuple):
+    """How to split.
+
+    Attributes:
+        groups: Each model is split over this rank's group.
+        options: The user's further arguments for `spcore.parallelize`.
+        report: Gets a sentence on each model that has been split.
+    """
+
     groups: Groups
-    options: dict[str, Any]  # for `spcore.parallelize`
+    options: dict[str, Any]
+    report: Callable[[str], None] = logging.getLogger("spcore_train").info
 
 
 launched: Request | None = None
@@ -26,4 +36,4 @@ def resolve(size: int, options: Mapping[str, Any] | None) -> Request:
             f"The script asks for sequence_parallel_size={size!r}, and the launcher for {launched.groups.size}. "
             "Give the same size, or run the script without `-m spcore_train`."
         )
-    return Request(launched.groups, {**launched.options, **(options or {})})
+    return launched._replace(options={**launched.options, **(options or {})})

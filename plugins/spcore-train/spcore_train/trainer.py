@@ -13,7 +13,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DistributedSampler
 
 import spcore
 from spcore import SpcoreError, UnsupportedModelError
@@ -50,9 +49,10 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         sequence_parallel_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._groups, options = request.resolve(sequence_parallel_size, sequence_parallel_options)
+        wanted = request.resolve(sequence_parallel_size, sequence_parallel_options)
+        self._groups = wanted.groups
         self.sequence_parallel_size = self._groups.size
-        self._split_models = SplitModels(self._groups, options)
+        self._split_models = SplitModels(wanted)
         self._is_evaluating_loss_alone = False
         trl.before_construction(self, [*args, *kwargs.values()], self._groups)
         with by_group(self._groups):  # TRL's constructors seed each process, and size their buffers
@@ -108,18 +108,12 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         with by_group(self._groups):
-            loader = super().get_train_dataloader(*args, **kwargs)
-        sampler = getattr(loader, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > self._groups.count:
-            raise SpcoreError(
-                f"The loader's DistributedSampler makes {sampler.num_replicas} shares, and {self._groups.count} groups "
-                "would read one each. Give it `num_replicas=accelerator.num_processes, rank=accelerator.process_index`."
-            )
-        return loader
+            return super().get_train_dataloader(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._groups.refuse_sampler_by_rank(self.callback_handler.train_dataloader)
         self._groups.share_generators()  # a callback may have drawn on the main process alone
-        shared = map(self._groups.first_ranks, epoch_iterator)  # collators and datasets may be random
+        shared = map(self._groups.first_ranks_batch, epoch_iterator)  # collators and datasets may be random
         with by_group(self._groups):  # GKD generates here
             return super().get_batch_samples(shared, *args, **kwargs)
 
@@ -151,6 +145,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
             return super().get_test_dataloader(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._groups.refuse_sampler_by_rank(dataloader)
         if isinstance(self.accelerator, TrainersAccelerator):
             dataloader = EvaluationBatches(dataloader, self._groups)
         self._groups.share_generators()

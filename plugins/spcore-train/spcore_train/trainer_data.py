@@ -101,7 +101,7 @@ class EvaluationBatches:
     def __iter__(self) -> Iterator[Any]:
         batches = self._share_of_stream() if _is_stream(self._loader.dataset) else self._loader
         for batch in batches:
-            yield self._groups.first_ranks(batch)
+            yield self._groups.first_ranks_batch(batch)
 
     def _share_of_stream(self) -> Iterator[Any]:
         """This group's batch of each round. In a short last round, the groups without one repeat the last batch."""

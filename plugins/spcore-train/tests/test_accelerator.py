@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from accelerate.utils import DummyOptim, DummyScheduler, broadcast_object_list, gather_object, reduce, set_seed
 from stacks import prepare_deepspeed, whole_weights
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import spcore
 from spcore.testing import example_model, run_ranks
@@ -40,7 +40,8 @@ def make(size, **options):
 def stack_options(stack):
     if stack == "fsdp":
         plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-        return {"cpu": False, "fsdp_plugin": plugin}
+        mesh = accelerate.ParallelismConfig(dp_shard_size=dist.get_world_size())
+        return {"cpu": False, "fsdp_plugin": plugin, "parallelism_config": mesh}
     if stack == "zero":
         sharding = {"stage": 2, "reduce_bucket_size": 8000, "allgather_bucket_size": 8000}
         config = {"zero_allow_untested_optimizer": True, "zero_optimization": sharding}
@@ -172,6 +173,8 @@ def test_one_process_and_refusals():
         config.cp_size = 2
         with pytest.raises(spcore.SpcoreError, match="cp_size is 2"):
             make(2, parallelism_config=config)
+        with pytest.raises(spcore.SpcoreError, match="makes 2 shares"):
+            make(2).prepare(DataLoader(ROWS, sampler=DistributedSampler(ROWS)))
         accelerate.utils.operations._gpu_gather_object = lambda values: values * dist.get_world_size()
         with pytest.raises(spcore.SpcoreError, match=r"counting a group as one process.*accelerate>="):
             make(2)

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 def test_coroutines_logs_gathers_and_calls_of_the_policy(tmp_path):
     save_models(tmp_path)
-    run, policies = Run(tmp_path, "GRPO", SHORT), []
+    run, trainers = Run(tmp_path, "GRPO", SHORT), []
 
     async def late(prompts, log_metric, **_):
         await asyncio.sleep(0.02)
@@ -40,13 +40,14 @@ def test_coroutines_logs_gathers_and_calls_of_the_policy(tmp_path):
 
     def self_judged(completion_ids, log_extra, trainer_state, **_):
         log_extra("first", [ids[0] for ids in completion_ids])
+        trainers[0].accelerator.wait_for_everyone()
         longest = max(gather_object([len(ids) for ids in completion_ids]))
         with torch.no_grad():
-            return [policies[0](torch.tensor([ids])).logits.std() * longest for ids in completion_ids]
+            return [trainers[0].model(torch.tensor([ids])).logits.std() * longest for ids in completion_ids]
 
     def trainer(size):
         made = Run.trainer(run, size)
-        policies.append(made.model)
+        trainers.append(made)
         return made
 
     run.trainer = trainer

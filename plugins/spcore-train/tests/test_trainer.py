@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import ParallelismConfig
+from accelerate.utils import gather_object
 from spcore_train import SequenceParallelMixin
 from stacks import STACKS, fsdp, prepare_deepspeed, whole_weights
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -252,13 +253,26 @@ def test_a_saved_model_loads_without_spcore(settings, tmp_path):
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path, timeout=120).returncode == 0
 
 
-class ByRank(Trainer):
+class LoaderByRank(Split):
     def get_train_dataloader(self):
-        return DataLoader(self.train_dataset, sampler=DistributedSampler(self.train_dataset))
+        return DataLoader(self.train_dataset, sampler=DistributedSampler(self.train_dataset), collate_fn=collate)
 
 
-class SplitByRank(SequenceParallelMixin, ByRank):
-    pass
+class SamplerByRank(Split):
+    def _get_train_sampler(self, dataset):
+        return DistributedSampler(dataset)
+
+    _get_eval_sampler = _get_train_sampler
+
+
+def test_outside_a_step_the_accelerators_counts_agree_with_each_other(settings):
+    def main():
+        accelerator = build(settings, 2).accelerator
+        with accelerator.split_between_processes([0, 1, 2, 3]) as share:
+            gathered = gather_object(share)
+        return accelerator.reduce(torch.tensor(10.0), "sum").item() / accelerator.num_processes, gathered
+
+    assert run_ranks(main, 2) == [(10, [0, 1, 2, 3])] * 2
 
 
 def test_refusals(settings):
@@ -268,8 +282,10 @@ def test_refusals(settings):
             setattr(config, name, 2)
             with pytest.raises(spcore.SpcoreError, match=f"{name} is 2.*sequence_parallel_size"):
                 build(settings, 2, changes={"parallelism_config": config})
-        with pytest.raises(spcore.SpcoreError, match="makes 2 shares, and 1 groups"):
-            build(settings, 2, classes=(None, SplitByRank)).train()
+        loader, sampler = (build(settings, 2, classes=(None, cls)) for cls in (LoaderByRank, SamplerByRank))
+        for run in (loader.train, sampler.train, lambda: sampler.evaluate(samples(4))):
+            with pytest.raises(spcore.SpcoreError, match="makes 2 shares, and 1 groups"):
+                run()
         with pytest.raises(spcore.SpcoreError, match=r"Choose from \[1, 2\]"):
             Split(example_model("llama"), TrainingArguments(**settings(2)), sequence_parallel_size=3)
 

@@ -8,12 +8,15 @@ importing this module makes `TrainingArguments` note it.
 from __future__ import annotations
 
 import functools
+import logging
 from typing import Any
 
 from transformers import TrainingArguments
 
 from spcore import SpcoreError
 from spcore_train.groups import Groups
+
+logger = logging.getLogger(__name__)
 
 _NOTE = "_generation_batch_size_was_given"
 _stock_post_init = TrainingArguments.__post_init__
@@ -38,11 +41,14 @@ def count_groups(args: Any, groups: Groups) -> None:
         return
 
     was_given = getattr(args, _NOTE, None)
-    if was_given is None and args.steps_per_generation != args.gradient_accumulation_steps:
-        raise SpcoreError(
+    if was_given is None:
+        doubt = (
             f"The {type(args).__name__} was made before spcore_train was imported, so it is not known whether it was "
             "given generation_batch_size or steps_per_generation. Import spcore_train first."
         )
+        if args.steps_per_generation != args.gradient_accumulation_steps:
+            raise SpcoreError(doubt)
+        logger.warning("%s It has the defaults' values, and is taken to have been given neither.", doubt)
     batch_size = args.generation_batch_size if was_given else step_size * args.steps_per_generation
     _refuse_broken_sets("generation_batch_size", batch_size, args.num_generations, groups)
     if args.do_eval and args.eval_strategy != "no":

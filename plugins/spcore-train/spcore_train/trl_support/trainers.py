@@ -54,6 +54,10 @@ def _trl_name(trainer: Trainer) -> str | None:
     return None
 
 
+def _is_trls(value: object) -> bool:
+    return any(cls.__module__.startswith("trl.") for cls in type(value).__mro__)
+
+
 def before_construction(trainer: Trainer, arguments: Iterable[object], groups: Groups) -> None:
     """Refuse before the constructor loads a model or calls a server."""
     name = _trl_name(trainer)
@@ -71,7 +75,7 @@ def before_construction(trainer: Trainer, arguments: Iterable[object], groups: G
 
 
 def adapt_arguments(args: TrainingArguments, groups: Groups) -> None:
-    if groups.size > 1 and any(cls.__module__.startswith("trl.") for cls in type(args).__mro__):
+    if groups.size > 1 and _is_trls(args):
         rollouts.refuse_other_engines(args)
         generation_batch.count_groups(args, groups)
 
@@ -117,7 +121,7 @@ def after_construction(trainer: Any, groups: Groups, models: SplitModels) -> Non
 def adapt_callbacks(trainer: Trainer, groups: Groups) -> None:
     """TRL's callbacks that generate divide prompts among the processes, and gather the completions."""
     for callback in trainer.callback_handler.callbacks:
-        if type(callback).__module__.startswith("trl."):
+        if _is_trls(callback):
             for event in ("on_step_end", "on_evaluate"):
                 method = functools.partial(getattr(type(callback), event), callback)
                 setattr(callback, event, by_group(groups)(method))
