@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from accelerate.utils import DummyScheduler
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel
 
-import spcore
-from spcore_train import counting, request
+from spcore_train import calls, counting, request
 from spcore_train.by_group import ByGroup, refuse_other_parallelism
 from spcore_train.compat import map_batches, require
 from spcore_train.counting import View, by_group, by_rank
@@ -66,7 +64,7 @@ class Accelerator(ByGroup):
         if any(isinstance(module, PreTrainedModel) for module in model.modules()):
             self._split_models.split(model, "model", under_fsdp=self.distributed_type == "FSDP")
             if "keep_logits" not in self._split_models.options:
-                _LogitsInEvaluation(model)
+                calls.keep_logits_in_evaluation(model)
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> Any:
         self._groups.refuse_sampler_by_rank(data_loader)
@@ -122,22 +120,3 @@ def _steps_counted_by_rank(prepared: tuple[Any, ...], size: int) -> Iterator[Non
     finally:
         for scheduler in schedulers:
             scheduler.total_num_steps //= size
-
-
-class _LogitsInEvaluation:
-    """Hooks with which a model returns its logits beside the loss, unless it is being trained."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._keeping = ExitStack()
-        model.register_forward_pre_hook(self._enter)
-        model.register_forward_hook(self._leave, always_call=True)
-
-    @torch.compiler.disable
-    def _enter(self, model: nn.Module, args: object) -> None:
-        if not (model.training and torch.is_grad_enabled()):
-            with suppress(spcore.SpcoreError):  # the model has been restored
-                self._keeping.enter_context(spcore.keep_logits(model))
-
-    @torch.compiler.disable
-    def _leave(self, model: nn.Module, args: object, output: object) -> None:
-        self._keeping.close()

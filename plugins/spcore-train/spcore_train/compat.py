@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -43,6 +44,9 @@ class BeforeModelUse(_Base):
     def _parallelize(self) -> None:
         raise NotImplementedError
 
+    def _step_of_group(self) -> AbstractContextManager[None]:
+        raise NotImplementedError
+
     def _check_trainer(self) -> None:
         """Call once the trainer has its arguments. An override whose method has gone would never run."""
         if getattr(self, "model_init", None) is not None and not hasattr(super(), "_wrap_model"):
@@ -56,7 +60,8 @@ class BeforeModelUse(_Base):
 
     def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
         self._parallelize()  # TRL calls this from its constructor
-        return super()._precompute_ref_logps(*args, **kwargs)
+        with self._step_of_group():
+            return super()._precompute_ref_logps(*args, **kwargs)
 
 
 def find_fused_head(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]] | None:

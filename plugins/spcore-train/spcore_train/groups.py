@@ -52,8 +52,13 @@ class Groups:
 
     def connect(self) -> None:
         """Check the size and make the mesh, on all ranks. A single process needs none."""
-        if self.size != 1 or dist.is_initialized():
+        if dist.is_initialized():
             _ = self.mesh
+        elif self.size != 1:
+            raise SpcoreError(
+                "torch.distributed is not initialised. Launch with torchrun. On CPUs, accelerate also needs "
+                "`use_cpu=True` in the trainer's arguments, `Accelerator(cpu=True)` or ACCELERATE_USE_CPU=true."
+            )
 
     @property
     def count(self) -> int:

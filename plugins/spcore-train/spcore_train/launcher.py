@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import inspect
 import json
 import os
 import runpy
@@ -13,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 import accelerate
-import torch
 from transformers import Trainer, TrainingArguments
 from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
+import spcore
 from spcore_train import counting, request
 from spcore_train.accelerator import Accelerator
 from spcore_train.by_group import with_mixin
@@ -34,9 +35,7 @@ def main() -> None:
         if groups.index == 0 and groups.is_first:
             print(f"spcore_train: {sentence}", file=sys.stderr, flush=True)
 
-    request.launched = request.Request(groups, arguments.sequence_parallel_options, report)
-    if not torch.accelerator.is_available():  # or accelerate would take each process for a run of its own
-        os.environ.setdefault("ACCELERATE_USE_CPU", "true")
+    request.launched = request.Request(groups, arguments.sequence_parallel_options, report, is_launched=True)
     counting.count(groups)
     _replace_classes()
     _let_arguments_count_groups()
@@ -65,7 +64,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--sequence-parallel-options",
-        type=json.loads,
+        type=_parse_options,
         default={},
         metavar="JSON",
         help="""further arguments for spcore.parallelize, such as '{"tile_mlp": true}'""",
@@ -77,11 +76,29 @@ def _parse_arguments() -> argparse.Namespace:
     world, size = int(os.environ.get("WORLD_SIZE", 1)), arguments.sequence_parallel_size
     if size < 1 or world % size:
         parser.error(f"a size of {size} does not divide the {world} ranks; launch a multiple of it with torchrun")
-    if not isinstance(arguments.sequence_parallel_options, dict):
-        parser.error("--sequence-parallel-options takes a JSON object")
+    if arguments.command[0] == "--":
+        del arguments.command[0]
     if not arguments.is_module and not Path(arguments.command[0]).exists():
         parser.error(f"there is no script {arguments.command[0]}; put -m before a module's name")
     return arguments
+
+
+def _parse_options(text: str) -> dict[str, Any]:
+    """Checked now, since a script may run for long before it makes its trainer."""
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise argparse.ArgumentTypeError(f"{text} is not a JSON object")
+    parameters = inspect.signature(spcore.parallelize).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    for name, value in options.items():
+        if name not in defaults:
+            raise argparse.ArgumentTypeError(f"there is no option {name}; choose from {', '.join(defaults)}")
+        if isinstance(defaults[name], bool) and not isinstance(value, bool):
+            raise argparse.ArgumentTypeError(f"{name} takes true or false, without quotes")
+    return options
 
 
 def _run(arguments: argparse.Namespace) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import weakref
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 import spcore
+from spcore_train.calls import if_parallel
 from spcore_train.groups import Groups
 from spcore_train.request import Request
 
@@ -24,8 +26,11 @@ class SplitModels:
     """The models that one trainer or accelerator has split."""
 
     def __init__(self, request: Request) -> None:
-        self._groups, self.options, self._report = request
+        self.options = request.options
+        self._groups = request.groups
+        self._report = request.report
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._with_logits: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._whole: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
     def __iter__(self) -> Iterator[nn.Module]:
@@ -48,9 +53,19 @@ class SplitModels:
         spcore.restore(model)  # an earlier trainer may have had it
         spcore.parallelize(model, groups.within if dist.is_initialized() else None, **options)
         self._models.add(model)
+        if options["keep_logits"]:
+            self._with_logits.add(model)
         self._report(
             f"Split the {role}, {_name(model)}, over each group of {groups.size} ranks ({groups.count} in all)."
         )
+
+    @contextmanager
+    def keeping_logits(self) -> Iterator[None]:
+        """For those that were split to keep them, since another trainer may have split them again."""
+        with ExitStack() as stack:
+            for model in self._with_logits:
+                stack.enter_context(if_parallel(spcore.keep_logits, model))
+            yield
 
     def leave_whole(self, model: nn.Module, role: str, error: Exception) -> None:
         self._whole.add(model)

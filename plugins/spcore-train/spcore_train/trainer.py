@@ -16,7 +16,7 @@ from torch import nn
 
 import spcore
 from spcore import SpcoreError, UnsupportedModelError
-from spcore_train import request
+from spcore_train import calls, request
 from spcore_train.by_group import refuse_other_parallelism, with_mixin
 from spcore_train.checkpoints import GroupCheckpoints
 from spcore_train.compat import BeforeModelUse, find_fused_head
@@ -53,9 +53,10 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         self._groups = wanted.groups
         self.sequence_parallel_size = self._groups.size
         self._split_models = SplitModels(wanted)
+        self._is_launched = wanted.is_launched
         self._is_evaluating_loss_alone = False
         trl.before_construction(self, [*args, *kwargs.values()], self._groups)
-        with by_group(self._groups):  # TRL's constructors seed each process, and size their buffers
+        with self._step_of_group():  # TRL's constructors seed each process, and size their buffers
             super().__init__(*args, **kwargs)
         self._check_trainer()
         trl.after_construction(self, self._groups, self._split_models)
@@ -76,6 +77,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
             return
         self.accelerator.__class__ = with_mixin(type(self.accelerator), TrainersAccelerator)
         self.accelerator._use_groups(self._groups)
+        self.accelerator.pads_streams = trl.generates(self)
         trl.adapt_arguments(self.args, self._groups)  # the constructor may have made them itself
         # The trainer has bound the method that was just replaced, perhaps with options.
         gather_options = getattr(self.gather_function, "keywords", {})
@@ -96,9 +98,17 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
     def _split(self, model: nn.Module, role: str) -> None:
         fused_head = find_fused_head(model)
         keep_logits = self._reads_logits(has_fused_head=fused_head is not None)
-        self._split_models.split(model, role, under_fsdp=self.is_fsdp_enabled, keep_logits=keep_logits)
+        with calls.step():  # an earlier trainer may have left its hooks
+            self._split_models.split(model, role, under_fsdp=self.is_fsdp_enabled, keep_logits=keep_logits)
         if fused_head is not None:
             split_fused_head(*fused_head)
+        if self._is_launched:
+            calls.run_whole_outside_steps(model)
+
+    @contextmanager
+    def _step_of_group(self) -> Iterator[None]:
+        with by_group(self._groups), calls.step(), self._split_models.keeping_logits():
+            yield
 
     def _reads_logits(self, has_fused_head: bool) -> bool:
         """Whether `compute_loss` may pass labels and still read the logits. Trainer's own never does."""
@@ -114,11 +124,11 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         self._groups.refuse_sampler_by_rank(self.callback_handler.train_dataloader)
         self._groups.share_generators()  # a callback may have drawn on the main process alone
         shared = map(self._groups.first_ranks_batch, epoch_iterator)  # collators and datasets may be random
-        with by_group(self._groups):  # GKD generates here
+        with self._step_of_group():  # GKD generates here
             return super().get_batch_samples(shared, *args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with by_group(self._groups):
+        with self._step_of_group():
             return super().training_step(*args, **kwargs)
 
     def prediction_step(
@@ -126,14 +136,14 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
     ) -> Any:
         self._is_evaluating_loss_alone = prediction_loss_only
         try:
-            with by_group(self._groups), nullcontext() if prediction_loss_only else spcore.keep_logits(self.model):
+            with self._step_of_group(), nullcontext() if prediction_loss_only else spcore.keep_logits(self.model):
                 return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
         finally:
             self._is_evaluating_loss_alone = False
 
     @contextmanager
     def compute_loss_context_manager(self) -> Iterator[None]:
-        with by_group(self._groups), super().compute_loss_context_manager():
+        with self._step_of_group(), super().compute_loss_context_manager():
             yield
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +157,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._groups.refuse_sampler_by_rank(dataloader)
         if isinstance(self.accelerator, TrainersAccelerator):
-            dataloader = EvaluationBatches(dataloader, self._groups)
+            dataloader = EvaluationBatches(dataloader, self.accelerator)
         self._groups.share_generators()
         with self._evaluating():
             return super().evaluation_loop(dataloader, *args, **kwargs)

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset
 from spcore_train.by_group import ByGroup
 from spcore_train.compat import is_prepared, register_loader
 from spcore_train.data import EveryNth
-from spcore_train.groups import Groups
 
 # What a copy of a `DataLoader` for another dataset takes over.
 _LOADER_SETTINGS = (
@@ -34,9 +33,12 @@ class TrainersAccelerator(ByGroup):
 
     Attributes:
         evaluating: Whether the loaders that are prepared now, and the results that are gathered, are for evaluation.
+        pads_streams: Whether an evaluation's stream is padded to full rounds, as accelerate does. Trainers that
+            generate need batches of one size. For the others, `EvaluationBatches` counts each sample once.
     """
 
     evaluating = False
+    pads_streams = False
 
     def gather(self, tensor: Any) -> Any:
         if self.evaluating:  # the last batch of a stream may be short, and is the last of those that count
@@ -58,7 +60,7 @@ class TrainersAccelerator(ByGroup):
         if is_stream and settings.dispatch_batches is not False:
             # Dispatching shards one stream in order. accelerate would shard a `datasets` stream by file, so hide it.
             loader = DataLoader(EveryNth(loader.dataset), **{name: getattr(loader, name) for name in _LOADER_SETTINGS})
-        whole = self.evaluating and is_stream  # `EvaluationBatches` shards these
+        whole = self.evaluating and is_stream and not self.pads_streams  # `EvaluationBatches` shards these
         prepared = prepare_data_loader(
             loader,
             self.device,
@@ -88,9 +90,10 @@ class EvaluationBatches:
     A stream without a length is sharded here, batch by batch, which tells how many samples of the last round count.
     """
 
-    def __init__(self, loader: Any, groups: Groups) -> None:
+    def __init__(self, loader: Any, accelerator: TrainersAccelerator) -> None:
         self._loader = loader
-        self._groups = groups
+        self._groups = accelerator._groups
+        self._is_whole = _is_stream(loader.dataset) and not accelerator.pads_streams
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -99,7 +102,7 @@ class EvaluationBatches:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._share_of_stream() if _is_stream(self._loader.dataset) else self._loader
+        batches = self._share_of_stream() if self._is_whole else self._loader
         for batch in batches:
             yield self._groups.first_ranks_batch(batch)
 

@@ -38,7 +38,7 @@ accelerator.save_model(model, sys.argv[1])
 sys.exit(0)
 """
 
-# It shards its data and scales its loss by what the arguments say.
+# It shards its data and scales its loss by what the arguments say, and samples on the main process alone.
 TRAINER_SCRIPT = """
 import json, sys
 import torch
@@ -58,9 +58,18 @@ with args.main_process_first():
     rows = torch.randint(3, 128, (16, 12), generator=torch.Generator().manual_seed(args.world_size))
 trainer = Mine(example_model("llama"), args, train_dataset=[{"input_ids": row, "labels": row} for row in rows])
 assert trainer.is_world_process_zero() == args.should_save == (torch.distributed.get_rank() == 0)
+tokens = []
+mlp = trainer.model.model.layers[0].mlp
+mlp.register_forward_pre_hook(lambda mlp, given: tokens.append(given[0].shape[:-1].numel()))
 trainer.optimizer_cls_and_kwargs = (torch.optim.SGD, {"lr": 0.1, "momentum": 0.5})
 trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+assert max(tokens) == 24 * args.world_size // torch.distributed.get_world_size()
 trainer.save_model()
+if trainer.is_world_process_zero() and not args.fsdp:
+    model = trainer.model.eval()
+    text = model.generate(rows[:1], max_new_tokens=3)
+    assert torch.equal(model(text, labels=text).logits[0, 11:-1].argmax(-1), text[0, 12:])
+trainer.accelerator.wait_for_everyone()
 """
 
 
@@ -95,7 +104,7 @@ def test_an_accelerate_script(tmp_path, capfd):
 @pytest.mark.parametrize(
     "stack",
     [
-        pytest.param("ddp", marks=pytest.mark.full),
+        pytest.param("ddp", marks=pytest.mark.slow),
         pytest.param("fsdp", marks=pytest.mark.slow),
         pytest.param("zero2", marks=pytest.mark.full),
     ],
@@ -157,10 +166,23 @@ def test_failures(tmp_path, capfd):
             launch(2, tmp_path / "idle.py", 3)
         with pytest.raises(SpcoreError, match="sequence_parallel_size=4, and the launcher for 2"):
             launch(2, tmp_path / "other.py")
-        for command in ((3, "idle.py"), (2, "absent.py"), (2, "--sequence-parallel-options", "[]", "-m", "json")):
+        bad_options = [
+            (2, "--sequence-parallel-options", text, "-m", "json")
+            for text in ("[]", '{"tile": 1}', '{"tile_mlp": "no"}')
+        ]
+        for command in ((3, "idle.py"), (2, "absent.py"), *bad_options):
             with pytest.raises(SystemExit, match=r"^2$"):
                 launch(*command)
 
     run_ranks(main, 2)
     errors = capfd.readouterr().err
-    assert all(text in errors for text in ("does not divide the 2 ranks", "no script absent.py", "a JSON object"))
+    assert all(
+        text in errors
+        for text in (
+            "does not divide the 2 ranks",
+            "no script absent.py",
+            "a JSON object",
+            "no option tile;",
+            "true or false",
+        )
+    )

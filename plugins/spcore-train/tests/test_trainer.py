@@ -147,6 +147,15 @@ class SplitWeighted(SequenceParallelMixin, Weighted):
     pass
 
 
+def test_a_second_trainer_leaves_the_first_its_logits(settings):
+    def main():
+        first = build(settings, 2, classes=(None, SplitWeighted), changes={"max_steps": 1})
+        build(settings, 2, model=first.model).evaluate(samples(2))
+        return first.train().global_step
+
+    assert run_ranks(main, 2) == [1, 1]
+
+
 def squares(output, labels, num_items_in_batch):
     return (output.logits.square().mean(-1) * (labels > 0)).sum() / num_items_in_batch
 

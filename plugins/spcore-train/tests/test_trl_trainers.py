@@ -3,7 +3,7 @@
 import pytest
 import torch
 from stacks import STACKS, prepare_deepspeed
-from trl_runs import Run, assert_same_history, byte_tokenizer, save_models
+from trl_runs import Run, assert_same_history, byte_tokenizer, dataset, save_models
 
 from spcore.testing import run_ranks
 
@@ -65,6 +65,13 @@ def test_a_prompts_generations_are_spread_over_groups(make_run):
     _, results = make_run("GRPO", config=config).compare(2, 2)
     first, _, second, _ = (result.rewarded for result in results)
     assert first == second and len(first) == 4 and len(set(first)) == 2
+
+
+@slow
+def test_streamed_prompts(make_run):
+    prompts = dataset("GRPO")
+    streams = {"train_dataset": prompts.to_iterable_dataset(), "eval_dataset": prompts.take(3).to_iterable_dataset()}
+    make_run("GRPO", config={"max_steps": 1, "eval_steps": 1}, arguments=streams).compare(2, 2)
 
 
 @pytest.mark.parametrize(

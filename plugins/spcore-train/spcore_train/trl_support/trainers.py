@@ -10,6 +10,7 @@ from torch import nn
 from transformers import TrainingArguments
 
 from spcore import SpcoreError
+from spcore_train import calls
 from spcore_train.compat import find_fused_head, moved, require
 from spcore_train.counting import by_group
 from spcore_train.groups import Groups
@@ -80,9 +81,14 @@ def adapt_arguments(args: TrainingArguments, groups: Groups) -> None:
         generation_batch.count_groups(args, groups)
 
 
+def generates(trainer: Trainer) -> bool:
+    """Whether it is one of TRL's that sample. The others need no attribute."""
+    return bool(SUPPORTED.get(_trl_name(trainer) or ""))
+
+
 def frozen_models(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
     """The teachers and the reward models, each with its role."""
-    if not SUPPORTED.get(_trl_name(trainer) or ""):
+    if not generates(trainer):
         return
     for teacher in (getattr(trainer, "teacher_model", None), *getattr(trainer, "teacher_models", {}).values()):
         if isinstance(teacher, nn.Module):
@@ -124,4 +130,4 @@ def adapt_callbacks(trainer: Trainer, groups: Groups) -> None:
         if _is_trls(callback):
             for event in ("on_step_end", "on_evaluate"):
                 method = functools.partial(getattr(type(callback), event), callback)
-                setattr(callback, event, by_group(groups)(method))
+                setattr(callback, event, by_group(groups)(calls.step()(method)))
