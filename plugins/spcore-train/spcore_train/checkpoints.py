@@ -22,6 +22,8 @@ class GroupCheckpoints(_Base):
     """A checkpoint has the files that a stock run on one rank a group would write."""
 
     _groups: Groups
+    _generators_to_load: str | None = None  # the checkpoint, from the start of a resumed run until they are loaded
+    _has_loaded_early = False
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with by_rank():
@@ -39,9 +41,11 @@ class GroupCheckpoints(_Base):
         with by_rank():
             super()._load_best_model(*args, **kwargs)
 
-    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._generators_to_load = checkpoint
+        self._has_loaded_early = False
         with by_rank():
-            super()._load_optimizer_and_scheduler(*args, **kwargs)
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self._groups.is_first:
@@ -49,7 +53,8 @@ class GroupCheckpoints(_Base):
                 super()._save_rng_state(output_dir)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
+        self._generators_to_load = None
+        if checkpoint is None or self._has_loaded_early:
             return
         if self._has_generators_by_rank(Path(checkpoint)):
             with by_rank():
@@ -58,6 +63,12 @@ class GroupCheckpoints(_Base):
             with self._arguments_by_group():
                 super()._load_rng_state(checkpoint)
         self._groups.share_generators()
+
+    def _load_generators_early(self) -> None:
+        """For a trainer that samples as it reads a step's batches. Trainer would load them only after that."""
+        if self._generators_to_load is not None:
+            self._load_rng_state(self._generators_to_load)
+            self._has_loaded_early = True
 
     def _has_generators_by_rank(self, checkpoint: Path) -> bool:
         """As spcore-train 0.1.0 saved them. The groups decide together, since each node may see only its own files."""

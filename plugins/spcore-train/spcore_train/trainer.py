@@ -21,6 +21,7 @@ from spcore_train.by_group import refuse_other_parallelism, with_mixin
 from spcore_train.checkpoints import GroupCheckpoints
 from spcore_train.compat import BeforeModelUse, find_fused_head
 from spcore_train.counting import by_group, by_rank
+from spcore_train.liger import replaced_by_liger
 from spcore_train.models import SplitModels
 from spcore_train.trainer_data import EvaluationBatches, TrainersAccelerator
 from spcore_train.trl_support import trainers as trl
@@ -85,7 +86,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
 
     def _parallelize(self) -> None:
         for role, model in (("model", self.model), ("reference model", getattr(self, "ref_model", None))):
-            if model is not None and model not in self._split_models:
+            if model is not None and (model not in self._split_models or replaced_by_liger(model)):
                 self._split(model, role)
         for role, model in trl.frozen_models(self):
             if model not in self._split_models:

@@ -81,7 +81,6 @@ def test_torch_compile_compiles_the_layers(settings, assert_same_run, sharded, r
         assert_same_run(actual, expected)
 
 
-@pytest.mark.xfail(strict=True, reason="the mixin does not yet split a model again that Liger has patched")
 def test_ligers_loss_runs_on_the_share(settings, assert_same_run):
     pytest.importorskip("liger_kernel.transformers.monkey_patch")
     kernels = importlib.import_module("liger_kernel.ops.fused_linear_cross_entropy")

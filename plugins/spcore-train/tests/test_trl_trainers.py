@@ -110,18 +110,21 @@ def test_supervised_and_preference_training_with_sharded_weights(make_run, name,
 @pytest.mark.parametrize(
     ("name", "stack"),
     [
-        pytest.param(name, stack, marks=slow if (name, stack) == ("GRPO", "ddp") else full)
+        pytest.param(name, stack, marks=slow if (name, stack) in (("GRPO", "ddp"), ("GKD", "fsdp")) else full)
         for name in GENERATING
         for stack in ("ddp", "fsdp", "zero3")
     ],
 )
 def test_a_run_resumes_onto_the_same_curve(make_run, tmp_path, name, stack):
-    run = make_run(name, stack, {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "eval_strategy": "no"})
+    config = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2, "eval_strategy": "no"}
+    if name == "GKD":  # or it generates without a cache, which fails in stock once a sharded rank finishes early
+        config["gradient_checkpointing"] = False
+    run = make_run(name, stack, config)
     expected = run_ranks(run, 4, 2, timeout=200)
     checkpoint = tmp_path / "run-2/checkpoint-2"
     assert {path.name for path in checkpoint.glob("rng_state*")} == {"rng_state_0.pth", "rng_state_1.pth"}
-    # Whole weights also resume without spcore, on one rank a group.
-    for size in (2, 0) if stack == "ddp" else (2,):
+    # Whole weights also resume without spcore, on one rank a group. Stock GKD samples before it has its generators.
+    for size in (2, 0) if stack == "ddp" and name != "GKD" else (2,):
         for rank, actual in enumerate(run_ranks(run, 2 * (size or 1), size, str(checkpoint), timeout=200)):
             reference = expected[rank if size else 2 * rank]
             assert actual.rollouts == reference.rollouts[len(reference.rollouts) - len(actual.rollouts) :]

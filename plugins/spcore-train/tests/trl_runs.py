@@ -183,6 +183,8 @@ class Run:
         }
         if self.name in ("Distillation", "GKD", "GOLD", "IWOPD"):
             arguments["teacher_model"] = self.load("teacher")
+        if self.name == "DPO":  # with a copy of the policy, the first rewards would be ties
+            arguments["ref_model"] = self.load("teacher")
         if self.name in ("GRPO", "GMPO", "RLOO", "OnlineDPO", "SDPO"):
             arguments["reward_funcs"] = [self.reward, *([self.load("scorer")] if self.reward_model else [])]
         if self.lora:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -37,7 +37,7 @@ SUPPORTED: dict[str, tuple[str, ...]] = {
     "RLOOTrainer": _ONLINE,
     "OnlineDPOTrainer": _ONLINE,
     "DistillationTrainer": (*_WITH_TOOLS, "teacher_models", "_compute_loss"),
-    "GKDTrainer": ("teacher_model", "generalized_jsd_loss"),
+    "GKDTrainer": ("teacher_model", "generalized_jsd_loss", "_maybe_generate"),
     "GOLDTrainer": ("teacher_model",),
     "IWOPDTrainer": ("teacher_model", "teacher_client"),
     "SDFTTrainer": ("teacher_model", "teacher_client"),
@@ -122,6 +122,12 @@ def after_construction(trainer: Any, groups: Groups, models: SplitModels) -> Non
         distillation.split_divergence(trainer, groups)
     if name == "GKDTrainer":
         distillation.replace_gkd_loss(trainer, groups)
+        trainer._maybe_generate = functools.partial(_after_resuming, trainer, trainer._maybe_generate)
+
+
+def _after_resuming(trainer: Any, generate: Callable[[Any], Any], batch: Any) -> Any:
+    trainer._load_generators_early()
+    return generate(batch)
 
 
 def adapt_callbacks(trainer: Trainer, groups: Groups) -> None:
