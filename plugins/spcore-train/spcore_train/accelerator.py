@@ -47,17 +47,17 @@ class Accelerator(ByGroup):
         counting.count(wanted.groups)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
-        self._groups.share_generators()  # a script that sets no seed may still draw its batches
+        self._sequence_groups.share_generators()  # a script that sets no seed may still draw its batches
         for each in args:
-            self._split(each)
-        with _steps_counted_by_rank(args, self._groups.size if not self.split_batches else 1):
+            self._parallelize_model(each)
+        with _steps_counted_by_rank(args, self._sequence_groups.size if not self.split_batches else 1):
             return super().prepare(*args, **kwargs)
 
     def prepare_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        self._split(model)
+        self._parallelize_model(model)
         return super().prepare_model(model, *args, **kwargs)
 
-    def _split(self, model: object) -> None:
+    def _parallelize_model(self, model: object) -> None:
         """Any other module runs whole, and the mean of its gradients over all ranks is that over the groups."""
         if not isinstance(model, nn.Module) or model in self._split_models:
             return
@@ -67,11 +67,11 @@ class Accelerator(ByGroup):
                 calls.keep_logits_in_evaluation(model)
 
     def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> Any:
-        self._groups.refuse_sampler_by_rank(data_loader)
+        self._sequence_groups.refuse_sampler_by_rank(data_loader)
         require(super(), "_prepare_device_mesh", "accelerate", "sharding batches over sequence groups")
-        with by_group(self._groups):
+        with by_group(self._sequence_groups):
             prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
-        map_batches(prepared, self._groups.first_ranks_batch)  # collators and datasets may be random
+        map_batches(prepared, self._sequence_groups.first_ranks_batch)  # collators and datasets may be random
         return prepared
 
     def _prepare_device_mesh(self) -> None:
@@ -79,21 +79,21 @@ class Accelerator(ByGroup):
 
     def skip_first_batches(self, dataloader: DataLoader, num_batches: int = 0) -> Any:
         rest = super().skip_first_batches(dataloader, num_batches)
-        map_batches(rest, self._groups.first_ranks_batch)
+        map_batches(rest, self._sequence_groups.first_ranks_batch)
         return rest
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
         # Every rank writes its generators. Those of the first ranks get the names that one rank a group gives them.
-        groups = self._groups
+        groups = self._sequence_groups
         with self._generators_file(groups.rank_in_group * groups.count + groups.index):
             return super().save_state(*args, **kwargs)
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        with self._generators_file(self._groups.index):
+        with self._generators_file(self._sequence_groups.index):
             super().load_state(*args, **kwargs)
         # The first rank's file also holds the step, and may lie on another node's disk.
-        self.step: int = self._groups.first_ranks(self.step)
-        self._groups.share_generators()
+        self.step: int = self._sequence_groups.first_ranks(self.step)
+        self._sequence_groups.share_generators()
 
     @contextmanager
     def _generators_file(self, number: int) -> Iterator[None]:

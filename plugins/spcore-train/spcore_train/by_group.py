@@ -25,11 +25,11 @@ class ByGroup(accelerate.Accelerator):
     time, so they agree with each other; see `counting.py`. The methods that deal with weights and files count ranks.
     """
 
-    _groups: Groups
+    _sequence_groups: Groups
 
     def _use_groups(self, groups: Groups) -> None:
         groups.connect()
-        self._groups = groups
+        self._sequence_groups = groups
         if groups.is_checked:  # a script may make another accelerator on some ranks only
             return
         with by_group(groups):  # an accelerate that had found another way to its world would count ranks
@@ -54,13 +54,13 @@ class ByGroup(accelerate.Accelerator):
         return self.state.is_last_process
 
     def gather(self, tensor: Any) -> Any:
-        if self._groups.count == 1:  # as on one process, where a scalar stays one
-            return recursively_apply(self._groups.first_ranks_tensor, tensor, error_on_other_type=True)
-        with by_group(self._groups):
+        if self._sequence_groups.count == 1:  # as on one process, where a scalar stays one
+            return recursively_apply(self._sequence_groups.first_ranks_tensor, tensor, error_on_other_type=True)
+        with by_group(self._sequence_groups):
             return super().gather(tensor)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        with by_group(self._groups):
+        with by_group(self._sequence_groups):
             return super().gather_for_metrics(input_data, use_gather_object)
 
     @contextmanager
@@ -71,8 +71,8 @@ class ByGroup(accelerate.Accelerator):
             yield share
 
     def wait_for_everyone(self) -> None:
-        if self._groups.first_is_alone:
-            dist.barrier(self._groups.across)
+        if self._sequence_groups.first_is_alone:
+            dist.barrier(self._sequence_groups.across)
         else:
             super().wait_for_everyone()
 

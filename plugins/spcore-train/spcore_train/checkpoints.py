@@ -21,7 +21,7 @@ else:
 class GroupCheckpoints(_Base):
     """A checkpoint has the files that a stock run on one rank a group would write."""
 
-    _groups: Groups
+    _sequence_groups: Groups
     _generators_to_load: str | None = None  # the checkpoint, from the start of a resumed run until they are loaded
     _has_loaded_early = False
 
@@ -48,7 +48,7 @@ class GroupCheckpoints(_Base):
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _save_rng_state(self, output_dir: str) -> None:
-        if self._groups.is_first:
+        if self._sequence_groups.is_first:
             with self._arguments_by_group():
                 super()._save_rng_state(output_dir)
 
@@ -59,10 +59,10 @@ class GroupCheckpoints(_Base):
         if self._has_generators_by_rank(Path(checkpoint)):
             with by_rank():
                 super()._load_rng_state(checkpoint)
-        elif self._groups.is_first:
+        elif self._sequence_groups.is_first:
             with self._arguments_by_group():
                 super()._load_rng_state(checkpoint)
-        self._groups.share_generators()
+        self._sequence_groups.share_generators()
 
     def _load_generators_early(self) -> None:
         """For a trainer that samples as it reads a step's batches. Trainer would load them only after that."""
@@ -72,7 +72,7 @@ class GroupCheckpoints(_Base):
 
     def _has_generators_by_rank(self, checkpoint: Path) -> bool:
         """As spcore-train 0.1.0 saved them. The groups decide together, since each node may see only its own files."""
-        groups = self._groups
+        groups = self._sequence_groups
         first_rank = groups.index * groups.size
         last_rank = first_rank + groups.size - 1
         numbers = range(max(first_rank, groups.count), last_rank + 1)  # those that no group has
@@ -83,7 +83,7 @@ class GroupCheckpoints(_Base):
     @contextmanager
     def _arguments_by_group(self) -> Iterator[None]:
         state = self.args.distributed_state
-        self.args.distributed_state = state_by_group(state, self._groups)
+        self.args.distributed_state = state_by_group(state, self._sequence_groups)
         try:
             with by_rank():  # or the launcher would divide by the group's size again
                 yield

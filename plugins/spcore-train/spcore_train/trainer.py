@@ -51,16 +51,16 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         **kwargs: Any,
     ) -> None:
         wanted = request.resolve(sequence_parallel_size, sequence_parallel_options)
-        self._groups = wanted.groups
-        self.sequence_parallel_size = self._groups.size
+        self._sequence_groups = wanted.groups
+        self.sequence_parallel_size = self._sequence_groups.size
         self._split_models = SplitModels(wanted)
         self._is_launched = wanted.is_launched
         self._is_evaluating_loss_alone = False
-        trl.before_construction(self, [*args, *kwargs.values()], self._groups)
+        trl.before_construction(self, [*args, *kwargs.values()], self._sequence_groups)
         with self._step_of_group():  # TRL's constructors seed each process, and size their buffers
             super().__init__(*args, **kwargs)
         self._check_trainer()
-        trl.after_construction(self, self._groups, self._split_models)
+        trl.after_construction(self, self._sequence_groups, self._split_models)
         self._parallelize()
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -77,9 +77,9 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         if self.sequence_parallel_size == 1 and not dist.is_initialized():
             return
         self.accelerator.__class__ = with_mixin(type(self.accelerator), TrainersAccelerator)
-        self.accelerator._use_groups(self._groups)
+        self.accelerator._use_groups(self._sequence_groups)
         self.accelerator.pads_streams = trl.generates(self)
-        trl.adapt_arguments(self.args, self._groups)  # the constructor may have made them itself
+        trl.adapt_arguments(self.args, self._sequence_groups)  # the constructor may have made them itself
         # The trainer has bound the method that was just replaced, perhaps with options.
         gather_options = getattr(self.gather_function, "keywords", {})
         self.gather_function = partial(self.accelerator.gather_for_metrics, **gather_options)
@@ -87,16 +87,16 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
     def _parallelize(self) -> None:
         for role, model in (("model", self.model), ("reference model", getattr(self, "ref_model", None))):
             if model is not None and (model not in self._split_models or replaced_by_liger(model)):
-                self._split(model, role)
+                self._parallelize_model(model, role)
         for role, model in trl.frozen_models(self):
             if model not in self._split_models:
                 try:
-                    self._split(model, role)
+                    self._parallelize_model(model, role)
                 except UnsupportedModelError as error:  # whole, it gives the same results
                     self._split_models.leave_whole(model, role, error)
-        trl.adapt_callbacks(self, self._groups)
+        trl.adapt_callbacks(self, self._sequence_groups)
 
-    def _split(self, model: nn.Module, role: str) -> None:
+    def _parallelize_model(self, model: nn.Module, role: str) -> None:
         fused_head = find_fused_head(model)
         keep_logits = self._reads_logits(has_fused_head=fused_head is not None)
         with calls.step():  # an earlier trainer may have left its hooks
@@ -108,7 +108,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
 
     @contextmanager
     def _step_of_group(self) -> Iterator[None]:
-        with by_group(self._groups), calls.step(), self._split_models.keeping_logits():
+        with by_group(self._sequence_groups), calls.step(), self._split_models.keeping_logits():
             yield
 
     def _reads_logits(self, has_fused_head: bool) -> bool:
@@ -118,13 +118,13 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         return not all(cls.__module__.startswith(known) for cls in owners)
 
     def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with by_group(self._groups):
+        with by_group(self._sequence_groups):
             return super().get_train_dataloader(*args, **kwargs)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
-        self._groups.refuse_sampler_by_rank(self.callback_handler.train_dataloader)
-        self._groups.share_generators()  # a callback may have drawn on the main process alone
-        shared = map(self._groups.first_ranks_batch, epoch_iterator)  # collators and datasets may be random
+        self._sequence_groups.refuse_sampler_by_rank(self.callback_handler.train_dataloader)
+        self._sequence_groups.share_generators()  # a callback may have drawn on the main process alone
+        shared = map(self._sequence_groups.first_ranks_batch, epoch_iterator)  # collators and datasets may be random
         with self._step_of_group():  # GKD generates here
             return super().get_batch_samples(shared, *args, **kwargs)
 
@@ -148,18 +148,18 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
             yield
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluating(), by_group(self._groups):
+        with self._evaluating(), by_group(self._sequence_groups):
             return super().get_eval_dataloader(*args, **kwargs)
 
     def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
-        with self._evaluating(), by_group(self._groups):
+        with self._evaluating(), by_group(self._sequence_groups):
             return super().get_test_dataloader(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        self._groups.refuse_sampler_by_rank(dataloader)
+        self._sequence_groups.refuse_sampler_by_rank(dataloader)
         if isinstance(self.accelerator, TrainersAccelerator):
             dataloader = EvaluationBatches(dataloader, self.accelerator)
-        self._groups.share_generators()
+        self._sequence_groups.share_generators()
         with self._evaluating():
             return super().evaluation_loop(dataloader, *args, **kwargs)
 
@@ -168,7 +168,9 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
             return super().get_total_train_batch_size(args) // self.sequence_parallel_size
 
     def floating_point_ops(self, inputs: Any) -> int:
-        return super().floating_point_ops(inputs) if self._groups.is_first else 0  # they are summed over all ranks
+        return (
+            super().floating_point_ops(inputs) if self._sequence_groups.is_first else 0
+        )  # they are summed over all ranks
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

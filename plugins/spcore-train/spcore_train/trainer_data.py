@@ -54,7 +54,7 @@ class TrainersAccelerator(ByGroup):
         settings = self.dataloader_config
         seed_worker: Any = loader.worker_init_fn
         if "rank" in getattr(seed_worker, "keywords", {}):  # Trainer's own, which seeds by rank
-            loader.worker_init_fn = partial(seed_worker, rank=self._groups.index)
+            loader.worker_init_fn = partial(seed_worker, rank=self._sequence_groups.index)
 
         is_stream = _is_stream(loader.dataset)
         if is_stream and settings.dispatch_batches is not False:
@@ -64,8 +64,8 @@ class TrainersAccelerator(ByGroup):
         prepared = prepare_data_loader(
             loader,
             self.device,
-            num_processes=1 if whole else self._groups.count,
-            process_index=0 if whole else self._groups.index,
+            num_processes=1 if whole else self._sequence_groups.count,
+            process_index=0 if whole else self._sequence_groups.index,
             split_batches=settings.split_batches,
             put_on_device=self.device_placement if device_placement is None else device_placement,
             rng_types=self.rng_types.copy(),
@@ -92,7 +92,7 @@ class EvaluationBatches:
 
     def __init__(self, loader: Any, accelerator: TrainersAccelerator) -> None:
         self._loader = loader
-        self._groups = accelerator._groups
+        self._groups = accelerator._sequence_groups
         self._is_whole = _is_stream(loader.dataset) and not accelerator.pads_streams
 
     def __getattr__(self, name: str) -> Any:
