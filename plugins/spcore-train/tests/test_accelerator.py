@@ -183,6 +183,8 @@ def test_one_process_and_refusals():
         dist.destroy_process_group()
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             del os.environ[name]
+        with pytest.raises(spcore.SpcoreError, match=r"not initialised.*use_cpu"):
+            make(2)
         accelerator = make(1)
         model, loader = accelerator.prepare(example_model("llama"), DataLoader(ROWS, batch_size=11))
         return len(accelerator.gather_for_metrics(model(next(iter(loader))).logits))
