@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from accelerate.utils import DummyScheduler
+from accelerate.utils.deepspeed import DummyScheduler
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedModel

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 from datetime import timedelta
 
 import torch
@@ -11,6 +10,8 @@ import torch.distributed as dist
 from simulated import backend, build, device, doubles
 from simulated.ordering import find_deadlock
 from spcore.testing import launch
+
+_stores = []  # it keeps rank 0's alive
 
 
 def run_ranks(function, ranks, *args, kernels=None, join=True, timeout=240.0, **options):
@@ -22,13 +23,12 @@ def run_ranks(function, ranks, *args, kernels=None, join=True, timeout=240.0, **
     join: if False, set only a launcher's variables, and leave choosing the device and joining the world to `function`.
     """
     build.library()
-    port = _free_port()
     backend_plugin = doubles.serving(kernels) if kernels else contextlib.nullcontext()
 
     def on_rank():
+        _start_store()
         dist.barrier()  # a peer may still be connecting
         dist.destroy_process_group()  # the launcher's, on the host
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         device.install(devices=ranks)
         backend.install()
         if join:
@@ -51,6 +51,10 @@ def introduce_to_accelerate():
     os.environ["ACCELERATE_TORCH_DEVICE"] = f"{device.DEVICE}:{torch.accelerator.current_device_index()}"
 
 
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+def _start_store():
+    """As torchrun's agent does. A port that was only found to be free could be taken by another process meanwhile."""
+    if dist.get_rank() == 0:
+        _stores.append(dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False))
+    port = [_stores[0].port if _stores else None]
+    dist.broadcast_object_list(port)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port[0]), TORCHELASTIC_USE_AGENT_STORE="True")
