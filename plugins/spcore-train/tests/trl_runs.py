@@ -218,11 +218,11 @@ class Run:
         trainer.train(resume_from_checkpoint=resume)
         return Result(trainer.state.log_history, whole_weights(trainer.model), rollouts, self.rewarded, tokens)
 
-    def compare(self, groups, size):
+    def compare(self, groups, size, launch=run_ranks):
         """Each rank of the split run against the stock rank that its group stands for."""
         classes(self.name)  # imported before the ranks are forked
-        expected = run_ranks(self, groups, 0, timeout=200)
-        results = run_ranks(self, groups * size, size, timeout=200)
+        expected = launch(self, groups, 0, timeout=200)
+        results = launch(self, groups * size, size, timeout=200)
         for rank, actual in enumerate(results):
             reference = expected[rank // size]
             assert actual.rollouts == reference.rollouts
