@@ -67,6 +67,9 @@ class SplitModels:
                 stack.enter_context(if_parallel(spcore.keep_logits, model))
             yield
 
+    def runs_whole(self, model: nn.Module) -> bool:
+        return model in self._whole
+
     def leave_whole(self, model: nn.Module, role: str, error: Exception) -> None:
         self._whole.add(model)
         logger.warning("The %s, %s, runs whole on every rank. %s", role, _name(model), error)

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 from stacks import STACKS, prepare_deepspeed
-from trl_runs import Run, assert_same_history, byte_tokenizer, dataset, save_models
+from trl.experimental.utils import DataCollatorForChatML
+from trl_runs import Run, assert_same_history, byte_tokenizer, dataset, save_models, tokenizer
 
 from spcore.testing import run_ranks
 
@@ -130,3 +132,27 @@ def test_a_run_resumes_onto_the_same_curve(make_run, tmp_path, name, stack):
             assert actual.rollouts == reference.rollouts[len(reference.rollouts) - len(actual.rollouts) :]
             assert_same_history(actual.history[:-1], reference.history[:-1])
             torch.testing.assert_close(actual.weights, reference.weights, rtol=1e-4, atol=1e-5)
+
+
+def test_gkd_scores_labelled_padding(make_run):
+    words = tokenizer()
+
+    def collate(rows):
+        batch = DataCollatorForChatML(words, max_length=32)(rows)
+        return {**batch, "labels": batch["input_ids"]}
+
+    config = {"lmbda": 0.0, "max_steps": 1, "eval_strategy": "no"}
+    make_run("GKD", config=config, arguments={"data_collator": collate}).compare(1, 2)
+
+
+def test_gkd_with_a_teacher_that_has_layers_before_its_head(make_run):
+    sizes = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, is_decoder=True, initializer_range=0.5)
+    teacher = {"teacher_model": transformers.BertLMHeadModel(config)}
+    run = make_run("GKD", config={"lmbda": 0.0, "max_steps": 1, "eval_strategy": "no"}, arguments=teacher)
+
+    def main(size):
+        return run.trainer(size).train().training_loss
+
+    [expected] = run_ranks(main, 1, 0, timeout=90)
+    assert run_ranks(main, 2, 2, timeout=90) == pytest.approx([expected] * 2, rel=1e-4)

@@ -13,12 +13,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 
 import spcore
 from spcore_train.compat import require
 from spcore_train.counting import View
 from spcore_train.groups import Groups
+from spcore_train.models import SplitModels
 
 logger = logging.getLogger(__name__)
 
@@ -81,21 +83,28 @@ def _divergence_of_share(
     return layout.sum(loss), layout.sum(entropy.detach()), counts.sum()
 
 
-def replace_gkd_loss(trainer: Any, groups: Groups) -> None:
+def replace_gkd_loss(trainer: Any, groups: Groups, models: SplitModels) -> None:
     from trl.experimental.gkd import GKDTrainer
+    from trl.models import utils
     from trl.trainer import distillation_trainer
 
-    require(distillation_trainer, _DIVERGENCE, "trl", "splitting the distillation loss")
+    for owner, name in (
+        (distillation_trainer, _DIVERGENCE),
+        (distillation_trainer.DistillationTrainer, "_compute_loss"),
+        (distillation_trainer.DistillationTrainer, "_get_last_hidden_state"),
+        (utils, "_ForwardRedirection"),
+    ):
+        require(owner, name, "trl", "splitting the distillation loss")
     is_stock = all(
         getattr(type(trainer), name) is getattr(GKDTrainer, name) for name in ("compute_loss", "generalized_jsd_loss")
     )
-    models = (trainer.accelerator.unwrap_model(each) for each in (trainer.model, trainer.teacher_model))
-    if is_stock and all(map(_has_plain_head, models)):
-        trainer.compute_loss = partial(_gkd_loss, trainer, groups, trainer.compute_loss)
+    unwrapped = (trainer.accelerator.unwrap_model(each) for each in (trainer.model, trainer.teacher_model))
+    if is_stock and all(map(_has_plain_head, unwrapped)):
+        trainer.compute_loss = partial(_gkd_loss, trainer, groups, models, trainer.compute_loss)
     else:
         logger.warning(
-            "GKD builds the whole logits on every rank, since its loss has been overridden, or a model has an adapter "
-            "on its head or a soft prompt. Without these, the loss is chunked and split."
+            "GKD builds the whole logits on every rank, since its loss has been overridden, or a model has code of its "
+            "own, layers or an adapter in its head, or a soft prompt. Without these, the loss is chunked and split."
         )
 
 
@@ -103,12 +112,21 @@ def _has_plain_head(model: Any) -> bool:
     """Whether the logits follow from the backbone's hidden states and the head's weights alone."""
     adapters = getattr(model, "peft_config", {}).values()
     has_soft_prompt = any(config.is_prompt_learning for config in adapters)
-    return isinstance(model.get_output_embeddings(), nn.Linear) and not has_soft_prompt
+    if is_peft_model(model):
+        model = model.get_base_model()
+    head = model.get_output_embeddings()
+    # FSDP2 gives a model another class, so ask where its `forward` was defined.
+    is_transformers_own = type(model).forward.__module__.startswith("transformers.")
+    if has_soft_prompt or not is_transformers_own or not isinstance(head, nn.Linear):
+        return False
+    accounted_for = {*model.base_model.parameters(), *head.parameters()}
+    return accounted_for.issuperset(model.parameters())
 
 
 def _gkd_loss(
     trainer: Any,
     groups: Groups,
+    models: SplitModels,
     stock: Callable[..., Any],
     model: nn.Module,
     inputs: dict[str, Tensor],
@@ -119,7 +137,9 @@ def _gkd_loss(
     from trl import DistillationTrainer
     from trl.models.utils import _ForwardRedirection
 
-    if return_outputs and not trainer._is_evaluating_loss_alone:  # the caller wants the logits
+    wants_logits = return_outputs and not trainer._is_evaluating_loss_alone
+    # A teacher that spcore does not know may scale its logits in a way that TRL does not know either.
+    if wants_logits or models.runs_whole(trainer.teacher_model):
         return stock(model, inputs, return_outputs, num_items_in_batch)
 
     tokens, attended = inputs["input_ids"], inputs["attention_mask"]
@@ -127,9 +147,13 @@ def _gkd_loss(
         "prompt_ids": tokens[:, :1],
         "prompt_mask": attended[:, :1],
         "completion_ids": tokens[:, 1:],
-        "completion_mask": attended[:, 1:],
-        "tool_mask": inputs["labels"][:, 1:] != _IGNORED,
+        "completion_mask": inputs["labels"][:, 1:] != _IGNORED,
     }
+
+    def last_hidden_state(unwrapped: nn.Module, input_ids: Tensor, scored: Tensor, length: int) -> Tensor:
+        """TRL takes one mask for what is scored and what is attended to. In GKD they are independent."""
+        return DistillationTrainer._get_last_hidden_state(trainer, unwrapped, input_ids, attended, length)
+
     redirect = _ForwardRedirection()  # calls a function inside a wrapper's `forward`, for its hooks
     distiller = View(
         trainer,
@@ -137,7 +161,7 @@ def _gkd_loss(
         temperature=1.0,  # GKD's is for sampling alone
         _multi_teacher=False,
         _forward_redirection=redirect,
-        _get_last_hidden_state=partial(DistillationTrainer._get_last_hidden_state, trainer),
+        _get_last_hidden_state=last_hidden_state,
     )
     student = trainer.accelerator.unwrap_model(model)
     with _on_shares(groups):

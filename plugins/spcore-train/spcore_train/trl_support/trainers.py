@@ -121,7 +121,7 @@ def after_construction(trainer: Any, groups: Groups, models: SplitModels) -> Non
     if name == "DistillationTrainer":
         distillation.split_divergence(trainer, groups)
     if name == "GKDTrainer":
-        distillation.replace_gkd_loss(trainer, groups)
+        distillation.replace_gkd_loss(trainer, groups, models)
         trainer._maybe_generate = functools.partial(_after_resuming, trainer, trainer._maybe_generate)
 
 
