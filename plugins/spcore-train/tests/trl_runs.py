@@ -102,6 +102,7 @@ def save_models(folder, model_type="llama", words=None):
         model.generation_config.eos_token_id = ENDS
         model.save_pretrained(folder / name)
         (words or tokenizer()).save_pretrained(folder / name)
+    torch.manual_seed(0)  # nearly equal rewards, which some draws give, magnify rounding in the advantages
     scorer = transformers.AutoModelForSequenceClassification.from_config(example_model("llama", num_labels=1).config)
     scorer.save_pretrained(folder / "scorer")
     tokenizer().save_pretrained(folder / "scorer")
