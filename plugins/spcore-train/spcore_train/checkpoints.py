@@ -85,7 +85,6 @@ class GroupCheckpoints(_Base):
         state = self.args.distributed_state
         self.args.distributed_state = state_by_group(state, self._sequence_groups)
         try:
-            with by_rank():  # or the launcher would divide by the group's size again
-                yield
+            yield
         finally:
             self.args.distributed_state = state

@@ -95,9 +95,7 @@ def is_prepared(loader: DataLoader) -> bool:
 
 def register_loader(accelerator: Accelerator, loader: DataLoader) -> None:
     """Let the accelerator save and restore the loader's state, as for those that it has prepared itself."""
-    if not hasattr(accelerator, "_dataloaders"):
-        raise moved("accelerate", "Accelerator._dataloaders", "sharding batches over sequence groups")
-    accelerator._dataloaders.append(loader)
+    require(accelerator, "_dataloaders", "accelerate", "sharding batches over sequence groups").append(loader)
 
 
 def map_batches(prepared: DataLoader, function: Callable[[Any], Any]) -> None:

@@ -35,7 +35,7 @@ def main() -> None:
         if groups.index == 0 and groups.is_first:
             print(f"spcore_train: {sentence}", file=sys.stderr, flush=True)
 
-    request.launched = request.Request(groups, arguments.sequence_parallel_options, report, is_launched=True)
+    request.launched = request.Request(groups, arguments.sequence_parallel_options, report)
     counting.count(groups)
     _replace_classes()
     _let_arguments_count_groups()

@@ -17,16 +17,14 @@ class Request(NamedTuple):
         groups: Each model is split over this rank's group.
         options: The user's further arguments for `spcore.parallelize`.
         report: Gets a sentence on each model that has been split.
-        is_launched: Whether the script knows nothing of spcore.
     """
 
     groups: Groups
     options: dict[str, Any]
     report: Callable[[str], None] = logging.getLogger("spcore_train").info
-    is_launched: bool = False
 
 
-launched: Request | None = None
+launched: Request | None = None  # set under the launcher, where the script knows nothing of spcore
 
 
 def resolve(size: int, options: Mapping[str, Any] | None) -> Request:

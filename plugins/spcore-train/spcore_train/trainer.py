@@ -54,7 +54,6 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         self._sequence_groups = wanted.groups
         self.sequence_parallel_size = self._sequence_groups.size
         self._split_models = SplitModels(wanted)
-        self._is_launched = wanted.is_launched
         self._is_evaluating_loss_alone = False
         trl.before_construction(self, [*args, *kwargs.values()], self._sequence_groups)
         with self._step_of_group():  # TRL's constructors seed each process, and size their buffers
@@ -103,7 +102,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
             self._split_models.split(model, role, under_fsdp=self.is_fsdp_enabled, keep_logits=keep_logits)
         if fused_head is not None:
             split_fused_head(*fused_head)
-        if self._is_launched:
+        if request.launched is not None:
             calls.run_whole_outside_steps(model)
 
     @contextmanager

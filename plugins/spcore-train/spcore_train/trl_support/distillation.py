@@ -60,8 +60,8 @@ def _divergence_of_share(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """TRL's loss, sum of entropies and count of tokens. The hidden states are `[batch, length, hidden]`."""
-    counts = mask.flatten() != 0
-    tokens = counts.nonzero()[:, 0]
+    is_scored = mask.flatten() != 0
+    tokens = is_scored.nonzero()[:, 0]
     if len(tokens) == 0:  # the weights still take a gradient of zero, and FSDP2 still gathers them
         tokens = tokens.new_zeros(1)
     layout = spcore.Layout.contiguous(spcore.Group(groups.within), len(tokens))
@@ -69,7 +69,7 @@ def _divergence_of_share(
     has_dummy = layout.counts[layout.rank] == 0
 
     student, teacher = student.flatten(0, 1)[mine], teacher.flatten(0, 1)[mine]
-    mask = torch.zeros_like(counts[mine]) if has_dummy else counts[mine]
+    mask = torch.zeros_like(is_scored[mine]) if has_dummy else is_scored[mine]
     loss, entropy, _ = stock(
         student[None],
         teacher[None],
@@ -80,7 +80,7 @@ def _divergence_of_share(
         num_items_in_batch=num_items_in_batch,
         **kwargs,
     )
-    return layout.sum(loss), layout.sum(entropy.detach()), counts.sum()
+    return layout.sum(loss), layout.sum(entropy.detach()), is_scored.sum()
 
 
 def replace_gkd_loss(trainer: Any, groups: Groups, models: SplitModels) -> None:

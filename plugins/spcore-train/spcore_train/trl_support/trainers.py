@@ -82,7 +82,7 @@ def adapt_arguments(args: TrainingArguments, groups: Groups) -> None:
 
 
 def generates(trainer: Trainer) -> bool:
-    """Whether it is one of TRL's that sample. The others need no attribute."""
+    """Whether it is one of TRL's trainers that sample. Only those have attributes listed in `SUPPORTED`."""
     return bool(SUPPORTED.get(_trl_name(trainer) or ""))
 
 
@@ -99,7 +99,7 @@ def frozen_models(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
 
 
 def after_construction(trainer: Any, groups: Groups, models: SplitModels) -> None:
-    """Call it before the models are split, which covers TRL's fused head."""
+    """Call it before the models are split: spcore's override of `forward` then hides TRL's fused head."""
     name = _trl_name(trainer)
     if name is None or groups.size == 1:
         return
