@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from spcore.distributed.group import Group
 from spcore.model.entry.attach import Parts, attach, detach
 from spcore.model.split.state import Options, find_parallel, parallel_of
+from spcore.model.wrappers.model_parallel import default_group
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,6 +38,7 @@ def parallelize(
     Args:
         model: A transformers model, or a module or wrapper around one.
         group: A `ProcessGroup`, a 1-D `DeviceMesh`, or None for the world (one rank without `torch.distributed`).
+            Under tensor parallelism, None means the ranks that hold the same heads as this one.
         strategy: "auto", "ulysses", "ring" or "hybrid".
         ulysses_size: How many ranks share Ulysses' all-to-all. The ring runs across such blocks of ranks.
         backend: The kernel plugin to force, or "portable".
@@ -68,7 +70,7 @@ def parallelize(
         check_weights=bool(check_inputs) if check_weights is None else check_weights,
         packing=packing,
     )
-    attach(model, Group.of(group), options, Parts())
+    attach(model, default_group(model) if group is None else Group.of(group), options, Parts())
     return model
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -171,3 +172,9 @@ def tensor_leaves(value: object) -> list[Tensor]:
 
 def mutates(operator: Any) -> bool:
     return _schema(operator).is_mutable
+
+
+def is_dtensor(tensor: object) -> bool:
+    """Without importing DTensor's package, which is slow."""
+    package = sys.modules.get("torch.distributed.tensor")
+    return package is not None and isinstance(tensor, package.DTensor)

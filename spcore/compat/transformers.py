@@ -32,6 +32,7 @@ INITIALIZED_FLAG = TRANSFORMERS.key("PreTrainedModel", "_is_hf_initialized")
 PREPARE_CACHE = "_prepare_cache_for_generation"
 LOGITS_PROCESSOR = "_get_logits_processor"
 STOPPING_CRITERIA = "_get_stopping_criteria"
+ENCODE_IMAGES = TRANSFORMERS.key("PreTrainedModel", "_prepare_multimodal_encoder_kwargs_for_generation")  # not in 5.17
 _GENERATION_STEPS = [
     TRANSFORMERS.member("PreTrainedModel", name, "`generate`")
     for name in (PREPARE_CACHE, LOGITS_PROCESSOR, STOPPING_CRITERIA)

@@ -108,7 +108,8 @@ def digest(data: bytes | str) -> int:
 
 def checksum(tensor: Tensor) -> int:
     """A hash of a tensor's bits. A large tensor is first reduced, on its device, to row and column sums."""
-    return digest(_summary(_as_bytes(tensor)).cpu().numpy().tobytes())
+    # A copy, since `numpy` would fix the size of the tensor's own storage, which FSDP2 may have to free.
+    return digest(_summary(_as_bytes(tensor)).to("cpu", copy=True).numpy().tobytes())
 
 
 def joint_checksum(vectors: Iterable[Tensor]) -> int:

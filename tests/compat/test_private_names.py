@@ -25,7 +25,7 @@ from torch.utils.checkpoint import checkpoint
 
 import spcore
 import spcore.compat.dynamo
-from spcore.compat import fsdp
+from spcore.compat import distributed_config, fsdp
 from spcore.compat.accelerate import ACCELERATE
 from spcore.compat.deepspeed import DEEPSPEED
 from spcore.compat.peft import PEFT
@@ -81,11 +81,27 @@ def test_torchs_names_exist():
     run_ranks(rank, 2)
 
 
-def test_the_names_of_transformers_accelerate_and_peft_exist():
-    model = example_model("llama")
-    model.gradient_checkpointing_enable()
-    samples = {"PreTrainedConfig": model.config, "PreTrainedModel": model, "checkpointed layer": model.model.layers[0]}
-    assert absent_names(TRANSFORMERS, samples) == []
+def test_transformers_names_exist(tmp_path):
+    example_model("llama").save_pretrained(tmp_path)
+
+    def rank():
+        sizes = transformers.DistributedConfig(tp_size=2)
+        model = transformers.LlamaForCausalLM.from_pretrained(tmp_path, distributed_config=sizes)
+        model.gradient_checkpointing_enable()
+        samples = {
+            "PreTrainedConfig": model.config,
+            "PreTrainedModel": model,
+            "checkpointed layer": model.model.layers[0],
+            "distributed model": model,
+            "planned module": model.lm_head,
+            "TransformersDeviceMesh": distributed_config.find_meshes([model]),
+        }
+        assert absent_names(TRANSFORMERS, samples) == []
+
+    run_ranks(rank, 2)
+
+
+def test_the_names_of_accelerate_and_peft_exist():
     assert absent_names(ACCELERATE, {"offloaded module": add_hook_to_module(nn.Linear(2, 2), AlignDevicesHook())}) == []
     assert absent_names(PEFT, {}) == []
 

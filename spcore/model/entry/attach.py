@@ -37,6 +37,8 @@ from spcore.model.split.state import Options, Parallel, find_parallel
 from spcore.model.split.tokenwise import run_projector
 from spcore.model.split.tower import SplitTower
 from spcore.model.split.unsplit_modules import watch_unsplit_modules
+from spcore.model.wrappers.head_norms import add_missing_sums
+from spcore.model.wrappers.model_parallel import find_peers
 from spcore.model.wrappers.placement import compute_device
 from spcore.model.wrappers.survey import inner_model, take_survey
 
@@ -59,14 +61,19 @@ class Parts:
 
 def attach(model: nn.Module, group: Group, options: Options, parts: Parts) -> None:
     """Make the model parallel on all ranks; or raise on all, and leave it as it was."""
+    peers = group
     if isinstance(model, nn.Module):  # anything else is refused below, with the other ranks
-        group.use_device(compute_device(model))
+        peers = find_peers(model, group)
+        device = compute_device(model)
+        group.use_device(device)
+        peers.use_device(device)
     parallel = None
     try:
-        with _failing_together(group):
-            parallel, found = _prepare(model, group, options, parts)
+        with _failing_together(peers):
+            parallel, found = _prepare(model, group, peers, options, parts)
         _check_ranks_agree(parallel, found)
-        with _failing_together(group):
+        with _failing_together(peers):
+            _check_weights_agree(parallel)
             _install(parallel, found)
     except BaseException:
         if parallel is not None:
@@ -105,7 +112,9 @@ def _failing_together(group: Group) -> Iterator[None]:
             raise RankMismatchError(f"parallelize failed on rank {rank}, and so on all. {error_text}")
 
 
-def _prepare(model: nn.Module, group: Group, options: Options, parts: Parts) -> tuple[Parallel, Detection]:
+def _prepare(
+    model: nn.Module, group: Group, peers: Group, options: Options, parts: Parts
+) -> tuple[Parallel, Detection]:
     """Ask the plugins, and build the model's state. Nothing is changed yet."""
     _check_options(options)
     root = inner_model(model)  # DDP and a DeepSpeed engine are found at each call
@@ -114,19 +123,22 @@ def _prepare(model: nn.Module, group: Group, options: Options, parts: Parts) -> 
     if find_parallel(model) is not None:
         raise SpcoreError("The model is already parallel. Call spcore.restore(model) before changing the options.")
     survey = take_survey(root, group)
-    # Unless that is deferred, `_check_ranks_agree` compares the weights that are there now.
+    # Unless that is deferred, `_check_weights_agree` compares the weights that are there now.
     compared = None if options.check_weights == "deferred" else survey
     patches = Patches(found.patches)
+    channel = DecodingChannel(group)
     parallel = Parallel(
         root=root,
         options=options,
         towers=[SplitTower(tower, find_wrap(tower), group.rank) for tower in found.towers if not tower.replicated],
         engine=engine,
-        channel=DecodingChannel(group),
+        peers=peers,
+        channel=channel,
+        peers_channel=channel if peers is group else DecodingChannel(peers),
         patches=patches,
         guard=parts.guard_class(root, patches),
         gradients=GradientSync(root, group, options.sync_gradients),
-        weights=WeightCheck(group, compared, enabled=bool(options.check_weights)),
+        weights=WeightCheck(peers, compared, enabled=bool(options.check_weights)),
         offload=parts.offload,
         whole=WholeParts(group),
     )
@@ -141,19 +153,22 @@ def _check_options(options: Options) -> None:
 
 
 def _check_ranks_agree(parallel: Parallel, found: Detection) -> None:
-    group = parallel.group
-    _ = group.nodes  # a collective, made here so that planning needs none
-    if group.size == 1:
+    _ = parallel.group.nodes  # a collective, made here so that planning needs none
+    if parallel.peers.size == 1:
         return
     facts = {name: repr(value) for name, value in asdict(parallel.options).items()}
     facts["the towers"] = repr([(tower.name, tower.plugin) for tower in found.towers])
     facts["the patches"] = repr([(patch.path, patch.plugin) for patch in found.patches])
-    agree(group, facts, what="options or plugins", remedy="Use the same arguments and plugins on every rank.")
+    remedy = "Use the same arguments and plugins on every rank."
+    agree(parallel.peers, facts, what="options or plugins", remedy=remedy)
 
+
+def _check_weights_agree(parallel: Parallel) -> None:
+    if parallel.group.size == 1:
+        return
     remedy = "Load one checkpoint on every rank, or set the same seed before creating weights such as a new head."
-    agree(
-        group, {**_describe_configs(parallel), **_describe_weights(parallel)}, what="weights or configs", remedy=remedy
-    )
+    facts = {**_describe_configs(parallel), **_describe_weights(parallel)}
+    agree(parallel.group, facts, what="weights or configs", remedy=remedy)
 
 
 def _describe_configs(parallel: Parallel) -> dict[str, str]:
@@ -190,6 +205,7 @@ def _install(parallel: Parallel, found: Detection) -> None:
 def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
     """All that spcore changes in a model. On one method, a later override is outside an earlier one."""
     yield from parallel.patches.override_methods()
+    yield from add_missing_sums(parallel.root)
     if parallel.options.tile_mlp:
         yield from chunk_mlps(parallel)
     for projector in found.projectors:

@@ -107,7 +107,7 @@ def _run_call(parallel: Parallel, entered: _MethodCall) -> Any:
         stack.callback(call.graph.close)
         stack.enter_context(inside_call(call))
         stack.enter_context(running_shard.set_to(None))  # a hook in another model's layer may have made this call
-        stack.enter_context(first_ranks_host_draws(parallel.group, agreed.host_fingerprints))
+        stack.enter_context(first_ranks_host_draws(parallel.peers, agreed.host_fingerprints))
         if call.split:
             fused.patch_fused_loss(call)
             stack.enter_context(parallel.patches.applied())
@@ -146,8 +146,9 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
     else:
         device = compute_device(module, arguments.values())
     group.use_device(device)
+    parallel.peers.use_device(device)
     agreed = Agreed()
-    if survey is not None and group.size > 1:
+    if survey is not None and parallel.peers.size > 1:
         agreed = compare_ranks(parallel, module, entered.method, arguments, survey, device)
     if generation is not None and generation.ends_together:
         generation.survey = survey

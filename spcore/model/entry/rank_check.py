@@ -58,7 +58,9 @@ def compare_ranks(
     sliced = not past or torch.is_grad_enabled()  # a decoding step is too short to read a share of the weights
     weights = parallel.weights.fingerprint(survey, sliced=sliced)
     numbers = [offer_seed(), host_fingerprint(), can_fill(parallel, module, cache, arguments), *weights]
-    by_rank = agree(parallel.group, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.channel)
+    by_rank = agree(
+        parallel.peers, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.peers_channel
+    )
 
     seeds, host_fingerprints, can_fills, *weights_by_field = zip(*by_rank, strict=True)
     weights_by_rank = [Fingerprint(*fields) for fields in zip(*weights_by_field, strict=True)]

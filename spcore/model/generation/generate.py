@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,9 @@ from spcore.model.patching.arguments import by_name, by_position, parameter_name
 from spcore.model.patching.overrides import Override
 from spcore.model.replicas.randomness import first_ranks_host_draws, first_ranks_torch_draws, host_fingerprint
 from spcore.model.split.state import Generation, Parallel
+from spcore.model.wrappers import fsdp
 from spcore.model.wrappers.placement import compute_device
+from spcore.model.wrappers.survey import take_survey
 
 _ONE_SEQUENCE_MODES = ("greedy_search", "sample")
 _SPLIT_MODES = (*_ONE_SEQUENCE_MODES, "beam_search", "beam_sample")
@@ -32,6 +35,7 @@ def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Over
         return
     handlers = {
         "generate": _generate,
+        compat.ENCODE_IMAGES: _encode_images,
         compat.PREPARE_CACHE: _prepare_cache,
         compat.LOGITS_PROCESSOR: _logits_processor,
         compat.STOPPING_CRITERIA: _stopping_criteria,
@@ -55,20 +59,21 @@ class _UnlessAlone:
 
 def _generate(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
     compat.check_can_generate(model)
-    group, channel = parallel.group, parallel.channel
+    peers, channel = parallel.peers, parallel.peers_channel
     arguments = by_name(parameter_names(type(model), "generate"), args, kwargs)
     device = compute_device(model, arguments.values())
-    group.use_device(device)
+    parallel.group.use_device(device)
+    peers.use_device(device)
     host_fingerprints = _compare_arguments(parallel, model, arguments, device)
 
     streamer = arguments.get("streamer")
-    if group.size > 1 and group.any_rank(streamer is not None):
+    if peers.size > 1 and peers.any_rank(streamer is not None):
         args, kwargs = by_position({**arguments, "streamer": _StreamTogether(streamer, channel)}, len(args))
     generation = Generation(device, has_own_loop=arguments.get("custom_generate") is not None)
     with (
         parallel.generating(generation),
-        first_ranks_torch_draws(group, device),
-        first_ranks_host_draws(group, host_fingerprints),
+        first_ranks_torch_draws(peers, device),
+        first_ranks_host_draws(peers, host_fingerprints),
         channel.generating(),
     ):
         output = original(*args, **kwargs)
@@ -92,12 +97,12 @@ def _compare_arguments(
         "it inside spcore.unsplit(model)."
     )
     by_rank = agree(
-        parallel.group,
+        parallel.peers,
         facts,
         what="arguments to generate",
         remedy=remedy,
         numbers=[host_fingerprint()],
-        channel=parallel.channel,
+        channel=parallel.peers_channel,
     )
     return [fingerprint for (fingerprint,) in by_rank]
 
@@ -108,6 +113,19 @@ def _compare_texts(channel: DecodingChannel, output: object) -> None:
         remedy = "Something drew random numbers or changed tokens on some ranks only. Make it act alike on all."
         facts = {"the text": describe(getattr(output, "sequences", output))}
         agree(channel.group, facts, what="results", remedy=remedy, channel=channel)
+
+
+def _encode_images(
+    parallel: Parallel, model: PreTrainedModel, original: _Method, /, model_kwargs: dict[str, Any]
+) -> Any:
+    """The stock method runs the vision tower outside the model's `forward`, and only for a batch with images.
+
+    FSDP2 would have gathered none of the model's own weights, and groups without images would miss its collectives.
+    """
+    survey = take_survey(parallel.root, parallel.group)
+    towers = [tower.spec for tower in parallel.towers]
+    with fsdp.entered(survey.states, (model, model.base_model)):
+        return parallel.gradients.in_step(partial(original, model_kwargs), model_kwargs, towers, survey)
 
 
 def _prepare_cache(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
@@ -135,10 +153,10 @@ def _logits_processor(
 ) -> Any:
     def first_ranks_scores(input_ids: Tensor, scores: Tensor) -> Tensor:
         # Replicated code may round differently on each rank, and one flipped token would part them for good.
-        return parallel.channel.broadcast_(scores.contiguous())
+        return parallel.peers_channel.broadcast_(scores.contiguous())
 
     processors = original(*args, **kwargs)
-    if parallel.group.size == 1:
+    if parallel.peers.size == 1:
         return processors
     return type(processors)([*processors, first_ranks_scores])
 
@@ -146,7 +164,7 @@ def _logits_processor(
 def _stopping_criteria(
     parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any
 ) -> StoppingCriteriaList:
-    return _StopTogether(original(*args, **kwargs), parallel.channel)
+    return _StopTogether(original(*args, **kwargs), parallel.peers_channel)
 
 
 class _StreamTogether:

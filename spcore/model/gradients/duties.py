@@ -15,9 +15,17 @@ from torch import Tensor, nn
 
 from spcore.compat import deepspeed
 from spcore.compat.deepspeed import DeepSpeedEngine
-from spcore.compat.torch import ddp_communication_hooks, is_composable_ddp, is_read_during_backward, running_ddp
+from spcore.compat.fsdp import ShardedParameter
+from spcore.compat.torch import (
+    ddp_communication_hooks,
+    is_composable_ddp,
+    is_dtensor,
+    is_read_during_backward,
+    running_ddp,
+)
 from spcore.distributed.group import Group
 from spcore.model.wrappers import ddp, zero
+from spcore.model.wrappers.head_norms import summed_in_place
 from spcore.model.wrappers.survey import Survey
 
 SyncMode = bool | Literal["auto"]  # `sync_gradients`
@@ -32,6 +40,7 @@ class Duties:
         early: Those of them that are averaged as they arrive.
         late: Those of them that are averaged in `.grad`.
         sources: All the weights that take a gradient, whoever averages it.
+        head_norms: By name, the shards whose gradients transformers sums over the tensor axis in `.grad`.
         wrapped: Whether a wrapper may reduce `.grad` during the pass, which rules out averaging layer by layer.
         postponed: Whether the call was made under DDP's `no_sync`.
         engine: DeepSpeed's, if it trains the model.
@@ -43,6 +52,7 @@ class Duties:
     early: dict[str, Tensor] = field(default_factory=dict)
     late: dict[str, nn.Parameter] = field(default_factory=dict)
     sources: list[Tensor] = field(default_factory=list)
+    head_norms: dict[str, ShardedParameter] = field(default_factory=dict)
     wrapped: bool = True
     postponed: bool = False
     engine: DeepSpeedEngine | None = None
@@ -52,7 +62,7 @@ class Duties:
 
 def find_duties(root: nn.Module, survey: Survey, group: Group, mode: SyncMode) -> Duties:
     trainable = {name: parameter for name, parameter in survey.parameters.items() if parameter.requires_grad}
-    duties = Duties(sources=list(trainable.values()))
+    duties = Duties(sources=list(trainable.values()), head_norms=summed_in_place(survey))
     if not mode:
         return duties
     if survey.engine is not None:
@@ -76,7 +86,7 @@ def find_duties(root: nn.Module, survey: Survey, group: Group, mode: SyncMode) -
     ddp_has_hooks = wrapper is not None and bool(ddp_communication_hooks(wrapper))
     for name, parameter in trainable.items():
         # One that is not a leaf, as `functional_call` may give, passes its gradient on.
-        if not parameter.is_leaf or is_read_during_backward(parameter):
+        if not parameter.is_leaf or is_read_during_backward(parameter) or is_dtensor(parameter):
             duties.early[name] = parameter
         elif id(parameter) in averaged_by_ddp:
             continue

@@ -27,6 +27,7 @@ from spcore.compat.torch import (
     current_node,
     gradient_hooks,
     in_backward,
+    is_dtensor,
     view_base,
 )
 from spcore.distributed.agreement import agree
@@ -36,13 +37,17 @@ from spcore.distributed.first_order import depending_on, first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
+from spcore.model.discovery.towers import layers_of
 from spcore.model.gradients.duties import Duties, SyncMode, find_duties
 from spcore.model.gradients.graph import CallGraph, Reach, reached_from
+from spcore.model.gradients.origins import own_leaf
 from spcore.model.gradients.outside import agree_on_outside_weights
 from spcore.model.gradients.overlap import Boundaries, Overlap
 from spcore.model.patching.overrides import Override
 from spcore.model.wrappers import fsdp, zero
 from spcore.model.wrappers.fsdp_skipped_towers import Lockstep, batches_differ
+from spcore.model.wrappers.head_norms import refuse_summing_again
+from spcore.model.wrappers.model_parallel import shares_experts
 from spcore.model.wrappers.survey import Survey
 from spcore.nested import list_tensors, map_tensors
 
@@ -81,6 +86,8 @@ class GradientSync:
         self._fsdp_overrides: dict[Unit, Override] = {}
         self._last_pass_was_split = False
         self._boundaries: Boundaries | None = None  # of the call that is running
+        self._differentiated: set[nn.Module] = set()  # the layers of that call whose input must take a gradient
+        self._is_in_step = False
         self._divider: zero.Divider | None = None
         # Since the last backward pass: the parameters that layers have used, and whether a wrapper has made a call.
         self._claimed: set[int] = set()
@@ -131,18 +138,15 @@ class GradientSync:
                 self._fsdp_overrides[unit] = Override(unit, reduction_method(unit), self._reduce_fsdp_unit)
 
         # 2. Make the call.
-        may_skip_towers = len(towers) > 1 and any(tower.kind == "text" for tower in towers)
-        if may_skip_towers and survey.engine is not None:
+        if _may_skip(towers) and survey.engine is not None:
             zero.check_same_inputs(survey.engine, arguments)
         boundaries = None
-        if may_skip_towers and survey.states and batches_differ(survey.states, arguments):
-            output = Lockstep(survey.states, towers, self._fsdp_reductions.due).run(forward)
-        elif duties is not None and duties.late and not duties.wrapped:
+        if duties is not None and duties.late and not duties.wrapped:
             unclaimed = {id(parameter) for parameter in duties.late.values()} - self._claimed
             boundaries = Boundaries(unclaimed, self._on_boundary)
             output = self._run_with_boundaries(forward, boundaries)
         else:
-            output = forward()
+            output = self.in_step(forward, arguments, towers, survey)
         if duties is None:
             return output
         self._wrapped |= duties.wrapped
@@ -169,11 +173,33 @@ class GradientSync:
         if not self.mode or self.group.size == 1:
             return
         for unit in fsdp.all_units(survey.states):
-            self._fsdp_reductions.check(unit)
+            self._fsdp_reductions.check(unit, survey.axes)
         if survey.engine is not None and zero.sums_over(survey.engine, self.group):
             self._divider = zero.Divider.of(survey.engine, self.group)
         else:
             self._divider = None
+
+    def in_step(
+        self, forward: Callable[[], Any], arguments: Mapping[str, Any], towers: Sequence[Tower], survey: Survey
+    ) -> Any:
+        """`forward()`, with FSDP2's collectives in one order, whichever towers each data-parallel group runs.
+
+        All groups make this call. Inside it, some may make calls of the model that others do not.
+        """
+        if self._is_in_step or not survey.states or not _may_skip(towers):
+            return forward()
+        self._is_in_step = True
+        try:
+            if not batches_differ(survey.states, arguments):
+                return forward()
+            # Where only the images' features take a gradient, their group would be alone in the experts' exchanges
+            # of the backward pass.
+            if torch.is_grad_enabled() and shares_experts(survey.axes, self.group):
+                self._differentiated = {layers_of(tower)[0] for tower in towers if tower.kind == "text"}
+            return Lockstep(survey.states, towers, self._fsdp_reductions.due).run(forward)
+        finally:
+            self._is_in_step = False
+            self._differentiated = set()
 
     def _run_with_boundaries(self, forward: Callable[[], Any], boundaries: Boundaries) -> Any:
         self._boundaries = boundaries
@@ -186,6 +212,8 @@ class GradientSync:
 
     def layer_input(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         """Each split layer's hidden states pass through here."""
+        if layer in self._differentiated and not hidden.requires_grad:
+            hidden = own_leaf(hidden).clone()  # the layer may change it in place
         return hidden if self._boundaries is None else self._boundaries.mark(layer, hidden)
 
     # The backward pass.
@@ -205,6 +233,7 @@ class GradientSync:
         duties.last_pass = pass_id
         current = self._passes.get(pass_id) or self._start_pass(pass_id)
 
+        refuse_summing_again(duties.head_norms)
         self._hook_early_averages(current, duties)
         if reach.is_split and torch.is_grad_enabled():  # `create_graph`
             _refuse_second_derivatives(current, duties.sources)
@@ -260,9 +289,14 @@ class GradientSync:
             facts = {name: "used" for name, parameter in early.items() if is_reached(parameter)}
             agree(self.group, facts, what="parameters in use", remedy=remedy)
 
-    def _mean(self, grad: Tensor | None) -> Tensor | None:
+    def _mean(self, grad: Any) -> Tensor | None:
         if grad is None:
             return None
+        if is_dtensor(grad):  # the group's ranks hold the same part of it
+            mean = mean_over_ranks(grad.to_local(), self.group)
+            return type(grad).from_local(
+                mean, grad.device_mesh, grad.placements, shape=grad.shape, stride=grad.stride()
+            )
         if grad.is_sparse:
             return mean_over_ranks(grad.to_dense(), self.group).to_sparse(grad.sparse_dim())
         return mean_over_ranks(grad, self.group)
@@ -300,6 +334,10 @@ class GradientSync:
         if not is_during_pass:
             self._fsdp_reductions.settle()
         return result
+
+
+def _may_skip(towers: Sequence[Tower]) -> bool:
+    return len(towers) > 1 and any(tower.kind == "text" for tower in towers)
 
 
 def _without_view(output: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from spcore.compat import distributed_config
 from spcore.compat import transformers as compat
 from spcore.compat.torch import CHECKPOINT_FUNCTION, COMPILED_CALL, own_parameters
 from spcore.model.patching.modules import submodules
@@ -71,6 +72,8 @@ def _code(module: nn.Module, function: Any) -> Hashable:
     if isinstance(function, partial):
         parts = (function.func, *function.args, *function.keywords, *function.keywords.values())
         return tuple(_code(module, part) for part in parts)
+    if distributed_config.is_planned(function):  # each module has a closure of its own
+        return function.__code__, _code(module, distributed_config.inner_forward(function))
     if getattr(function, "__self__", None) is module:
         function = function.__func__
     for override in overrides_of(module):

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from spcore.compat import distributed_config
 from spcore.compat import transformers as compat
 from spcore.compat.torch import own_modules, own_parameters
 from spcore.errors import UnsupportedModelError
 from spcore.model.guard import sandbox
 from spcore.model.guard.hooks import ON_A_SHARD
 from spcore.model.guard.inputs import Inputs
+from spcore.model.guard.one_rank import without_plans
 from spcore.model.guard.proof import Finding, find_fault, find_fault_in_settings
 from spcore.model.guard.trace import SplitAware, Trace, Tracer
 from spcore.model.patching.arguments import by_position
@@ -189,6 +191,7 @@ class Probe:
             stack.enter_context(sandbox.isolated(self.module, hooks))
             if hooks:
                 stack.enter_context(sandbox.GradientHooksIgnored())
+            stack.enter_context(without_plans(self.module))
             sandbox.replace_weights(self.module, inputs.hidden, every=every_weight)
             stack.enter_context(shadowed(compat.routed_configs(self.module.modules())))
             stack.enter_context(self.patches.applied())
@@ -253,10 +256,13 @@ def _about(hooks: Collection[int]) -> str:
 
 
 def is_plain(module: nn.Module, hooks: Collection[int]) -> bool:
-    """Whether the module is one of torch's token-wise ones, unchanged."""
+    """Whether the module is one of torch's token-wise ones, unchanged but for tensor parallelism."""
+    forward: Any = vars(module).get("forward")
+    if distributed_config.is_planned(forward):
+        forward = distributed_config.inner_forward(forward)
     return (
         type(module).forward in _PLAIN
         and not own_modules(module)
-        and "forward" not in vars(module)
+        and (forward is None or getattr(forward, "__func__", None) is type(module).forward)
         and not any(key in hooks for _, key in user_hooks(module))
     )

@@ -9,11 +9,18 @@ from typing import Any
 
 from torch import nn
 
+from spcore.compat import distributed_config
 from spcore.compat.torch import FORWARD_HOOK_TABLES
 from spcore.model.patching.modules import submodules
 
 # Weight sharding, checkpointing and output capture. Their hooks mix no tokens, and a probe must not set them off.
-_LIBRARY_MODULES = ("torch.distributed.", "deepspeed.", "transformers.utils.output_capturing", "spcore.")
+_LIBRARY_MODULES = (
+    "torch.distributed.",
+    "deepspeed.",
+    distributed_config.HOME,
+    "transformers.utils.output_capturing",
+    "spcore.",
+)
 
 # A module's table of hooks, and the hook's key there, which is unique in the process.
 Hook = tuple[dict[int, Callable[..., Any]], int]

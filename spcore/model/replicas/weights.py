@@ -2,6 +2,9 @@
 
 A tensor is compared whole when it is new, and after a load. Otherwise each call compares one slice of every tensor, and
 the slices take turns. Their fingerprint travels with the batch's.
+
+Only copies of one part are compared. Ranks along a tensor axis never are: transformers does not average what they
+all hold, so on an accelerator it may drift apart by rounding.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from torch import Tensor, nn
 
 from spcore.compat.deepspeed import is_partitioned
 from spcore.compat.fsdp import sharded_parameter
+from spcore.compat.torch import is_dtensor
 from spcore.distributed.agreement import checksum, describe, digest, joint_checksum
 from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError
@@ -36,10 +40,10 @@ class Held(NamedTuple):
     """A tensor's values on this rank.
 
     Attributes:
-        part: Which of FSDP2's shards they are, or None. Only ranks with the same part can be compared.
+        part: The rank's place on the tensor axis, and which of FSDP2's shards they are.
     """
 
-    part: tuple[int, ...] | None
+    part: tuple[int, ...]
     values: Tensor
 
 
@@ -49,13 +53,15 @@ class Fingerprint(NamedTuple):
     Attributes:
         loaded: Whether `load_state_dict` has run since the last call.
         has_new: Whether it has weights that the ranks have not compared yet.
-        whole: The checksum of this call's slices of the unsharded weights.
+        tensor_rank: Its place on the tensor axis.
+        whole: The checksum of this call's slices of the weights that FSDP2 does not shard.
         parts: Which of FSDP2's shards it holds.
         shards: The checksum of this call's slices of those.
     """
 
     loaded: int = 0
     has_new: int = 0
+    tensor_rank: int = 0
     whole: int = 0
     parts: int = 0
     shards: int = 0
@@ -74,6 +80,7 @@ class WeightCheck:
     """One model's check.
 
     Args:
+        group: All the ranks that share a batch.
         compared: The weights that the ranks compare whole at `parallelize`, if they do.
     """
 
@@ -97,10 +104,11 @@ class WeightCheck:
         has_new = bool(self._new(survey))
         if not sliced:
             return Fingerprint(self._loaded, has_new)
-        held = self._slices(survey).values()
-        whole = joint_checksum([values for part, values in held if part is None])
-        shards = joint_checksum([values for part, values in held if part is not None])
-        return Fingerprint(self._loaded, has_new, whole, digest(repr([part for part, _ in held])), shards)
+        held = self._slices(survey)
+        whole = joint_checksum([values for name, (_, values) in held.items() if name not in survey.shards])
+        shards = joint_checksum([values for name, (_, values) in held.items() if name in survey.shards])
+        parts = digest(repr([part for part, _ in held.values()]))
+        return Fingerprint(self._loaded, has_new, _tensor_rank(survey), whole, parts, shards)
 
     def check(self, survey: Survey, everyone: Sequence[Fingerprint], *, sliced: bool) -> None:
         """Raise on all ranks, or on none. A fault is found again at each call until it is mended."""
@@ -142,9 +150,9 @@ class WeightCheck:
 
     def _compare_new(self, survey: Survey) -> None:
         names = {name for theirs in self.group.all_gather_objects(self._new(survey)) for name in theirs}
-        mine = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(survey).items() if name in names}
+        mine = {name: _held(survey, tensor) for name, tensor in _whole_tensors(survey).items() if name in names}
         shards = [name for name in survey.shards if name in names]
-        mine.update({name: Held(*fsdp.local_part(survey.shards[name])) for name in shards})
+        mine.update({name: _held_shard(survey, name) for name in shards})
         everyone = self.group.all_gather_objects(
             {name: (part, describe(values)) for name, (part, values) in mine.items()}
         )
@@ -158,10 +166,10 @@ class WeightCheck:
             self._has_copies[name] = len(distinct_parts) < self.group.size
 
     def _slices(self, survey: Survey) -> dict[str, Held]:
-        held = {name: Held(None, tensor.detach()) for name, tensor in _whole_tensors(survey).items()}
-        for name, shard in survey.shards.items():
+        held = {name: _held(survey, tensor) for name, tensor in _whole_tensors(survey).items()}
+        for name in survey.shards:
             if self._has_copies.get(name):
-                held[name] = Held(*fsdp.local_part(shard))
+                held[name] = _held_shard(survey, name)
         return {name: Held(part, self._slice(values.reshape(-1))) for name, (part, values) in held.items()}
 
     def _slice(self, flat: Tensor) -> Tensor:
@@ -187,12 +195,26 @@ class WeightCheck:
         return has_suspects
 
 
+def _tensor_rank(survey: Survey) -> int:
+    return 0 if survey.axes is None else survey.axes.tensor.rank
+
+
+def _held(survey: Survey, tensor: Any) -> Held:
+    values = tensor.detach()
+    return Held((_tensor_rank(survey),), values.to_local() if is_dtensor(values) else values)
+
+
+def _held_shard(survey: Survey, name: str) -> Held:
+    part, values = fsdp.local_part(survey.shards[name])
+    return Held((_tensor_rank(survey), *part), values)
+
+
 def _checksums_differ(everyone: Sequence[Fingerprint]) -> bool:
-    shards_by_parts = defaultdict(set)
+    checksums = defaultdict(set)
     for theirs in everyone:
-        shards_by_parts[theirs.parts].add(theirs.shards)
-    whole_differ = len({theirs.whole for theirs in everyone}) > 1
-    return whole_differ or any(len(checksums) > 1 for checksums in shards_by_parts.values())
+        checksums["whole", theirs.tensor_rank].add(theirs.whole)
+        checksums["shards", theirs.parts].add(theirs.shards)
+    return any(len(of_copies) > 1 for of_copies in checksums.values())
 
 
 def _refuse(what: str, remedy: str) -> NoReturn:
@@ -222,7 +244,9 @@ def _equal_up_to_rounding(first: Tensor, second: Tensor) -> bool:
 def _whole_tensors(survey: Survey) -> dict[str, Tensor]:
     """Those that must be equal on the group's ranks, and have values to compare."""
     tensors = {**survey.parameters, **survey.buffers}.items()
-    return {name: tensor for name, tensor in tensors if has_values(tensor)}
+    return {
+        name: tensor for name, tensor in tensors if has_values(tensor) or (is_dtensor(tensor) and not tensor.is_meta)
+    }
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -70,6 +70,9 @@ class Parallel:
 
     Attributes:
         root: The model, less DDP or a DeepSpeed engine around it.
+        peers: All ranks that get this rank's batch: the group, and under tensor parallelism the groups beside it.
+        channel: For the group's collectives in a decoding step.
+        peers_channel: The same for `peers`, who compare their calls and choose each token together.
         overrides: What `restore` has to undo, with `hooks`.
         reducer: The function of the `reduce_logits` block that the model is in.
         alone: Whether the model is in an `unsplit` block.
@@ -80,7 +83,9 @@ class Parallel:
     options: Options
     towers: list[SplitTower]
     engine: Engine
+    peers: Group
     channel: DecodingChannel
+    peers_channel: DecodingChannel
     patches: Patches
     guard: Guard
     gradients: GradientSync

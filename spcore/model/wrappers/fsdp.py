@@ -7,7 +7,9 @@ same gradients: the missing ones are filled with zeros, and set to None again if
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from spcore.compat.fsdp import ShardedParameter, State, Unit, sharded_parameter,
 from spcore.distributed.averaging import average_
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
+from spcore.model.wrappers.model_parallel import Axes, ranks_of
 
 
 def find_states(modules: Sequence[nn.Module]) -> list[State]:
@@ -45,12 +48,27 @@ def all_shards(states: Iterable[State]) -> list[ShardedParameter]:
     return [shard for unit in all_units(states) for shard in shards_of(unit)]
 
 
+@contextmanager
+def entered(states: Iterable[State], modules: Collection[nn.Module]) -> Iterator[None]:
+    """As if these modules were being called, for code that uses what is in them without doing so."""
+    with ExitStack() as stack:
+        for state in states:
+            if internals.first_module(state) in modules and internals.stage(units(state)[0]) != "FORWARD":
+                internals.enter(state)
+                stack.callback(internals.leave, state)
+        yield
+
+
 def _mesh(unit: Unit) -> DeviceMesh:
     return sharded_parameter(shards_of(unit)[0]).device_mesh
 
 
 def _ranks(unit: Unit) -> set[int]:
-    return set(_mesh(unit).mesh.flatten().tolist())
+    return mesh_ranks(sharded_parameter(shards_of(unit)[0]))
+
+
+def mesh_ranks(dtensor: Any) -> set[int]:
+    return set(dtensor.device_mesh.mesh.flatten().tolist())
 
 
 def compute_device(state: State) -> torch.device:
@@ -99,12 +117,17 @@ class Reductions:
         self._covers: dict[Unit, bool] = {}
         self._had_gradient: dict[Unit, dict[ShardedParameter, bool]] = {}  # on this rank, since the last `settle`
 
-    def check(self, unit: Unit) -> None:
+    def check(self, unit: Unit, axes: Axes | None) -> None:
         factor = internals.divide_factor(unit)
-        if factor is None or not self.averages or not self._covered(unit) or factor == len(_ranks(unit)):
+        if factor is None or not self.averages or not self._covered(unit):
+            return
+        # The mesh of experts includes the ranks whose tokens they get. Those along a tensor axis have one gradient.
+        ranks = _ranks(unit)
+        summed = len(ranks) if axes is None else len(ranks) // len(ranks.intersection(ranks_of(axes.tensor)))
+        if factor == summed:
             return
         raise SpcoreError(
-            f"FSDP2 divides the sum of {len(_ranks(unit))} ranks' gradients by {factor:g}, but spcore needs the mean "
+            f"FSDP2 divides the sum of {summed} ranks' gradients by {factor:g}, but spcore needs the mean "
             f"over each {self.group.size} that share a batch. Leave set_gradient_divide_factor out and scale the "
             "loss, or allow for that mean in the factor and pass sync_gradients=False."
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass
 from typing import cast
 
@@ -11,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spcore.compat.deepspeed import DeepSpeedEngine, find_engine, is_engine
 from spcore.compat.fsdp import ShardedParameter, State, is_managed, owner_module, parameter_name, was_dtensor
-from spcore.compat.torch import own_buffers, own_parameters
+from spcore.compat.torch import is_dtensor, own_buffers, own_parameters
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.patching.modules import unwrapped
 from spcore.model.wrappers import fsdp, zero
+from spcore.model.wrappers.model_parallel import Axes, find_axes, ranks_of
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Survey:
         buffers: By name.
         shards: The parameters that FSDP2 shards, by name.
         engine: DeepSpeed's, or None.
+        axes: Those of transformers' tensor and expert parallelism, or None.
     """
 
     states: list[State]
@@ -35,6 +36,7 @@ class Survey:
     buffers: dict[str, Tensor]
     shards: dict[str, ShardedParameter]
     engine: DeepSpeedEngine | None
+    axes: Axes | None
 
 
 def inner_model(model: nn.Module) -> nn.Module:
@@ -53,7 +55,7 @@ def take_survey(root: nn.Module, group: Group) -> Survey:
     modules = list(named_modules.values())
     states = fsdp.find_states(modules)
     shards_by_id = {id(getattr(owner_module(shard), parameter_name(shard))): shard for shard in fsdp.all_shards(states)}
-    survey = Survey(states, parameters={}, buffers={}, shards={}, engine=find_engine(modules))
+    survey = Survey(states, parameters={}, buffers={}, shards={}, engine=find_engine(modules), axes=find_axes(modules))
     seen = set()  # a tied weight counts once
     for path, module in named_modules.items():
         prefix = f"{path}." if path else ""
@@ -71,7 +73,7 @@ def take_survey(root: nn.Module, group: Group) -> Survey:
                 survey.buffers[prefix + name] = buffer
     if group.size > 1:
         _refuse_fsdp1(survey, modules)
-        _refuse_tensor_parallelism(survey)
+        _refuse_unknown_sharding(survey)
         if survey.engine is not None:
             zero.check_engine(survey.engine, group)
     return survey
@@ -85,14 +87,16 @@ def _refuse_fsdp1(survey: Survey, modules: list[nn.Module]) -> None:
         )
 
 
-def _refuse_tensor_parallelism(survey: Survey) -> None:
-    dtensor_module = sys.modules.get("torch.distributed.tensor")
-    if dtensor_module is None:  # then there are no DTensors
-        return
-    names = [name for name, parameter in survey.parameters.items() if isinstance(parameter, dtensor_module.DTensor)]
-    names += [name for name, shard in survey.shards.items() if was_dtensor(shard)]
+def _refuse_unknown_sharding(survey: Survey) -> None:
+    names = [name for name, parameter in survey.parameters.items() if is_dtensor(parameter)]
+    if survey.axes is None:
+        names += [name for name, shard in survey.shards.items() if was_dtensor(shard)]
+    else:  # without FSDP2, as for an adapter, a weight may be sharded along the tensor axis alone
+        tensor_axis = set(ranks_of(survey.axes.tensor))
+        names = [name for name in names if not fsdp.mesh_ranks(survey.parameters[name]) <= tensor_axis]
     if names:
         raise SpcoreError(
-            f"`{names[0]}` is a DTensor that FSDP2 did not make, as under tensor or expert parallelism, which spcore "
-            "does not support. Shard the weights with fully_shard alone."
+            f"`{names[0]}` is a DTensor whose layout spcore does not know. For tensor or expert parallelism, load "
+            "the model with transformers' DistributedConfig (as in version 5.27), and parallelize the whole model that "
+            "from_pretrained returns."
         )

@@ -1,0 +1,290 @@
+"""Models that transformers has loaded with tensor or expert parallelism, against the stock model on one process."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint.state_dict
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+import spcore
+from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
+from spcore.testing.generation import generate_step
+
+pytest.importorskip("transformers.distributed.expert_parallel")
+
+slow, full = pytest.mark.slow, pytest.mark.full
+# Sizes that two tensor ranks and four expert ranks divide.
+SETTINGS = {"glm_moe_dsa": {"num_attention_heads": 4, "num_key_value_heads": 4}}
+EXPERTS = {"fsdp_size": 4, "ep_size": 4}
+TENSOR = {"fsdp_size": 2, "tp_size": 2}
+BOTH = {"fsdp_size": 2, "tp_size": 2, "ep_size": 4}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Returns the stock model, and a function with which each rank loads its part."""
+
+    def save(model_type, **config):
+        stock = example_model(model_type, **{**SETTINGS.get(model_type, {}), **config})
+        weights = stock.state_dict()
+        if model_type == "qwen3_vl_moe":  # sharded, transformers loads its experts only from this layout
+            weights.update({name: weight.mT.contiguous() for name, weight in weights.items() if ".experts." in name})
+        stock.save_pretrained(tmp_path / model_type, state_dict=weights, save_original_format=False)
+        attention = stock.config._attn_implementation
+        load = partial(type(stock).from_pretrained, tmp_path / model_type, attn_implementation=attention)
+        load()  # its imports, once for all ranks
+        return stock, lambda **sizes: load(distributed_config=transformers.DistributedConfig(**sizes)).train()
+
+    return save
+
+
+def groups(data, sequence, tensor=1):
+    return init_device_mesh("cpu", (data, sequence, tensor), mesh_dim_names=("dp", "sp", "tp"))
+
+
+def text(length, seed=0, rows=1):
+    tokens = torch.randint(3, 50, (rows, length), generator=torch.Generator().manual_seed(seed))
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def check(kit, stock, model, batches, mine=0, **arguments):
+    """Group `mine` gets its one of the `batches`. The gradients are those of their mean loss."""
+    losses = [stock(**batch, use_cache=False, **arguments).loss for batch in batches]
+    (sum(losses) / len(losses)).backward()
+    loss = model(**batches[mine], **arguments).loss
+    loss.backward()
+    expected = Step({"loss": losses[mine].detach()}, kit.gradients(stock).gradients)
+    assert_same_step(Step({"loss": loss.detach()}, kit.gradients(model).gradients), expected)
+
+
+def check_generation(stock, model, batch):
+    expected, actual = (generate_step(each.eval(), batch, 4) for each in (stock, model))
+    assert torch.equal(actual[0], expected[0])
+    assert_same_step(Step({"logits": actual[1]}, {}), Step({"logits": expected[1]}, {}))
+    stock.train()
+    model.train()
+
+
+FAMILIES = ["qwen3_moe", "gpt_oss", "deepseek_v3", "glm_moe_dsa", "qwen3_next", "qwen3_vl_moe"]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param(BOTH, id="both", marks=slow),
+        pytest.param(EXPERTS, id="experts", marks=full),
+        pytest.param(TENSOR, id="tensor", marks=full),
+    ],
+)
+def test_families(kit, saved, model_type, sizes):
+    stock, load = saved(model_type)
+    batch = example_batch(stock)
+
+    def rank():
+        model = spcore.parallelize(load(**sizes))
+        check(kit, stock, model, [batch])
+        assert spcore.explain(model).ranks == sizes["fsdp_size"]
+        assert not spcore.explain(model).whole
+        check(kit, stock, model, [text(1) | {"shift_labels": torch.tensor([[5]])}])  # ranks without a token
+        check_generation(stock, model, batch)
+
+        spcore.parallelize(spcore.restore(model), tile_mlp=True, strategy="ring")
+        model.gradient_checkpointing_enable()
+        balancing = {"output_router_logits": True} if hasattr(stock, "router_aux_loss_coef") else {}
+        check(kit, stock, model, [text(200)], **balancing)
+
+    run_ranks(rank, 4, timeout=120)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [
+        pytest.param(EXPERTS, (2, 2, 1), id="experts over two groups"),
+        pytest.param({"fsdp_size": 4, "ep_size": 2}, (1, 4, 1), id="experts over half a group", marks=slow),
+        pytest.param(BOTH, (2, 1, 2), id="groups of one", marks=full),
+        pytest.param({"fsdp_size": 2, "dp_replicate_size": 2, "ep_size": 2}, (1, 4, 1), id="replicas", marks=full),
+        pytest.param({"fsdp_size": 3, "ep_size": 3}, (1, 3, 1), id="three ranks", marks=slow),
+        pytest.param({"fsdp_size": 4, "tp_size": 2, "ep_size": 8}, (2, 2, 2), id="all three axes", marks=slow),
+        pytest.param({"fsdp_size": 3, "tp_size": 2, "ep_size": 2}, (1, 3, 2), id="three by two", marks=full),
+    ],
+)
+def test_meshes(kit, saved, sizes, shape):
+    """The groups have different lengths, so each would choose another number of tiles, and decode for another time."""
+    stock, load = saved("qwen3_moe", num_experts=2 * sizes["ep_size"])
+    data, sequence, tensor = shape
+
+    def rank():
+        mesh = groups(*shape)
+        mine = mesh["dp"].get_local_rank()
+        model = spcore.parallelize(load(**sizes), mesh["sp"], tile_mlp=True)
+        batches = [text(100 * sequence), text(2, seed=1)][:data]
+        check(kit, stock, model, batches, mine, output_router_logits=True)
+        model.gradient_checkpointing_enable()
+        check(kit, stock, model, batches[::-1], mine)
+
+        prompt = {"input_ids": text(12 - 9 * mine, seed=mine)["input_ids"], "max_new_tokens": 2 + 3 * mine}
+        assert torch.equal(model.eval().generate(**prompt), stock.eval().generate(**prompt))
+
+    run_ranks(rank, data * sequence * tensor, timeout=120)
+
+
+@pytest.mark.parametrize("trained", [pytest.param("", marks=slow), pytest.param(r"merger|layers\.1\.mlp", marks=slow)])
+def test_text_in_one_group_and_images_in_another(kit, saved, trained):
+    """With the first layer frozen, only the images bring a gradient to its experts."""
+    stock, load = saved("qwen3_vl_moe")
+    images, words = example_batch(stock), text(21)
+
+    def rank():
+        mesh = groups(2, 2)
+        model = spcore.parallelize(load(**EXPERTS), mesh["sp"], tile_mlp=True)
+        for name, parameter in (*stock.named_parameters(), *model.named_parameters()):
+            parameter.requires_grad_(bool(re.search(trained, name)))
+        mine = mesh["dp"].get_local_rank()
+        check(kit, stock, model, [words, images], mine)
+        model.gradient_checkpointing_enable()
+        check(kit, stock, model, [images, words], mine)
+        check_generation(stock, model, [images, words][mine])
+
+    run_ranks(rank, 4, timeout=120)
+
+
+def test_ranks_along_the_tensor_axis_act_as_one(kit, saved):
+    stock, load = saved("llama", tie_word_embeddings=True)
+
+    def rank():
+        model = load(**TENSOR)
+        mesh = groups(1, 2, 2)
+        crooked, _ = dist.new_subgroups_by_enumeration([[0, 2], [1], [3]])
+        for group, cause in [(dist.group.WORLD, "crosses"), (mesh["tp"], "crosses"), (crooked, "side by side")]:
+            with pytest.raises(spcore.SpcoreError, match=cause):
+                spcore.parallelize(model, group)
+        with pytest.raises(spcore.SpcoreError, match="the whole model"):
+            spcore.parallelize(model.model, mesh["sp"])
+
+        spcore.parallelize(model, mesh["sp"])
+        with pytest.raises(spcore.RankMismatchError, match="input_ids"):
+            model(**text(9, seed=mesh["tp"].get_local_rank()))
+        check(kit, stock, model, [kit.batch()])
+
+        tokens = text(19, rows=2)["input_ids"]
+        spcore.token_logprobs(model, input_ids=tokens).sum().backward()
+        (stock(tokens, labels=tokens).loss * -tokens[:, 1:].numel()).backward()
+        assert_same_step(kit.gradients(model), kit.gradients(stock))
+
+        # Whatever their own seeds, they draw the same masks, and the first rank's tokens.
+        torch.manual_seed(dist.get_rank())
+        dropout = model.model.layers[0].mlp.register_forward_hook(lambda _, args, out: torch.dropout(out, 0.5, True))
+        with torch.no_grad():
+            dropped = model(tokens, output_hidden_states=True).hidden_states[1]
+        dropout.remove()
+        torch.manual_seed(dist.get_rank())
+        sampled = model.eval().generate(tokens, do_sample=True, max_new_tokens=6)
+        torch.manual_seed(0)
+        assert torch.equal(sampled, stock.eval().generate(tokens, do_sample=True, max_new_tokens=6))
+
+        spcore.restore(model).train()
+        check(kit, stock, model, [text(9), text(5, seed=1)], mesh["sp"].get_local_rank())
+        return dropped
+
+    first, *others = run_ranks(rank, 4, timeout=120)
+    assert all(torch.equal(first, other) for other in others)
+
+
+@slow
+@pytest.mark.parametrize("tile_mlp", [False, True])
+def test_the_guard_proves_the_rest_of_a_layer(kit, saved, tile_mlp):
+    stock, load = saved("qwen3_moe")
+
+    def rank():
+        model = spcore.parallelize(load(**BOTH), tile_mlp=tile_mlp)
+        layer = model.model.layers[1]
+        for module in (layer.self_attn.q_proj, layer.mlp.experts.act_fn, layer.mlp.experts):
+            mixer = module.register_forward_hook(lambda _, args, out: out.cumsum(-2))
+            with pytest.raises(spcore.UnsupportedModelError, match="mixes tokens"):
+                model(**text(9))
+            mixer.remove()
+
+        planned = layer.mlp.experts.forward
+        layer.mlp.experts.forward = lambda *args: planned(*args)
+        if not tile_mlp:  # which puts an override between the two, where the guard takes the plan out
+            with pytest.raises(spcore.UnsupportedModelError, match="communicates"):
+                model(**text(9))
+            layer.mlp.experts.forward = planned
+        check(kit, stock, model, [text(9)])
+
+    run_ranks(rank, 4, timeout=120)
+
+
+@slow
+def test_only_copies_of_one_shard_are_compared(saved):
+    _, load = saved("qwen3_moe")
+
+    def rank():
+        model = spcore.parallelize(load(dp_replicate_size=2, fsdp_size=2, ep_size=2))
+        model(**text(9)).loss.backward()
+        if dist.get_rank() == 3:
+            model.model.layers[1].mlp.experts.down_proj.detach().to_local().add_(1)
+        with pytest.raises(spcore.RankMismatchError, match=r"experts.down_proj .* ranks 1 and 3"):
+            model(**text(9))
+
+    run_ranks(rank, 4, timeout=120)
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["qwen3_moe", pytest.param("glm_moe_dsa", marks=full)])
+def test_lora(kit, saved, model_type):
+    """PEFT shards one matrix of an adapter along the tensor axis, and FSDP2 knows of neither."""
+    peft = pytest.importorskip("peft")
+    stock, load = saved(model_type)
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "kv_b_proj", "o_proj"], init_lora_weights=False)
+    stock = peft.get_peft_model(stock, config)
+
+    def rank():
+        model = peft.get_peft_model(load(**BOTH), config)
+        adapters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for name, weight in adapters.items():
+            whole = stock.get_parameter(name).detach()
+            is_sharded = isinstance(weight, DTensor)
+            weight.detach().copy_(
+                distribute_tensor(whole, weight.device_mesh, weight.placements) if is_sharded else whole
+            )
+        spcore.parallelize(model)
+        check(kit, stock, model, [text(30)])
+
+        if dist.get_rank() == 3:
+            next(weight for weight in adapters.values() if isinstance(weight, DTensor)).detach().to_local().add_(1)
+        with pytest.raises(spcore.RankMismatchError, match=r"lora_.* ranks 1 and 3"):
+            model(**text(9))
+
+    run_ranks(rank, 4, timeout=120)
+
+
+@pytest.mark.parametrize("model_type", [pytest.param("qwen3", marks=slow), pytest.param("qwen3_vl_moe", marks=full)])
+def test_accumulation_of_the_heads_norms(kit, saved, model_type):
+    """Qwen3's plan has a rule for them, which sums an earlier gradient again. Qwen3-VL's has none."""
+    stock, load = saved(model_type)
+
+    def rank():
+        model = spcore.parallelize(load(**TENSOR))
+        expected = kit.expected(stock, 0, 1)
+        kit.loss(model, 0).backward()
+        kit.loss(model, 1).backward()
+        assert_same_step(kit.gradients(model), expected)
+
+        model.set_requires_gradient_sync(False)
+        kit.loss(model, 0).backward()
+        model.set_requires_gradient_sync(True)
+        if model_type == "qwen3":
+            with pytest.raises(spcore.SpcoreError, match="a second time"):
+                kit.loss(model, 1).backward()
+        else:
+            kit.loss(model, 1).backward()
+            assert_same_step(kit.gradients(model), expected)
+
+    run_ranks(rank, 4, timeout=120)
