@@ -150,11 +150,12 @@ def require_bench(
     _require_time(seconds, f"--steps {steps}", "Use fewer --steps.")
 
 
-def require_plan(length: int, documents: int) -> None:
+def require_plan(length: int, documents: int, batch_size: int = 1) -> None:
     """For `spcore plan`, whose activations are fake but whose masks and tiles are real."""
-    size = length * _PLAN_TOKEN_BYTES + documents * _PLAN_DOCUMENT_BYTES
-    asked = f"A plan for --length {length} and --documents {documents}"
-    _require_memory(size, asked, "Use fewer --documents, or a shorter --length.", one_process=True)
+    size = batch_size * (length * _PLAN_TOKEN_BYTES + documents * _PLAN_DOCUMENT_BYTES)
+    asked = f"A plan for --length {length}, --documents {documents} and --batch-size {batch_size}"
+    remedy = "Use fewer --documents, a shorter --length or a smaller batch."
+    _require_memory(size, asked, remedy, one_process=True)
 
 
 def _ulimit(name: str) -> int | None:

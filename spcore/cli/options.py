@@ -7,6 +7,7 @@ import typer
 # With two tokens, the loss does not depend on the queries or keys, so their gradients are only rounding noise.
 MIN_CHECK_LENGTH = 3
 MAX_LENGTH = 1 << 25
+MAX_RANKS = 1024
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub name (owner/name), a folder, or a type such as llama, made tiny.")

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from spcore.cli.media import Media, add_media
 from spcore.cli.models import Source
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
@@ -28,16 +29,26 @@ class Workload:
         dtype: The weights' dtype, one of `DTYPES`.
         documents: How many documents are packed into the sequence.
         checkpointing: Whether the model uses activation checkpointing.
+        batch_size: How many sequences a batch has.
+        media: The images and the video in each sequence.
     """
 
     source: Source
     dtype: str
     documents: int = 1
     checkpointing: bool = False
+    batch_size: int = 1
+    media: Media | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
             raise SpcoreError(f"Unknown dtype {self.dtype!r}. Choose from {', '.join(DTYPES)}.")
+        if self.media is not None and self.documents > 1:
+            raise SpcoreError("--images and --video are planned for one document. Leave out --documents.")
+
+    @property
+    def item_bytes(self) -> int:
+        return getattr(torch, self.dtype).itemsize
 
     def model(self, device: str) -> PreTrainedModel:
         torch.manual_seed(0)
@@ -49,11 +60,17 @@ class Workload:
         return model.train(self.checkpointing)  # checkpointing needs training mode; otherwise dropout is left out
 
     def batch(self, model: PreTrainedModel, length: int) -> dict[str, Any]:
-        """One sequence of random tokens for a language model; its plugin's example for any other. On the CPU."""
+        """Random tokens for a language model; its plugin's example for any other. On the CPU."""
         if is_language_model(model):
-            return self._text_batch(model, length)
+            batch = self._text_batch(model, length)
+            return batch if self.media is None else add_media(model, batch, self.media, getattr(torch, self.dtype))
         if self.documents > 1:
             raise SpcoreError(f"{type(model).__name__} does not take packed text. Leave out --documents.")
+        if self.batch_size > 1 or self.media is not None:
+            raise SpcoreError(
+                f"{type(model).__name__} is not a language model, and gets its plugin's example batch. "
+                "Leave out --batch-size, --images and --video."
+            )
         with explained(f"Cannot make up a batch for {type(model).__name__}", "Name a language model."):
             batch = example_batch(model, length)
         return map_tensors(batch, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor)
@@ -63,10 +80,10 @@ class Workload:
             raise SpcoreError(f"{length} tokens do not make {self.documents} documents of two. Ask for fewer.")
         # The placeholders for images come last in a vocabulary, so draw from its first half.
         words = max(model.config.get_text_config().vocab_size // 2, 1)
-        tokens = torch.randint(words, (1, length), generator=torch.Generator().manual_seed(0))
+        tokens = torch.randint(words, (self.batch_size, length), generator=torch.Generator().manual_seed(0))
         batch = {"input_ids": tokens, "labels": tokens}
         if self.documents > 1:
-            batch["position_ids"] = _packed_positions(length, self.documents)
+            batch["position_ids"] = _packed_positions(length, self.documents).repeat(self.batch_size, 1)
         return batch
 
 

@@ -30,7 +30,7 @@ COMPILED_CALL = "_compiled_call_impl"
 _compiled_call = TORCH.member("Module", COMPILED_CALL, _ANY)
 module_call = TORCH.module_name("torch.nn", "Module._call_impl", "DeepSpeed")
 # The keys of some of these in a module's `__dict__`.
-PARAMETERS, BUFFERS = "_parameters", "_buffers"
+MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 # What the wrappers of `torch.compile` and `checkpoint_wrapper` call the module inside, and the latter's function.
 _COMPILED = TORCH.key("OptimizedModule", "_orig_mod")

@@ -1,15 +1,19 @@
-"""`spcore plan`: its options and its report."""
+"""`spcore plan`: its options."""
 
 from __future__ import annotations
 
+import gc
 import math
 import re
-from typing import Annotated, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from spcore.cli.options import (
     MAX_LENGTH,
+    MAX_RANKS,
     Checkpointing,
     Documents,
     Json,
@@ -21,88 +25,216 @@ from spcore.cli.options import (
     Tiny,
     UlyssesSize,
 )
-from spcore.cli.output import model_text, print_json, print_table, progress, say, size_text
-from spcore.cli.plan.search import PRECISION
+from spcore.cli.output import print_json, progress
+from spcore.cli.plan.job import Job, Mesh
 from spcore.errors import SpcoreError
+
+if TYPE_CHECKING:
+    from spcore.cli.plan.predict import Predictor
 
 _SIZE = re.compile(r"(?P<number>\d+(\.\d+)?)\s*((?P<prefix>[KMGT])(?P<unit>i?B)?)?", re.IGNORECASE)
 _POWERS = {"K": 1, "M": 2, "G": 3, "T": 4}
+_RESOLUTION = re.compile(r"(?P<width>[1-9]\d{0,4})(\s*x\s*(?P<height>[1-9]\d{0,4}))?", re.IGNORECASE)
+_CHOSEN = ("ranks", "data_size", "ulysses_size")  # what a recommendation cannot be told
+_MAX_LORA_RANK = 1 << 16
+_RATE_RANGE = (1e-6, 1e9)
+
+
+def _count(text: str, most: int = MAX_RANKS) -> Any:
+    return typer.Option(min=1, max=most, help=text, show_default=False)
+
+
+def _bandwidth(text: str) -> Any:
+    return typer.Option(metavar="GB/S", help=f"For the estimate: a device's GB/s {text}.")
 
 
 def plan(
+    context: typer.Context,
     model: Model,
-    ranks: Annotated[int, typer.Option(min=1, max=1024, help="The size of the group.")] = 8,
+    ranks: Annotated[int, typer.Option(min=1, max=MAX_RANKS, help="The size of the group.")] = 8,
     length: Length = 32768,
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Find the longest sequence that fits, as in 80GiB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="A device's, as in 80GiB. Without --devices, find the longest sequence."),
     ] = None,
+    devices: Annotated[int | None, _count("Recommend a layout and options for this many devices.")] = None,
+    data_size: Annotated[int, _count("How many groups there are, each with its own batch.")] = 1,
+    tensor_size: Annotated[int, _count("The size of tensor parallelism. Implies --shard-weights.")] = 1,
+    expert_size: Annotated[int, _count("The size of expert parallelism. Implies --shard-weights.")] = 1,
+    shard_weights: Annotated[bool, typer.Option("--shard-weights", help="Use FSDP2 over all devices.")] = False,
     strategy: Strategy = "auto",
     ulysses_size: UlyssesSize = None,
     ranks_per_host: Annotated[int, typer.Option(min=1, help="How many consecutive ranks share a node.")] = 8,
+    batch_size: Annotated[int, _count("Sequences in a group's batch.", MAX_LENGTH)] = 1,
     documents: Documents = 1,
+    images: Annotated[int | None, _count("Images in each sequence.", MAX_LENGTH)] = None,
+    video: Annotated[int | None, _count("Frames of video in each sequence.", MAX_LENGTH)] = None,
+    resolution: Annotated[
+        str | None, typer.Option(metavar="WxH", help="Of each image and frame, in pixels. Default: 448x448.")
+    ] = None,
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: the config's.")] = None,
+    master_weights: Annotated[
+        bool, typer.Option("--master-weights", help="Keep the trained weights in float32, and compute in --dtype.")
+    ] = False,
+    lora: Annotated[
+        int | None, _count("Train only adapters of this rank, on all linear layers.", _MAX_LORA_RANK)
+    ] = None,
+    optimizer_states: Annotated[
+        int, typer.Option(min=0, help="Copies of the trained weights that the optimiser keeps: 2 for AdamW.")
+    ] = 2,
     checkpointing: Checkpointing = False,
     tile_mlp: TileMlp = False,
     offload_activations: Offload = False,
-    optimizer_states: Annotated[
-        int, typer.Option(min=0, help="Copies of the weights that the optimiser keeps: 2 for AdamW.")
-    ] = 2,
+    tflops: Annotated[float | None, typer.Option(help="For the estimate: a device's TFLOP/s.")] = None,
+    memory_bandwidth: Annotated[float | None, _bandwidth("in its own memory")] = None,
+    local_bandwidth: Annotated[float | None, _bandwidth("within a node")] = None,
+    remote_bandwidth: Annotated[float | None, _bandwidth("to other nodes")] = None,
+    host_bandwidth: Annotated[float | None, _bandwidth("to host memory")] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Plan for ranks on CPUs, not on accelerators.")] = False,
     tiny: Tiny = False,
     as_json: Json = False,
 ) -> None:
-    """Predict a training step from the config alone.
+    """Predict a training step from the config alone, or recommend a layout for it.
 
-    It gives the strategy, and each rank's memory, traffic and balance. It needs no weights and no accelerator.
+    It gives the strategy, each rank's memory and traffic, and an estimate of the time. It needs no weights and no
+    accelerator.
     """
     budget = None if memory is None else parse_size(memory)
+    if devices is not None:
+        _check_can_recommend(context, devices, budget, tensor_size)
+        ranks = devices // tensor_size
+    if resolution is not None and not (images or video):
+        raise SpcoreError("--resolution is that of --images or --video. Give one of those too.")
+    sides = None if resolution is None else _parse_resolution(resolution)
+    rates = {
+        **_rate("flops", "--tflops", tflops, 1e12),
+        **_rate("memory_bytes", "--memory-bandwidth", memory_bandwidth, 1e9),
+        **_rate("local_bytes", "--local-bandwidth", local_bandwidth, 1e9),
+        **_rate("remote_bytes", "--remote-bandwidth", remote_bandwidth, 1e9),
+        **_rate("host_bytes", "--host-bandwidth", host_bandwidth, 1e9),
+    }
+    mesh = Mesh(
+        sequence=ranks,
+        data=data_size,
+        tensor=tensor_size,
+        expert=expert_size,
+        shard_weights=shard_weights,
+        ranks_per_host=ranks_per_host,
+    )
+
     with progress() as show:
         show("Importing torch and transformers")
-        from spcore.attention.planning.planner import ulysses_sizes
-        from spcore.cli.models import find_source
-        from spcore.cli.plan.predict import Predictor
-        from spcore.cli.workload import Workload, config_dtype, is_language_model
+        with _without_collections():
+            from spcore.attention.planning.planner import ulysses_sizes
+            from spcore.cli.media import Media
+            from spcore.cli.models import find_source
+            from spcore.cli.plan.predict import Predictor
+            from spcore.cli.plan.report import print_result
+            from spcore.cli.plan.timing import Hardware
+            from spcore.cli.workload import Workload, config_dtype
 
         ulysses_sizes(strategy, ulysses_size, ranks)  # refuse bad options before the config is read
-        options = {
-            "strategy": strategy,
-            "ulysses_size": ulysses_size,
-            "tile_mlp": tile_mlp,
-            "offload_activations": offload_activations,
-        }
-
         show(f"Reading the config of {model}")
         source = find_source(model, tiny=tiny)
-        dtype = dtype or config_dtype(source)
-        predictor = Predictor(
-            Workload(source, dtype, documents, checkpointing=checkpointing or offload_activations),
-            ranks=ranks,
-            ranks_per_node=ranks_per_host,
-            on_cpu=cpu,
+        media = Media(images or 0, video or 0, sides) if images or video else None
+        workload = Workload(source, dtype or config_dtype(source), documents, batch_size=batch_size, media=media)
+        job = Job(
+            mesh=mesh,
+            lora_rank=lora or 0,
+            master_weights=master_weights and workload.dtype != "float32",
             optimizer_states=optimizer_states,
-            options=options,
-            show=show,
+            checkpointing=checkpointing or offload_activations,
+            tile_mlp=tile_mlp,
+            offload_activations=offload_activations,
+            strategy=strategy,
+            ulysses_size=ulysses_size,
+            on_cpu=cpu,
         )
-        module = predictor.model.module
-        if budget is not None and not is_language_model(module):
-            raise SpcoreError(f"{type(module).__name__} is not a language model, so leave out --memory.")
-
-        result = {
-            "model": model,
-            "tiny": source.is_tiny,
-            "ranks": ranks,
-            "length": length,
-            "dtype": dtype,
-            "device": "cpu" if cpu else "accelerator",
-            **predictor.figures(length),
-        }
-        if budget is not None:
-            result["budget_bytes"] = budget
-            result["longest"] = predictor.longest_length(budget, start=length)
+        predictor = Predictor(workload, Hardware.assumed(on_cpu=cpu, given=rates), show)
+        result, explanation = _answer(predictor, job, length, budget, devices)
     if as_json:
         print_json(result)
     else:
-        _print_result(result, repr(predictor.plan(length)))
+        print_result(result, explanation)
+
+
+def _answer(
+    predictor: Predictor, job: Job, length: int, budget: int | None, devices: int | None
+) -> tuple[dict[str, Any], str]:
+    """The JSON, and the text that says how the towers are split."""
+    from spcore.cli.plan.recommend import recommend
+    from spcore.cli.plan.report import figures, training_command
+    from spcore.cli.workload import is_language_model
+
+    workload = predictor.workload
+    verdict: dict[str, Any] = {}
+    if budget is not None:
+        module = predictor.module(job)
+        if not is_language_model(module):
+            raise SpcoreError(f"{type(module).__name__} is not a language model, so leave out --memory.")
+        verdict["budget_bytes"] = budget
+        if devices is None:
+            verdict["longest"] = predictor.longest_length(job, budget, start=length)
+        else:
+            found = recommend(predictor, job, devices, budget, length)
+            job = found.job
+            command = training_command(workload, job, length) if found.fits else None
+            verdict.update(fits=found.fits, enough_devices=found.enough_devices, command=command)
+
+    ranks = list(predictor.extremes(job, length).values())
+    result = {
+        "model": workload.source.name,
+        "tiny": workload.source.is_tiny,
+        "ranks": job.mesh.sequence,
+        "length": length,
+        "batch_size": workload.batch_size,
+        "dtype": workload.dtype,
+        "device": "cpu" if job.on_cpu else "accelerator",
+        **figures(ranks, tokens=length * workload.batch_size),
+        **verdict,
+    }
+    return result, repr(ranks[0].simulation.plan)
+
+
+def _check_can_recommend(context: typer.Context, devices: int, budget: int | None, tensor_size: int) -> None:
+    if budget is None:
+        raise SpcoreError("--devices needs the memory of each too. Add it, as in --memory 80GB.")
+    for name in _CHOSEN:
+        source = context.get_parameter_source(name)
+        if source is not None and source.name != "DEFAULT":
+            flag = "--" + name.replace("_", "-")
+            raise SpcoreError(f"With --devices, the plan chooses {flag} itself. Leave out one of the two.")
+    if devices % tensor_size:
+        raise SpcoreError(f"--tensor-size {tensor_size} must divide --devices {devices}.")
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make no garbage, and looking for it takes a fifth of their time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _rate(name: str, flag: str, value: float | None, unit: float) -> dict[str, float]:
+    """The entry for `Hardware`, if the option was given."""
+    if value is None:
+        return {}
+    least, most = _RATE_RANGE
+    if not least <= value <= most:  # nor is NaN
+        raise SpcoreError(f"{flag} {value:g} is not a rate. Give a number from {least:g} to {most:g}.")
+    return {name: value * unit}
+
+
+def _parse_resolution(text: str) -> tuple[int, int]:
+    match = _RESOLUTION.fullmatch(text.strip())
+    if match is None:
+        raise SpcoreError(f"--resolution {text!r} is not a width and a height in pixels. Write it as in 640x360.")
+    return int(match["width"]), int(match["height"] or match["width"])
 
 
 def parse_size(text: str) -> int:
@@ -117,36 +249,3 @@ def parse_size(text: str) -> int:
     if math.isinf(size):
         raise SpcoreError(f"--memory is more bytes than a float can count. {remedy}")
     return int(size)
-
-
-def _print_result(result: dict[str, Any], explanation: str) -> None:
-    where = "CPUs" if result["device"] == "cpu" else "accelerators"
-    say(f"{model_text(result['model'], result['tiny'])}: a training step in {result['dtype']}, on {where}")
-    say(re.sub(r" kernel \w+,", "", explanation))  # the simulation's kernel says nothing about a real run
-    say()
-
-    memory = result["memory_bytes"]
-    sizes = {
-        "Weights": memory["weights"],
-        "Optimiser": memory["optimizer"],
-        "Activations and gradients, at their peak": memory["step"],
-        "Memory in all": memory["total"],
-    }
-    if result["offloaded_bytes"]:
-        sizes["Offloaded to host memory"] = result["offloaded_bytes"]
-    sizes["Sent in a step, besides the weights' gradients"] = result["sent_bytes"]
-    print_table(("Each rank", ""), [(label, size_text(size)) for label, size in sizes.items()])
-    if "longest" in result:
-        say()
-        say(_longest_text(result["longest"], size_text(result["budget_bytes"])))
-
-
-def _longest_text(length: int, budget: str) -> str:
-    if length == 0:
-        return (
-            f"No sequence fits {budget}: the weights, their gradients and the optimiser leave no room. "
-            "Shard them with FSDP2 or DeepSpeed."
-        )
-    search_hit_its_limit = length * (1 + PRECISION) > MAX_LENGTH
-    bound = "at least " if search_hit_its_limit else ""
-    return f"The longest sequence that fits {budget}: {bound}{length:,} tokens."

@@ -30,6 +30,7 @@ from spcore.compat.torch import (
 from spcore.kit.lazy import Lazy
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SELECT_BY_MASK = (torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default)
 _known_results: dict[tuple[Any, ...], Any] = {}  # an operation and its arguments' signatures -> its `_Result`s
 
 
@@ -106,6 +107,8 @@ class FakeTensor(Tensor):
         if torch.Tag.inplace_view in operation.tags:  # such as `squeeze_`, which touches the shape alone
             with DisableTorchDispatch():
                 return operation(*args, **kwargs)
+        if operation in _SELECT_BY_MASK and (shape := _selected_shape(operation, *args)) is not None:
+            return cls.like(torch.empty(shape, dtype=args[0].dtype, device="meta"))
         inputs: list[Tensor] = []
         key = (operation, _signature(args, inputs), _signature(tuple(kwargs.items()), inputs))
         if key not in _known_results:
@@ -143,6 +146,20 @@ def _signature(value: object, inputs: list[Tensor]) -> object:
     if isinstance(value, list | tuple):
         return tuple([_signature(item, inputs) for item in value])
     return type(value), value  # 1 and 1.0 are equal, but promote differently
+
+
+def _selected_shape(operation: Any, source: Tensor, index: Any) -> tuple[int, ...] | None:
+    """The shape of `source[mask]`, where the mask is real, as that of the image tokens is. Otherwise None."""
+    masks = [index] if isinstance(index, Tensor) else index
+    mask = masks[0]
+    if len(masks) > 1 or mask.dtype != torch.bool or isinstance(mask, FakeTensor):
+        return None
+    if operation is torch.ops.aten.masked_select.default:
+        mask = mask.expand(source.shape)
+    # Such a mask is often expanded over the features, and reading all its copies would take long.
+    one_copy = mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    selected = int(one_copy.sum()) * mask.numel() // max(one_copy.numel(), 1)
+    return selected, *source.shape[mask.ndim :]
 
 
 def _run_on_meta(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -215,7 +232,19 @@ class FakeModel:
 
     def fake_weights(self) -> TorchDispatchMode:
         """A context in which every operation gets fake tensors in the place of the weights."""
-        return _Substitute(self._fakes)
+        return _FakeWeights(self)
+
+    def run(self, operation: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """For a dispatch mode: one operation, with fake tensors in the place of the weights."""
+        args = [self._substitute(value) for value in args]
+        kwargs = {name: self._substitute(value) for name, value in kwargs.items()}
+        if types == (self._tensor_class,):  # a second trip through torch's dispatcher would double the time
+            return self._tensor_class.__torch_dispatch__(operation, types, args, kwargs)
+        return operation(*args, **kwargs)
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        """A fake tensor like this one, on the model's device."""
+        return self._tensor_class.like(tensor)
 
     def tensors(self) -> list[Tensor]:
         """The fake weights and the buffers."""
@@ -227,23 +256,19 @@ class FakeModel:
             return nn.Parameter(zeros, tensor.requires_grad)
         return self._tensor_class.like(tensor)
 
-
-class _Substitute(TorchDispatchMode):
-    """Gives each operation `fakes[id(argument)]` in the place of an argument, where there is one."""
-
-    def __init__(self, fakes: dict[int, FakeTensor]) -> None:
-        super().__init__()
-        self.fakes = fakes
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args = [self._substitute(value) for value in args]
-        kwargs = {name: self._substitute(value) for name, value in (kwargs or {}).items()}
-        return operation(*args, **kwargs)
-
     def _substitute(self, value: object) -> object:
         if isinstance(value, list):
             return [self._substitute(item) for item in value]
-        return self.fakes.get(id(value), value)
+        return self._fakes.get(id(value), value)
+
+
+class _FakeWeights(TorchDispatchMode):
+    def __init__(self, model: FakeModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.model.run(operation, types, args, kwargs or {})
 
 
 class LiveBytes(TorchDispatchMode):
@@ -261,22 +286,37 @@ class LiveBytes(TorchDispatchMode):
         super().__init__()
         self.now = 0
         self.peak = 0
-        self._seen = weakref.WeakSet(_storage_of(tensor) for tensor in existing if isinstance(tensor, Tensor))
+        # By the id of each storage that is alive: the bytes that it counts for, and what reports its end.
+        self._storages: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        for tensor in existing:
+            if isinstance(tensor, Tensor):
+                self._add(_storage_of(tensor), 0)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
+        result = self.run(operation, types, args, kwargs or {})
         outputs = result if isinstance(result, tuple | list) else [result]
         for output in outputs:
             if isinstance(output, Tensor) and not isinstance(output, Lazy):  # a lazy tensor has no storage yet
-                self._count(_storage_of(output))
+                storage = _storage_of(output)
+                if id(storage) not in self._storages:
+                    self._add(storage, storage.nbytes())
         return result
 
-    def _count(self, storage: _FakeStorage | torch.UntypedStorage) -> None:
-        if storage not in self._seen:
-            self._seen.add(storage)
-            self._change(storage.nbytes())
-            weakref.finalize(storage, self._change, -storage.nbytes())
+    def run(self, operation: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return operation(*args, **kwargs)
 
-    def _change(self, size: int) -> None:
+    def forget(self, tensor: Tensor) -> None:
+        """Stop counting a tensor that stays alive."""
+        storage = _storage_of(tensor)
+        self._remove(id(storage))
+        self._add(storage, 0)
+
+    def _add(self, storage: _FakeStorage | torch.UntypedStorage, size: int) -> None:
+        key = id(storage)
+        self._storages[key] = size, weakref.ref(storage, lambda _: self._remove(key))
         self.now += size
         self.peak = max(self.peak, self.now)
+
+    def _remove(self, key: int) -> None:
+        size, _ = self._storages.pop(key, (0, None))
+        self.now -= size

@@ -8,40 +8,66 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spcore.api.explain import Explanation, explain
+from spcore.api.explain import Explanation, TowerPlan, explain
 from spcore.api.parallelize import restore
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.indexer import NoIndexer
 from spcore.attention.kernels.merge import wide
 from spcore.cli.measuring import train_step
-from spcore.cli.plan.fake_tensors import FakeModel, LiveBytes
+from spcore.cli.media import PIXELS
+from spcore.cli.plan.fake_tensors import FakeModel
+from spcore.cli.plan.trace import Count, Recorder, Stage
 from spcore.distributed.group import Group, Transfer
 from spcore.model.entry.attach import Parts, attach
 from spcore.model.guard.guard import Guard
 from spcore.model.split.offload import Fetch, HostOffload
-from spcore.model.split.state import Options
+from spcore.model.split.state import Options, parallel_of
 
 
 @dataclass(frozen=True)
 class Simulation:
-    """What one rank's step would take.
+    """What one rank's step would take, besides the weights and their gradients.
 
     Attributes:
-        memory: The step's peak in bytes, above the weights and with their gradients.
-        offloaded: The bytes that wait in host memory.
-        plan: How the towers were split, and what the rank sent.
+        stages: Of all the layers, in the order in which they run.
+        plan: How the towers were split.
+        pixel_bytes: The size of the batch's images and video, which is not part of any stage.
     """
 
-    memory: int
-    offloaded: int
+    stages: list[Stage]
     plan: Explanation
+    pixel_bytes: int
+
+    @property
+    def memory(self) -> int:
+        """The peak of the activations, in bytes."""
+        now = peak = 0
+        for stage in self.stages:
+            for span in stage.spans:
+                peak = max(peak, now + span.rise)
+                now += span.change
+        return peak
+
+    @property
+    def offloaded(self) -> int:
+        """The bytes that wait in host memory."""
+        return self.total("offloaded")
+
+    @property
+    def sent(self) -> int:
+        """The bytes that the rank sends to others of its group."""
+        return self.total("local") + self.total("remote")
+
+    def total(self, what: str) -> int:
+        return round(sum(stage.tally[what] for stage in self.stages))
 
 
 class ImaginaryGroup(Group):
@@ -53,11 +79,13 @@ class ImaginaryGroup(Group):
         self.size = size
         ranks_per_node = ranks_per_host or size
         self.nodes = tuple(peer - peer % ranks_per_node for peer in range(size))  # each node goes by its first rank
+        self.count: Count = lambda what, amount: None
 
     def transfer(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
-        sent = [tensor.contiguous() for tensor in sends.values()]
-        self.sent_bytes += sum(tensor.numel() * tensor.element_size() for tensor in sent)
-        return Transfer(sent=sent)
+        for peer, tensor in sends.items():
+            self.sent_bytes += tensor.nbytes
+            self.count("local" if self.nodes[peer] == self.nodes[self.rank] else "remote", tensor.nbytes)
+        return Transfer(sent=[tensor.contiguous() for tensor in sends.values()])
 
     def all_reduce_(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -75,21 +103,45 @@ class ImaginaryGroup(Group):
         return [value] * self.size
 
 
-def simulate(model: FakeModel, batch: Mapping[str, Any], group: Group, options: Mapping[str, Any]) -> Simulation:
-    """Split the model with `parallelize`'s `options`, run one training step, and restore it."""
-    counter = _CountingOffload()
-    # On a CPU the copy stays in the rank's own memory, so it is really made, and counts towards the peak.
-    offload = HostOffload() if model.on_cpu else counter
-    parts = Parts(select_kernel=_select_kernel, guard_class=_NoGuard, offload=offload)
-    existing = [*model.tensors(), *batch.values()]
+def simulate(
+    model: FakeModel,
+    batch: Mapping[str, Any],
+    group: ImaginaryGroup,
+    options: Mapping[str, Any],
+    *,
+    skip_layers: bool = True,
+) -> Simulation:
+    """Split the model with `parallelize`'s `options`, run one training step, and restore it.
+
+    With `skip_layers`, only three layers of each kind run, and stand for the others.
+    """
+    recorder = Recorder(model, list(batch.values()))
+    group.count = recorder.count
+    parts = Parts(
+        select_kernel=partial(_select_kernel, recorder.count),
+        guard_class=_NoGuard,
+        # On a CPU the copy stays in the rank's own memory, so it is really made, and counts towards the peak.
+        offload=HostOffload() if model.on_cpu else _CountingOffload(recorder.count),
+    )
+    # The gradients' averaging depends on how the weights are held, and is left to `memory.py`.
+    unchecked = Options(check_inputs=False, check_weights=False, sync_gradients=False, **options)
     try:
-        attach(model.module, group, Options(check_inputs=False, check_weights=False, **options), parts)
-        with LiveBytes(existing) as live, model.fake_weights():
+        attach(model.module, group, unchecked, parts)
+        towers = parallel_of(model.module).towers
+        with recorder.watching(towers, skip_layers=skip_layers), recorder:
             train_step(model.module, batch)
-        return Simulation(live.peak, counter.bytes, explain(model.module))
+        plan = explain(model.module)
+        plans = tuple(_with_skipped_layers(tower, recorder.templates[tower.name]) for tower in plan.towers)
+        pixel_bytes = sum(batch[name].nbytes for name in PIXELS.values() if name in batch)
+        return Simulation(recorder.at_full_depth(), replace(plan, towers=plans), pixel_bytes)
     finally:
         restore(model.module)
         model.module.zero_grad(set_to_none=True)
+
+
+def _with_skipped_layers(tower: TowerPlan, templates: Mapping[int, int]) -> TowerPlan:
+    skipped = {index: tower.layers[template] for index, template in templates.items() if template in tower.layers}
+    return replace(tower, layers=dict(sorted({**tower.layers, **skipped}.items())))
 
 
 class _NoGuard(Guard):
@@ -108,19 +160,19 @@ class _NoGuard(Guard):
 class _CountingOffload(HostOffload):
     """Counts what would wait in host memory, and lets go of it."""
 
-    def __init__(self) -> None:
-        self.bytes = 0
+    def __init__(self, count: Count) -> None:
+        self._count = count
 
     def store(self, tensor: Tensor) -> Fetch:
-        self.bytes += tensor.numel() * tensor.element_size()
+        self._count("offloaded", tensor.nbytes)
         shape = tensor.shape
         like = tensor.new_empty(0)  # keeps the dtype and the class, and none of the memory
         return lambda: like.new_empty(shape)
 
 
-def _select_kernel(config: AttentionConfig, device: torch.device) -> Any:
+def _select_kernel(count: Count, config: AttentionConfig, device: torch.device) -> Any:
     """An indexer is left to the model's plugin."""
-    return NoIndexer() if config.indexer else _FakeKernel()
+    return NoIndexer() if config.indexer else _FakeKernel(count)
 
 
 class _FakeKernel:
@@ -128,7 +180,11 @@ class _FakeKernel:
 
     name = "imaginary"
 
+    def __init__(self, count: Count) -> None:
+        self._count = count
+
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        self._count("flops", _forward_flops(q, v, work))
         queries, _ = _span(work)
         tokens, heads, _ = q[queries].shape
         # Here and in `backward` the results get no names, so that the engine alone decides how long they live.
@@ -137,8 +193,14 @@ class _FakeKernel:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
+        self._count("flops", 2.5 * _forward_flops(q, v, work))  # five products, to the forward pass's two
         queries, keys = _span(work)
         yield queries, keys, q.new_empty(q[queries].shape), q.new_empty(k[keys].shape), q.new_empty(v[keys].shape)
+
+
+def _forward_flops(q: Tensor, v: Tensor, work: Work) -> int:
+    pairs = sum(tile.area for tile in work.tiles) if work.indices is None else work.indices.numel()
+    return 2 * pairs * q.shape[1] * (q.shape[2] + v.shape[2])
 
 
 def _span(work: Work) -> tuple[slice, slice]:

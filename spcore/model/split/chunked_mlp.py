@@ -36,7 +36,7 @@ def chunk_mlps(parallel: Parallel) -> Iterator[Override]:
     mlps = []
     for tower in parallel.towers:
         for layer in tower.layers:
-            mlps += _find_mlps(layer, skipped=mixers(tower.spec, layer))
+            mlps += find_mlps(layer, skipped=mixers(tower.spec, layer))
     if not mlps:
         raise SpcoreError(
             f"tile_mlp=True, but no layer of {type(parallel.root).__name__} has a module whose class name ends in "
@@ -54,13 +54,13 @@ def _dispatches(module: nn.Module) -> bool:
     return planned is not None and dispatches_tokens(planned.forward)
 
 
-def _find_mlps(module: nn.Module, skipped: list[nn.Module]) -> list[nn.Module]:
+def find_mlps(module: nn.Module, skipped: list[nn.Module]) -> list[nn.Module]:
     """The innermost ones, which leaves a router outside: its logits and losses concern all the tokens."""
     mlps = []
     for child in module.children():
         if child in skipped:
             continue
-        inner = _find_mlps(child, skipped)
+        inner = find_mlps(child, skipped)
         if inner:
             mlps += inner
         elif type(child).__name__.lower().endswith(_MLP_NAMES):
