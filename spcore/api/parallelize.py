@@ -32,6 +32,7 @@ def parallelize(
     offload_activations: bool = False,
     check_weights: bool | Literal["deferred"] | None = None,
     packing: bool = True,
+    gather_outputs: bool = True,
 ) -> Model:
     """Make `model` split its tokens over `group`, in place. Every rank then gives it the same, whole batch.
 
@@ -50,6 +51,8 @@ def parallelize(
         check_weights: Compare the ranks' weights and buffers, now and while running; "deferred" starts at the first
             call. By default, as `check_inputs`.
         packing: Take a reset in `position_ids` for the start of a new document.
+        gather_outputs: Return whole tensors. If false, hidden states, router logits, image features and logits stay
+            split until they are read, which all ranks must then do together.
 
     Returns:
         The same model.
@@ -69,6 +72,7 @@ def parallelize(
         offload_activations=offload_activations,
         check_weights=bool(check_inputs) if check_weights is None else check_weights,
         packing=packing,
+        gather_outputs=gather_outputs,
     )
     attach(model, default_group(model) if group is None else Group.of(group), options, Parts())
     return model

@@ -7,7 +7,7 @@ Plugins rely on the core to know these. What only one family does belongs in its
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -39,6 +39,16 @@ def text_positions(position_ids: Tensor) -> Tensor:
     """
     is_multimodal = position_ids.ndim == 3 and len(position_ids) == 4
     return position_ids[0] if is_multimodal else position_ids
+
+
+def is_patch_table(name: str, value: object) -> bool:
+    """Whether a model's argument holds images or videos as `[patches, values]`."""
+    return name.startswith("pixel_values") and type(value) is Tensor and value.ndim == 2 and value.is_floating_point()
+
+
+def returns_features(parameters: Collection[str]) -> bool:
+    """Whether a model whose `forward` has these parameters hands its encoders' outputs on to its caller."""
+    return "mm_encoder_outputs" in parameters
 
 
 def is_unused_mask(name: str, layer_arguments: Mapping[str, object]) -> bool:

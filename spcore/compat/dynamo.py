@@ -26,7 +26,8 @@ _config = TORCH.module_name("torch._dynamo", "config", _COMPILING)
 _recompile_limit = TORCH.module_name("torch._dynamo", "config.recompile_limit", _COMPILING)
 _skips_hook_guards = TORCH.module_name("torch._dynamo", "config.skip_nnmodule_hook_guards", _COMPILING)
 _set_lru = TORCH.module_name("torch", "_C._dynamo.eval_frame._set_lru_cache", _COMPILING)
-_call_with_hooks = TORCH.member("Module", "_call_impl", _COMPILING)
+CALL_WITH_HOOKS = "_call_impl"  # the method of a module that runs its hooks around `forward`
+_call_with_hooks = TORCH.member("Module", CALL_WITH_HOOKS, _COMPILING)
 _WRAPPER = "compile_wrapper"  # the function that `torch.compile` returns. Its `self` has the backend and the options.
 # torch limits the compilations of each function. Where a whole model needs one, a layer's functions need several:
 # transformers' decorators serve both the layer and its attention, and the first layer's input may take no gradient.

@@ -38,7 +38,8 @@ _CHECKPOINTED = TORCH.key("CheckpointWrapper", "_checkpoint_wrapped_module")
 CHECKPOINT_FUNCTION = TORCH.key("CheckpointWrapper", "checkpoint_fn")
 _checkpoint_kind = TORCH.member("CheckpointWrapper", "checkpoint_impl", "checkpoint_wrapper around a compiled layer")
 
-view_base = TORCH.member("Tensor", "_base", _TRAINING)
+VIEW_BASE = "_base"
+view_base = TORCH.member("Tensor", VIEW_BASE, _TRAINING)
 version_of = TORCH.member("Tensor", "_version", _TRAINING)
 gradient_hooks = TORCH.member("Tensor", "_backward_hooks", _TRAINING)
 _accumulation_hooks = TORCH.member("Tensor", "_post_accumulate_grad_hooks", _TRAINING)

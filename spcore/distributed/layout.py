@@ -116,6 +116,15 @@ class Layout:
         """An all-reduce: the sum over the ranks of a tensor that has the same shape on each."""
         return collectives.sum_over_ranks(tensor, self.group)
 
+    def moved_to(self, other: Layout, local: Tensor) -> Tensor:
+        """Internal. An all-to-all, from this rank's shard to its shard under another layout of the same tokens."""
+        return local if other.runs == self.runs else self.fetch(local, other.runs_with_dummies)
+
+    @cached_property
+    def runs_with_dummies(self) -> tuple[Runs, ...]:
+        """Internal. For each rank, the tokens that its shard's rows stand for."""
+        return tuple(tokens or _DUMMY_ROW for tokens in self.runs)
+
     def merged(self, factor: int) -> Layout:
         """Internal. The layout after each `factor` consecutive tokens have become one."""
         owned = []

@@ -1,7 +1,7 @@
 """Tensors that have their whole shape, but are put together only if some code really reads them.
 
-Layers return these. The next layer, the final norm and the LM head take the shard out again, so the usual model
-never gathers. Any other code between or after the layers gets the whole tensor, and so stays exact.
+Embeddings and layers return these. The next layer, the final norm and the LM head take the shard out again, so the
+usual model never gathers. Any other code before, between or after the layers gets the whole tensor, and so stays exact.
 """
 
 from __future__ import annotations
@@ -14,20 +14,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcore.compat.torch import DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
+from spcore.compat.torch import VIEW_BASE, DisableTorchFunctionSubclass, make_wrapper_subclass, tree_map_only
 from spcore.distributed import collectives, runs
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
+from spcore.distributed.selection import Selection
 from spcore.thread_value import ThreadValue
 
 # The functions that ask about a tensor without reading its values.
 METADATA_FUNCTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "layout")),
-    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_meta", "is_nested", "is_sparse")),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_meta", "is_nested", "is_sparse", VIEW_BASE)),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__, torch.is_floating_point),
 }
 # From the gradient of a whole tensor to that of what it was made from.
 Adjoint = Callable[[Tensor], Tensor]
+# By torch function: `rule(*args, **kwargs)` gives its result without assembling anything, or else `NotImplemented`.
+# `model/prologue/rules.py` fills this in.
+rules: dict[Any, Callable[..., Any]] = {}
 
 
 class GraphRecorder(Protocol):
@@ -50,6 +54,7 @@ class Lazy(Tensor):
 
     assembled: Tensor | None
     _tracks_gradients: bool
+    _history: tuple[bool, object]  # of `assembled`, when this tensor's own last agreed with it
 
     @classmethod
     def make(cls, shape: tuple[int, ...], dtype: torch.dtype, source: Tensor, adjoint: Adjoint) -> Self:
@@ -59,11 +64,36 @@ class Lazy(Tensor):
         lazy._tracks_gradients = torch.is_grad_enabled()
         return lazy
 
+    @property
+    def is_split(self) -> bool:
+        """Once the whole tensor exists, it may have been changed in place or given a hook, so it alone counts."""
+        return self.assembled is None
+
     def whole(self) -> Tensor:
         if self.assembled is None:
             with torch.set_grad_enabled(self._tracks_gradients):
                 self.assembled = self._assemble()
+            self._history = _history_of(self.assembled)
         return self.assembled
+
+    def on(self, layout: Layout, token_shape: tuple[int, ...]) -> Tensor | None:
+        """This rank's tokens `[n, ...]` under a layout, or None if they have to be taken from the whole tensor.
+
+        Every rank must call it. The tensor's first dimensions are `token_shape`, or broadcast to it.
+        """
+        return None
+
+    def redirect_gradient(self, source: Tensor, adjoint: Adjoint) -> None:
+        """After a change in place: what `make` has said of the gradient no longer holds."""
+        with DisableTorchFunctionSubclass():  # autograd detaches the tensor, which would read it
+            _Redirect.apply(self, source, adjoint)
+
+    def _follow_whole(self) -> None:
+        """If the whole tensor has been changed in place, a custom autograd function must not bypass that change."""
+        whole = self.assembled
+        if whole is not None and torch.is_grad_enabled() and _history_of(whole) != self._history:
+            self._history = _history_of(whole)
+            self.redirect_gradient(whole, lambda grad: grad)
 
     def _assemble(self) -> Tensor:
         raise NotImplementedError
@@ -75,15 +105,24 @@ class Lazy(Tensor):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        first = args[0] if args and isinstance(args[0], Lazy) else None
         if function in METADATA_FUNCTIONS:
+            if first is not None:
+                first._follow_whole()  # it may have been changed through a view
             with DisableTorchFunctionSubclass():
                 return function(*args, **kwargs)
-        if args and isinstance(args[0], Lazy) and args[0].assembled is None:
-            result = args[0]._shortcut(function, args[1:], kwargs)
-            if result is not NotImplemented:
-                return result
-        args, kwargs = tree_map_only(Lazy, Lazy.whole, (args, kwargs))
-        return function(*args, **kwargs)
+
+        result = NotImplemented
+        if first is not None and first.is_split:
+            result = first._shortcut(function, args[1:], kwargs)
+        if result is NotImplemented and function in rules:
+            result = rules[function](*args, **kwargs)
+        if result is NotImplemented:
+            args, kwargs = tree_map_only(Lazy, Lazy.whole, (args, kwargs))
+            result = function(*args, **kwargs)
+            if first is not None:
+                first._follow_whole()
+        return result
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -109,6 +148,22 @@ class _MakeLazy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return ctx.adjoint(grad), None, None, None, None
+
+
+class _Redirect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lazy: Lazy, source: Tensor, adjoint: Adjoint) -> Lazy:
+        ctx.adjoint = adjoint
+        ctx.mark_dirty(lazy)
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.adjoint(grad), None
+
+
+def _history_of(tensor: Tensor) -> tuple[bool, object]:
+    return tensor.requires_grad, tensor.grad_fn
 
 
 class Sharded(Lazy):
@@ -144,12 +199,24 @@ class Sharded(Lazy):
             return tensor
         token_shape = tuple(tensor.shape[:-1])
         layout = Layout.contiguous(group, math.prod(token_shape))
-        local = enter_shard(tensor.reshape(-1, tensor.shape[-1]), layout)
+        local = tensor.on(layout, token_shape) if isinstance(tensor, Lazy) else None
+        if local is None:
+            local = enter_shard(assemble(tensor).reshape(-1, tensor.shape[-1]), layout)
         return cls.of(local, layout, token_shape)
 
     def with_local(self, local: Tensor) -> Sharded:
         """The same tokens with other values, such as a token-wise function's of `self.local`."""
         return Sharded.of(local, self.token_layout, self.token_shape)
+
+    def selection(self) -> Selection:
+        return Selection.of_all(self.local, self.token_layout, self.token_shape)
+
+    def on(self, layout: Layout, token_shape: tuple[int, ...]) -> Tensor | None:
+        if not self.is_split or layout.group is not self.token_layout.group:
+            return None
+        if self.token_shape == token_shape:
+            return self.token_layout.moved_to(layout, self.local)
+        return broadcast_onto(self.selection(), layout, token_shape)
 
     def _assemble(self) -> Tensor:
         return self.token_layout.gather(self.local).unflatten(0, self.token_shape)
@@ -167,9 +234,9 @@ class Sharded(Lazy):
         if not isinstance(index, tuple) or len(index) != 3:
             return NotImplemented
         batch_rows, positions, features = index
-        if not (_takes_all(batch_rows) and _takes_all(features) and isinstance(positions, int | slice | Tensor)):
+        if not (takes_all(batch_rows) and takes_all(features) and isinstance(positions, int | slice | Tensor)):
             return NotImplemented
-        return self if _takes_all(positions) else self._fetch_positions(positions)
+        return self if takes_all(positions) else self._fetch_positions(positions)
 
     def _fetch_positions(self, positions: int | slice | Tensor) -> Tensor:
         layout = self.token_layout
@@ -198,13 +265,20 @@ class Flattened(Lazy):
         return self.source.whole().view(self.shape)
 
 
-def _takes_all(index: object) -> bool:
+def broadcast_onto(selection: Selection, layout: Layout, token_shape: tuple[int, ...]) -> Tensor | None:
+    """`Lazy.on` for a selection. One batch row may serve all, as a rotary table's does."""
+    own_shape = selection.rows.shape
+    if own_shape not in (token_shape, (1, *token_shape[1:])):
+        return None
+    return selection.with_rows(np.broadcast_to(selection.rows, token_shape)).on(layout)
+
+
+def takes_all(index: object) -> bool:
     return isinstance(index, slice) and index in (slice(None), slice(0, None))
 
 
 def is_shard(value: object) -> TypeGuard[Sharded]:
-    """Once the whole tensor exists, it may have been changed in place or given a hook, so it alone counts."""
-    return isinstance(value, Sharded) and value.assembled is None
+    return isinstance(value, Sharded) and value.is_split
 
 
 def assemble(tensor: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.kit.cache import LayerCache
 from spcore.kit.forward import Forward
-from spcore.kit.lazy import Lazy, Sharded, is_shard
+from spcore.kit.lazy import Lazy, Sharded, assemble, is_shard
 from spcore.thread_value import ThreadValue
 
 Keys = tuple[Tensor, Tensor] | Latent
@@ -113,19 +113,27 @@ class Shard:
                 return whole.flatten(dim, dim + 1).unsqueeze(dim)
             return whole
 
+        local = None
         if is_shard(whole) and whole.token_layout is layout and dim == 0:
             local = whole.local
-        elif not has_batch or whole.shape[dim] == token_shape[0]:
-            tokens_first = whole.flatten(dim, dim + len(token_shape) - 1).movedim(dim, 0)
-            local = layout.split(tokens_first).movedim(0, dim)
-        else:  # one row serves the whole batch, as a rotary table does
-            positions = layout.tokens(whole.device) % token_shape[1]
-            local = whole.squeeze(dim).index_select(dim, positions)
+        elif isinstance(whole, Lazy) and dim == 0:
+            local = whole.on(layout, token_shape)
+        if local is None:
+            local = self._take_from_whole(whole, dim)
         return local.unsqueeze(dim) if has_batch else local
+
+    def _take_from_whole(self, whole: Tensor, dim: int) -> Tensor:
+        layout, token_shape = self.layout, self.tower_pass.token_shape
+        if len(token_shape) == 1 or whole.shape[dim] == token_shape[0]:
+            tokens_first = whole.flatten(dim, dim + len(token_shape) - 1).movedim(dim, 0)
+            return layout.split(tokens_first).movedim(0, dim)
+        # One row serves the whole batch, as a rotary table does.
+        positions = layout.tokens(whole.device) % token_shape[1]
+        return whole.squeeze(dim).index_select(dim, positions)
 
     def split_if_tokens(self, tensor: Tensor) -> Tensor:
         """`split`, if the tensor's shape shows an entry for each token; otherwise the tensor itself."""
-        if isinstance(tensor, Sharded):
+        if isinstance(tensor, Sharded) and tensor.token_layout is self.layout:
             return self.split(tensor)
         splits = self.tower_pass.splits
         if id(tensor) not in splits:
@@ -136,7 +144,7 @@ class Shard:
     def _split_by_shape(self, tensor: Tensor) -> Tensor:
         shape, token_shape = tensor.shape, self.tower_pass.token_shape
         if len(token_shape) == 1:
-            return self.split(tensor) if shape[:1] == token_shape else tensor
+            return self.split(tensor) if shape[:1] == token_shape else assemble(tensor)
         batch_size, length = token_shape
         # Features end a float tensor, as in [3, batch, length, size]; an integer one may end at the tokens.
         likeliest = tensor.ndim - (3 if tensor.is_floating_point() else 2)
@@ -145,7 +153,7 @@ class Shard:
                 return self.split(tensor, dim)
         if shape[:1] == (length,):
             return self.split(tensor[None])[0]
-        return tensor
+        return assemble(tensor)
 
     def gather(self, local: Tensor) -> Tensor:
         """The inverse of `split`. Nothing travels unless the result is read, and `split` does not read it."""

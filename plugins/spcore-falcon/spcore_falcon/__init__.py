@@ -24,6 +24,12 @@ _PATCHES = spcore.PatchTable(
         "mpt": [Patch(f"{_MODELING}.MptAttention.forward", "spcore_falcon.attention:mpt_forward")],
     }
 )
+_SHORT_BIASES = spcore.PatchTable(
+    {
+        "falcon": [Patch(f"{_MODELING}.build_alibi_tensor", "spcore_falcon.alibi:short_falcon_bias")],
+        "mpt": [Patch(f"{_MODELING}.MptModel.build_mpt_alibi_tensor", "spcore_falcon.alibi:short_mpt_bias")],
+    }
+)
 _CHECK_TARGETS = Patch(f"{_MODELING}.*ForCausalLM.forward", "spcore_falcon.alibi:check_targets")
 
 _TINY: dict[str, Any] = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -67,7 +73,7 @@ def spcore_patch(tower: Tower) -> list[Patch]:
     if tower.model_type != "falcon" or not _falcon_uses_the_interface():
         patches += _PATCHES.patches(tower)
     if _has_alibi(tower):
-        patches.append(_CHECK_TARGETS)
+        patches += [*_SHORT_BIASES.patches(tower), _CHECK_TARGETS]
     return patches
 
 

@@ -53,12 +53,27 @@ class FalconWrap(_Biased):
         # The model counts in the dtype of the caller's mask, and a float one escapes the rounding.
         padding = forward.arguments.get("attention_mask")
         count_dtype = torch.long if padding is None else padding.dtype
-        ones = torch.ones(1, int(forward.documents.max()), dtype=count_dtype, device=given.device)
-        table = modeling_falcon.build_alibi_tensor(ones, heads, given.dtype)[:, 0]  # [heads, longest document]
-        table = table / math.sqrt(config.hidden_size // heads)
+        dtype = torch.promote_types(count_dtype, torch.bfloat16)
+        two_tokens = torch.ones(1, 2, dtype=torch.long, device=given.device)
+        slopes = modeling_falcon.build_alibi_tensor(two_tokens, heads, dtype)[:, 0, 1]
 
-        positions = _positions_in_documents(forward, given.device)
-        return forward.masks[-1].with_bias(lambda head, query, key: table[head, positions[key]])
+        # bfloat16 tells few positions apart, so the table stays small at any length.
+        rounded = _positions_in_documents(forward, given.device).to(dtype)
+        positions, columns = rounded.unique(return_inverse=True)
+        table = (slopes[:, None] * positions).to(given.dtype) / math.sqrt(config.hidden_size // heads)
+        return forward.masks[-1].with_bias(lambda head, query, key: table[head, columns[key]])
+
+
+def short_falcon_bias(original: Callable[..., Tensor], attention_mask: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """In place of `build_alibi_tensor`. No layer reads the model's own bias, and two keys show the slopes."""
+    return original(attention_mask[:, :2], *args, **kwargs)
+
+
+def short_mpt_bias(
+    original: Callable[..., Tensor], model: PreTrainedModel, num_heads: int, sequence_length: int, **kwargs: Any
+) -> Tensor:
+    """The same, in place of `MptModel.build_mpt_alibi_tensor`."""
+    return original(model, num_heads, min(sequence_length, 2), **kwargs)
 
 
 def _positions_in_documents(forward: spcore.Forward, device: torch.device) -> Tensor:

@@ -198,7 +198,10 @@ def test_only_visible_latents_and_indexer_keys_travel(stock):
     config = stock.config
 
     def sent(batch):
-        with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as spy:
+        with (
+            mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as spy,
+            stock.model.layers[0].register_forward_pre_hook(lambda *_: spy.reset_mock()),  # the embeddings have moved
+        ):
             stock(**batch)
         tensors = [op.tensor for call in spy.call_args_list for op in call.args[0] if op.op is dist.isend]
         return [tuple(tensor.shape) for tensor in tensors if tensor.ndim > 1]

@@ -63,10 +63,6 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 
 @spcore.hookimpl
 def spcore_patch(tower: Tower) -> list[Patch] | None:
-    if not _FAMILY.owns(tower):
+    if tower.kind != "vision" or not _FAMILY.owns(tower):
         return None
-    if tower.kind == "vision":
-        return [Patch((type(tower.module), "forward"), "spcore_qwen2vl._layers:encode_checked")]
-    if hasattr(tower.module, "_deepstack_process"):
-        return [Patch((type(tower.module), "_deepstack_process"), "spcore_qwen2vl._layers:add_deepstack")]
-    return None
+    return [Patch((type(tower.module), "forward"), "spcore_qwen2vl._layers:encode_checked")]

@@ -1,4 +1,4 @@
-"""What runs around the layers: the vision blocks' arguments, and the features added between decoder layers."""
+"""What runs around the vision blocks: their mask and arguments, and a check of the grids."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 import spcore
@@ -81,21 +81,6 @@ def encode_checked(
                 "Resize the image with the model's own processor."
             )
     # The stock embedding takes any shape, but it is sharded along its first dimension.
-    return original(tower, hidden_states.reshape(patches, values_per_patch), grid_thw, **kwargs)
-
-
-def add_deepstack(
-    original: Callable[..., Tensor],
-    decoder: nn.Module,
-    hidden_states: Tensor,
-    visual_pos_masks: Tensor,
-    visual_embeds: Tensor,
-) -> Tensor:
-    """Add `visual_embeds [visual tokens, D]` where `visual_pos_masks [B, S]` is true, to this rank's tokens only."""
-    shard = spcore.current_shard()
-    visual = visual_pos_masks.to(visual_embeds.device)
-    feature_numbers = visual.flatten().cumsum(0).view_as(visual) - 1  # each visual token's row of `visual_embeds`
-    mine = shard.split(visual)
-    # A rank with no visual token selects no rows, and so still joins the vision tower's backward pass.
-    features = visual_embeds[shard.split(feature_numbers)[mine]]
-    return shard.gather(original(decoder, shard.split(hidden_states), mine, features))
+    if hidden_states.shape != (patches, values_per_patch):
+        hidden_states = hidden_states.reshape(patches, values_per_patch)
+    return original(tower, hidden_states, grid_thw, **kwargs)

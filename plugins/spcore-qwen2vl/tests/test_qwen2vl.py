@@ -131,7 +131,7 @@ def test_each_patch_is_embedded_once(model_type):
     assert run_ranks(rank, 2) == [[16], [16]]
 
 
-def test_deepstack_stays_on_the_shard():
+def test_a_deepstack_feature_travels_at_most_once_and_the_hidden_states_stay():
     stock = example_model("qwen3_vl")
     batch = example_batch(stock)
 
@@ -141,9 +141,11 @@ def test_deepstack_stays_on_the_shard():
         first.register_forward_hook(lambda *_: sent.append(spcore.explain(model).sent_bytes))
         second.register_forward_pre_hook(lambda *_: sent.append(spcore.explain(model).sent_bytes))
         model(**batch)
-        assert sent[0] == sent[1] > 0
+        return sent[1] - sent[0]
 
-    run_ranks(rank, 2)
+    feature_bytes = 4 * stock.config.text_config.hidden_size
+    visual_tokens = int((batch["mm_token_type_ids"] > 0).sum())
+    assert 0 < sum(run_ranks(rank, 2)) < visual_tokens * feature_bytes
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from spcore.attention.engine import Engine, SelectKernel
+from spcore.compat.dynamo import CALL_WITH_HOOKS
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
@@ -25,9 +26,12 @@ from spcore.model.generation.generate import generation_overrides
 from spcore.model.gradients.sync import GradientSync
 from spcore.model.guard.guard import Guard
 from spcore.model.hf.attention import register_implementation
+from spcore.model.patching.arguments import parameter_names
 from spcore.model.patching.modules import locate, modules_along, unwrapped
 from spcore.model.patching.overrides import Override
 from spcore.model.patching.patches import Patches
+from spcore.model.prologue.pixels import DeferringCall
+from spcore.model.prologue.rules import install_rules
 from spcore.model.replicas.weights import WeightCheck
 from spcore.model.report.whole import WholeParts
 from spcore.model.split.chunked_mlp import chunk_mlps
@@ -194,6 +198,7 @@ def _describe_weights(parallel: Parallel) -> dict[str, str]:
 
 def _install(parallel: Parallel, found: Detection) -> None:
     register_implementation()
+    install_rules()
     for override in _overrides(parallel, found):  # one by one, so that an error leaves none unlisted
         parallel.overrides.append(override)
     for module in _entry_modules(parallel):
@@ -221,6 +226,8 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
         for method in _entry_methods(module):
             yield Override(module, method, Entry(parallel, method))
         yield from generation_overrides(parallel, module)
+        if isinstance(module, PreTrainedModel) and "pixel_values" in parameter_names(type(module)):
+            yield Override(module, CALL_WITH_HOOKS, DeferringCall(parallel))
 
 
 def _entry_modules(parallel: Parallel) -> list[nn.Module]:

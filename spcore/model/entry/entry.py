@@ -20,7 +20,6 @@ from spcore.compat import conventions, dynamo
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.kit import documents
-from spcore.kit.lazy import assemble
 from spcore.kit.shard import running_shard
 from spcore.model.entry.rank_check import Agreed, compare_ranks
 from spcore.model.generation.cache_choice import cache_of, choose_cache, with_cache
@@ -32,6 +31,9 @@ from spcore.model.loss import fused, head
 from spcore.model.patching.arguments import by_name, by_position, parameter_names
 from spcore.model.patching.overrides import rebound, shadowed
 from spcore.model.patching.patches import active_patches
+from spcore.model.prologue.outputs import for_the_caller, gather_features
+from spcore.model.prologue.pixels import defer_pixels
+from spcore.model.prologue.tables import table_changes
 from spcore.model.replicas.randomness import first_ranks_host_draws
 from spcore.model.split.call import Call, Nesting, current_call, inside_call
 from spcore.model.split.state import Parallel
@@ -101,6 +103,8 @@ class Entry:
 
 def _run_call(parallel: Parallel, entered: _MethodCall) -> Any:
     call, survey, agreed = _start_call(parallel, entered)
+    if call.split:
+        entered = replace(entered, arguments=defer_pixels(entered.arguments, call.device))
     if call.split and call.tracks_gradients:
         entered = replace(entered, arguments=map_tensors(entered.arguments, call.graph.with_true_gradient))
     with ExitStack() as stack:
@@ -159,7 +163,10 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
     if not split and torch.is_grad_enabled():
         parallel.note_unsplit_graph()
     filled = cache if agreed.can_fill else None
-    return Call(parallel, device, split=split, seed=agreed.seed, filled=filled), survey, agreed
+    call = Call(parallel, device, split=split, seed=agreed.seed, filled=filled)
+    call.splits_prologue = group.size > 1
+    call.has_prologue_hooks = agreed.has_prologue_hooks
+    return call, survey, agreed
 
 
 def _only_decodes(module: nn.Module, cache: object) -> bool:
@@ -183,6 +190,8 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
     changes = compat.routed_configs([module], only=parallel.tower_config_ids())
     if head_name is not None:
         changes.update(head.head_changes(call, module, head_name, arguments))
+    if call.splits_prologue:
+        changes.update(table_changes(call, module))
     with call.nested(nesting), shadowed(changes):
         if tower is None:
             output = entered.run_stock()
@@ -192,9 +201,10 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
 
     if head_name is not None:
         output = head.finish_logits(call, module, output, arguments)
-    # Lazy tensors pass only through transformers' own code, never into the caller's or a wrapper's.
     if nesting.in_transformers and not call.nesting.in_transformers:
-        output = map_tensors(output, assemble)
+        output = for_the_caller(parallel, output)
+    elif not is_forward and conventions.returns_features(parameter_names(type(module))):
+        gather_features(parallel, output)
     if nesting.default_cache is not None and nesting.default_cache.cache is not None:
         output = with_cache(output, nesting.default_cache.cache)
     return output

@@ -6,17 +6,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import Cache
 
 from spcore.attention.kernels.contract import autocast_dtype
 from spcore.distributed.agreement import agree, describe
+from spcore.kit.selected import is_split
 from spcore.model.generation.cache_choice import cache_of
 from spcore.model.generation.filling_pass import can_fill
+from spcore.model.prologue.hooks import has_prologue_hooks
+from spcore.model.prologue.pixels import Pixels
 from spcore.model.replicas.randomness import host_fingerprint, offer_seed
 from spcore.model.replicas.weights import Fingerprint, describe_weights
 from spcore.model.split.state import Parallel
 from spcore.model.wrappers.survey import Survey
+from spcore.nested import map_tensors
 
 _METHOD = "the method"
 _MODE = "the mode"
@@ -30,11 +34,13 @@ class Agreed(NamedTuple):
         seed: For torch's generators, from the first rank.
         host_fingerprints: Each rank's, of Python's and NumPy's generators.
         can_fill: Whether all ranks can fill the caller's cache in a split pass.
+        has_prologue_hooks: Whether any rank has a hook that needs the embeddings whole.
     """
 
     seed: int | None = None
     host_fingerprints: tuple[int, ...] = ()
     can_fill: bool = False
+    has_prologue_hooks: bool = False
 
 
 def compare_ranks(
@@ -49,7 +55,8 @@ def compare_ranks(
     cache = cache_of(arguments)
     past = cache.get_seq_length() if isinstance(cache, Cache) else 0
     contents = parallel.options.check_inputs
-    facts = {name: describe(value, contents=contents) for name, value in arguments.items() if value is not None}
+    given = map_tensors({name: value for name, value in arguments.items() if value is not None}, _unread)
+    facts = {name: describe(value, contents=contents) for name, value in given.items()}
     facts[_METHOD] = f"{type(module).__name__}.{method}"
     facts["the cache's length"] = str(past)
     facts[_MODE] = _describe_mode(module, parallel, device.type)
@@ -57,15 +64,23 @@ def compare_ranks(
 
     sliced = not past or torch.is_grad_enabled()  # a decoding step is too short to read a share of the weights
     weights = parallel.weights.fingerprint(survey, sliced=sliced)
-    numbers = [offer_seed(), host_fingerprint(), can_fill(parallel, module, cache, arguments), *weights]
+    abilities = [can_fill(parallel, module, cache, arguments), has_prologue_hooks(parallel, module)]
+    numbers = [offer_seed(), host_fingerprint(), *abilities, *weights]
     by_rank = agree(
         parallel.peers, facts, what="batches", remedy=_remedy, numbers=numbers, channel=parallel.peers_channel
     )
 
-    seeds, host_fingerprints, can_fills, *weights_by_field = zip(*by_rank, strict=True)
+    seeds, host_fingerprints, can_fills, have_hooks, *weights_by_field = zip(*by_rank, strict=True)
     weights_by_rank = [Fingerprint(*fields) for fields in zip(*weights_by_field, strict=True)]
     parallel.weights.check(survey, weights_by_rank, sliced=sliced)
-    return Agreed(seeds[0], host_fingerprints, all(can_fills))
+    return Agreed(seeds[0], host_fingerprints, all(can_fills), any(have_hooks))
+
+
+def _unread(tensor: Tensor) -> Tensor | str:
+    """What to describe in the place of a lazy tensor."""
+    if isinstance(tensor, Pixels) and tensor.is_split:
+        return tensor.given
+    return f"a split tensor of shape {list(tensor.shape)}" if is_split(tensor) else tensor
 
 
 def _remedy(differing: list[str]) -> str:

@@ -70,6 +70,10 @@ class CallGraph:
     def note_argument(self, local: Tensor) -> None:
         """A shard that is given to a layer, whose code may make it a leaf."""
         self.token_shapes.add(local.shape[:-1])
+        self.note_leaf(local)
+
+    def note_leaf(self, local: Tensor) -> None:
+        """A shard that is no weight, even if it takes a gradient as a leaf."""
         if local.grad_fn is None:
             origins[local] = Origin.SHARD
 

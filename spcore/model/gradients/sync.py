@@ -37,6 +37,7 @@ from spcore.distributed.first_order import depending_on, first_order
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
+from spcore.kit.lazy import Lazy
 from spcore.model.discovery.towers import layers_of
 from spcore.model.gradients.duties import Duties, SyncMode, find_duties
 from spcore.model.gradients.graph import CallGraph, Reach, reached_from
@@ -347,6 +348,8 @@ def _without_view(output: Tensor) -> Tensor:
 
 def _hook_output(output: Tensor, hook: Callable[[Any], None]) -> None:
     """A view that is changed in place loses its hooks; its base does not."""
+    if isinstance(output, Lazy):  # its shard has the hook already
+        return
     for tensor in (output, view_base(output)):
         if tensor is not None and tensor.grad_fn is not None:
             tensor.register_hook(hook)

@@ -58,6 +58,8 @@ class Call:
     Attributes:
         split: False if it runs whole, as inside `unsplit`.
         filled: The caller's own cache, if the call fills it.
+        splits_prologue: Whether the embeddings and rotary tables may be computed on shards.
+        has_prologue_hooks: Whether a hook on some rank needs them whole all the same.
         parameters: The names that the entered methods take. They may be passed on as far as attention.
         ran_head: Whether the LM head has been called.
         is_on_shard: Whether the running code sees only this rank's tokens. If it calls the head or the projector, as
@@ -70,6 +72,9 @@ class Call:
         self.parallel = parallel
         self.split = split
         self.filled = filled
+        self.device = device
+        self.splits_prologue = False
+        self.has_prologue_hooks = False
         self.tracks_gradients = torch.is_grad_enabled()
         self.randomness = Randomness(seed if split else None, parallel.group.rank, device)
         self.graph = CallGraph(parallel.group)

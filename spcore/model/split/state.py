@@ -44,6 +44,7 @@ class Options:
     offload_activations: bool = False
     check_weights: bool | Literal["deferred"] = True
     packing: bool = True
+    gather_outputs: bool = True
 
 
 @dataclass

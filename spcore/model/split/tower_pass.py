@@ -1,4 +1,4 @@
-"""One pass through a tower: the stock prologue runs whole, and the layers run on the shard."""
+"""One pass through a tower: the stock `forward` runs, and finds layers that work on the shard."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.kit.cache import LayerCache
 from spcore.kit.documents import Marks
 from spcore.kit.forward import Forward
-from spcore.kit.lazy import Sharded, assemble, enter_shard, is_shard
+from spcore.kit.lazy import Lazy, Sharded, assemble, enter_shard, is_shard
 from spcore.kit.shard import Keys, Shard, running_shard
 from spcore.model.gradients.origins import own_leaf
 from spcore.model.guard import custom_attention
@@ -206,12 +206,13 @@ class TowerPass:
 
     def _split_hidden(self, shard: Shard, hidden: Tensor) -> Tensor:
         """Hidden states that come from replicated code, and take a gradient, get their true one here."""
-        is_from_previous_layer = is_shard(hidden) and hidden.token_layout is self.layout
-        if self.layout.size == 1 and shard.index > 0:  # on one rank, layers hand on ordinary tensors
-            is_from_previous_layer = True
-        if is_from_previous_layer or not hidden.requires_grad or self._call.graph.is_averaged(hidden):
-            return shard.split(hidden)
-        local = enter_shard(hidden.flatten(0, -2), self.layout)
+        local = hidden.on(self.layout, self.token_shape) if isinstance(hidden, Lazy) else None
+        if local is None:
+            hidden = assemble(hidden)
+            is_from_previous_layer = self.layout.size == 1 and shard.index > 0  # those hand on ordinary tensors
+            if is_from_previous_layer or not hidden.requires_grad or self._call.graph.is_averaged(hidden):
+                return shard.split(hidden)
+            local = enter_shard(hidden.flatten(0, -2), self.layout)
         return local[None] if len(self.token_shape) == 2 else local
 
     def _prepare_backward(self, index: int, layer: nn.Module, local_hidden: Tensor) -> Tensor:
@@ -293,6 +294,9 @@ class TowerPass:
         hidden = args[0] if len(args) == 1 and not kwargs else None
         if not self.started and isinstance(hidden, Tensor) and hidden.numel():  # there is no layout yet
             hidden = Sharded.evenly(hidden, self._parallel.group)
+        elif isinstance(hidden, Lazy) and not is_shard(hidden) and hidden.shape[:-1] == self.token_shape:
+            local = hidden.on(self.layout, self.token_shape)  # the model has rearranged it since the last layer
+            hidden = hidden if local is None else Sharded.of(local, self.layout, self.token_shape)
         if is_shard(hidden):
             return run_tokenwise(self._call, module, hidden, self._tower.spec.merge)
         return module(*map_tensors(args, assemble), **kwargs)

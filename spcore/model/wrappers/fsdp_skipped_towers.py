@@ -25,6 +25,7 @@ from spcore.compat.fsdp import State, Unit, first_module, stage, units
 from spcore.distributed.agreement import digest
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
+from spcore.kit.selected import as_sharded, is_split
 from spcore.model.discovery.towers import layers_of
 from spcore.model.patching.overrides import Override
 from spcore.model.wrappers import fsdp
@@ -86,7 +87,12 @@ class Lockstep:
 
     def _with_chain(self, output: Tensor) -> Tensor:
         """The chain is zero. Adding it makes any backward pass from the output run its links."""
-        return output + self._chain.to(output.device, output.dtype) if output.is_floating_point() else output
+        if not output.is_floating_point():
+            return output
+        if is_split(output):
+            sharded = as_sharded(output)
+            return sharded.with_local(self._with_chain(sharded.local))
+        return output + self._chain.to(output.device, output.dtype)
 
     def _before_module(
         self, state: State, unit: Unit, original: Callable[..., Any], /, module: nn.Module, *inputs: Any

@@ -1,0 +1,48 @@
+"""How transformers and PEFT write the modules that compute each token's embedding and rotary table by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from spcore.compat.torch import own_modules
+from spcore.compat.transformers import is_own_function
+
+
+def embedding_size(module: nn.Module) -> int | None:
+    """The number of entries, if the module looks up each index by itself. PEFT's adapters on such a module do too."""
+    if type(module).forward.__module__.startswith("peft.") and "forward" not in vars(module):
+        sizes = [embedding_size(inner) for inner in module.modules() if isinstance(inner, nn.Embedding)]
+        return None if not sizes or None in sizes else sizes[0]
+    if not isinstance(module, nn.Embedding) or module.max_norm is not None or module.scale_grad_by_freq:
+        return None  # those two options depend on the other indices
+    forward = type(module).forward
+    is_lookup = forward is nn.Embedding.forward or (
+        is_own_function(forward) and "WordEmbedding" in forward.__qualname__
+    )
+    return module.num_embeddings if is_lookup and is_own_function(vars(module).get("forward")) else None
+
+
+def is_input_embedding(model: Any, module: nn.Module) -> bool:
+    """Also while a proxy stands in for the module."""
+    try:
+        found = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        return False
+    return found is not None and own_modules(found) is own_modules(module)
+
+
+def is_rotary(module: nn.Module) -> bool:
+    """Whether its `forward(x, position_ids)` goes by each position and the highest, and by `x`'s dtype and device."""
+    forward = type(module).forward
+    is_stock = is_own_function(forward) and is_own_function(vars(module).get("forward"))
+    has_weights = next(module.parameters(), None) is not None
+    return is_stock and forward.__qualname__.endswith("RotaryEmbedding.forward") and not has_weights
+
+
+def only_requires_gradient(hook: Callable[..., Any]) -> bool:
+    """Whether it is the hook of `enable_input_require_grads`, or PEFT's copy of that."""
+    is_library = (getattr(hook, "__module__", None) or "").startswith(("transformers.", "peft."))
+    return is_library and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")

@@ -1,0 +1,38 @@
+"""What becomes of the lazy tensors in a model's output when it returns to its caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from spcore.kit.lazy import assemble
+from spcore.kit.selected import is_split
+from spcore.model.split.state import Parallel
+from spcore.nested import list_tensors, map_tensors
+
+_NOTICEABLE_BYTES = 1 << 28
+_WHY_WHOLE = (
+    "Image features, router logits and hidden states are gathered for the caller, so more ranks do not lower this "
+    "part of the memory. With gather_outputs=False they stay split until they are read."
+)
+
+
+def for_the_caller(parallel: Parallel, output: Any) -> Any:
+    """With ordinary tensors in their place, unless the caller has chosen to get them as they are."""
+    if not parallel.options.gather_outputs:
+        return map_tensors(output, _assembled_unless_split)
+    others = [tensor for tensor in list_tensors(output)[1:] if is_split(tensor)]  # the first is what the call is for
+    if sum(tensor.numel() * tensor.dtype.itemsize for tensor in others) >= _NOTICEABLE_BYTES:
+        parallel.whole.note("the outputs", _WHY_WHOLE)
+    return map_tensors(output, assemble)
+
+
+def gather_features(parallel: Parallel, encoder_output: Any) -> None:
+    """If the caller is to get these image features whole, the loss passes through them, as a saliency map needs."""
+    if parallel.options.gather_outputs:
+        map_tensors(getattr(encoder_output, "pooler_output", None), assemble)
+
+
+def _assembled_unless_split(tensor: Tensor) -> Tensor:
+    return tensor if is_split(tensor) else assemble(tensor)

@@ -1,0 +1,88 @@
+"""Which operations a lazy tensor answers without being assembled, and for whom.
+
+The rules assume that every rank makes the same call, with the same indices and constants. That holds for transformers'
+own code and for the training wrappers. A hook or a plugin may do what it likes, and so gets the whole tensor.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from spcore.kit import lazy
+from spcore.model.prologue import computing, rearranging
+from spcore.model.split.call import current_call
+from spcore.nested import list_tensors
+
+_TRUSTED = ("transformers.", "accelerate.", "torch.distributed.")
+_ON_THE_WAY = ("torch.", "spcore.model.prologue.", "spcore.model.patching.overrides")
+
+_REARRANGING: dict[Callable[..., Any], list[Any]] = {
+    rearranging.reshape: [Tensor.reshape, Tensor.view],
+    rearranging.get_item: [Tensor.__getitem__],
+    rearranging.set_item: [Tensor.__setitem__],
+    rearranging.masked_scatter: [Tensor.masked_scatter],
+    rearranging.split: [torch.split],
+    rearranging.cat: [torch.cat],
+    rearranging.clone: [Tensor.clone],
+    rearranging.new_zeros: [Tensor.new_zeros],
+}
+_COMPUTING: dict[Callable[..., Any], list[Any]] = {
+    computing.cast: [Tensor.to, Tensor.type, Tensor.float, Tensor.contiguous],
+    computing.arithmetic: [Tensor.add, Tensor.mul, Tensor.div],
+    computing.dropout: [F.dropout],
+    computing.total: [Tensor.sum],
+    computing.along_features: [F.softmax],
+    computing.top_k: [torch.topk],
+    computing.register_hook: [Tensor.register_hook],
+}
+
+
+def install_rules() -> None:
+    for function, rule in _all_rules():
+        lazy.rules[function] = partial(_apply, rule, inspect.signature(rule))
+
+
+def _all_rules() -> Iterator[tuple[Any, Callable[..., Any]]]:
+    for rule, functions in _REARRANGING.items():
+        yield from ((function, rule) for function in functions)
+    for rule, functions in _COMPUTING.items():
+        yield from ((function, partial(rule, function)) for function in functions)
+
+
+def _apply(rule: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_called_by_library() or _may_be_in_custom_function(args):
+        return NotImplemented
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:  # an option that the rule does not know, such as `out`
+        return NotImplemented
+    return rule(*args, **kwargs)
+
+
+def is_called_by_library() -> bool:
+    """Whether the nearest caller, beyond torch and spcore's own way here, is one of the libraries above."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        home = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name != "__torch_function__":  # a lazy tensor's, or a mode's
+            if home.startswith(_TRUSTED):
+                return True
+            if not home.startswith(_ON_THE_WAY):
+                return False
+        frame = frame.f_back
+    return False
+
+
+def _may_be_in_custom_function(args: tuple[Any, ...]) -> bool:
+    """A custom autograd function runs without gradients. If it returned a lazy tensor, its `backward` were skipped."""
+    if torch.is_grad_enabled():
+        return False
+    call = current_call()
+    return (call is not None and call.tracks_gradients) or any(tensor.requires_grad for tensor in list_tensors(args))
