@@ -53,6 +53,7 @@ nav:
       - using/guide.md
       - using/training.md
       - using/trainer.md
+      - using/expert-and-tensor-parallelism.md
       - using/generation.md
       - using/vision.md
       - using/sparse-and-linear-attention.md

@@ -70,7 +70,7 @@ def check(printed, folder, stock, objective, batches, clip=1.0):
         losses.append(loss.item())
     assert [float(loss) for loss in re.findall(r"loss (\S+)", printed)] == pytest.approx(losses, rel=1e-4)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(folder / "tuned")
-    assert tuned.config.architectures == ["LlamaForCausalLM"]
+    assert tuned.config.architectures == [type(stock).__name__]
     assert objective(tuned, batches[0]).item() == pytest.approx(objective(stock, batches[0]).item(), rel=1e-4)
 
 
@@ -96,6 +96,28 @@ def test_finetune_under_torchrun(stock, tmp_path, torchrun):
 def test_fsdp2_loop(stock, tmp_path):
     printed = run("fsdp2_loop.py", 4, tmp_path, "--length", "11")
     check(printed, tmp_path, stock, language_loss, TOKENS[:88].view(2, 4, 11))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--expert-ranks 4",
+        pytest.param("--tensor-ranks 2", marks=pytest.mark.slow),
+        pytest.param("--tensor-ranks 2 --expert-ranks 4", marks=pytest.mark.full),
+    ],
+)
+def test_expert_parallel(stock, tmp_path, options):
+    """Ten steps on a sequence x expert and a sequence x tensor mesh."""
+    pytest.importorskip("transformers.distributed.expert_parallel")
+    stock = example_model("qwen3_moe")
+    stock.save_pretrained(tmp_path / "tiny")
+    before = copy.deepcopy(stock.state_dict())
+    printed = run("expert_parallel.py", 4, tmp_path, "--length", "10", *options.split())
+    check(printed, tmp_path, stock, language_loss, TOKENS[None].split(10, dim=1))
+    # The weights move little, so it is their changes that are compared.
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    changes = [{name: each.state_dict()[name] - before[name] for name in before} for each in (tuned, stock)]
+    assert_same_step(Step(changes[0], {}), Step(changes[1], {}))
 
 
 def as_under_torchrun():

@@ -288,3 +288,25 @@ def test_accumulation_of_the_heads_norms(kit, saved, model_type):
             assert_same_step(kit.gradients(model), expected)
 
     run_ranks(rank, 4, timeout=120)
+
+
+@slow
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "glm_moe_dsa"])
+def test_the_latent_is_not_expanded_along_the_tensor_axis(kit, saved, model_type):
+    stock, load = saved(model_type)
+
+    def rank():
+        model = spcore.parallelize(load(**TENSOR), strategy="ring")
+        check(kit, stock, model, [text(9)])  # so that the guard has seen the layers
+        given, linear = [], torch.nn.functional.linear
+
+        def recording(inputs, weight, bias=None):
+            if isinstance(weight, DTensor) and weight.shape == stock.model.layers[0].self_attn.kv_b_proj.weight.shape:
+                given.append(inputs.shape[:-1].numel())
+            return linear(inputs, weight, bias)
+
+        torch.nn.functional.linear = recording
+        check(kit, stock, model, [text(100)])
+        assert set(given) == {stock.config.kv_lora_rank}  # the identity, and never the tokens
+
+    run_ranks(rank, 4, timeout=120)

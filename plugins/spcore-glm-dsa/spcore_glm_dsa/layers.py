@@ -18,7 +18,7 @@ from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 import spcore
 from spcore import Shard, SpcoreError
-from spcore_glm_dsa.absorption import matrix_of
+from spcore_glm_dsa.absorption import for_own_heads, matrix_of
 from spcore_glm_dsa.fetching import Attend, Fetching
 from spcore_glm_dsa.visiting import Visiting
 
@@ -110,7 +110,7 @@ def _attention(
     if indices is None:
         raise SpcoreError("The first layer's indexer type is 'shared', but no layer precedes it. Make it 'full'.")
 
-    attend = _choose_form(modeling, shard, module, latent)
+    attend, latent = _choose_form(modeling, shard, module, latent)
     visiting = _add_to_cache(shard, "latent", latent)
     if visiting is not None:
         out = visiting.attend(q, indices[0], attend)
@@ -132,18 +132,18 @@ def _queries_and_latent(
     return q, latent
 
 
-def _choose_form(modeling: ModuleType, shard: Shard, module: Attention, latent: Tensor) -> Attend:
-    """The absorbed form wherever it is exact, and otherwise the expanded one.
+def _choose_form(modeling: ModuleType, shard: Shard, module: Attention, latent: Tensor) -> tuple[Attend, Tensor]:
+    """The absorbed form wherever it is exact, and otherwise the expanded one; and the latent to give it.
 
-    Both take the same queries and give the same values, so the ranks need not agree: one alone may have a hook.
+    Both take the same queries and give the same values, so a group's ranks need not agree: one may have a hook.
     """
     # The absorbed form never calls `expand_kv`, which a subclass or another library may have replaced.
     expands_as_stock = getattr(module.expand_kv, "__globals__", None) is vars(modeling)
     if expands_as_stock:
         matrix = matrix_of(module.kv_b_proj, latent[:, : module.kv_lora_rank])
         if matrix is not None:
-            return partial(_absorbed, shard, module, matrix)
-    return partial(_expanded, shard, module)
+            return partial(_absorbed, shard, module, matrix), for_own_heads(latent, module.kv_b_proj, matrix)
+    return partial(_expanded, shard, module), latent
 
 
 def _add_to_cache(shard: Shard, name: str, local: Tensor) -> Visiting | None:

@@ -1,7 +1,7 @@
 """Offers DeepSeek-V3's keys and values to the engine in their compressed form.
 
 The engine then applies `kv_b_proj`'s weight wherever it needs them, in place of calling the module. That is the same
-thing only while the module is a bare linear layer.
+thing only while the module is a bare linear layer, or one that transformers' tensor parallelism has sharded.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 import spcore
 
@@ -51,9 +52,14 @@ def _is_bare(projection: nn.Module) -> bool:
     return (
         type(projection) is nn.Linear
         and projection.bias is None
-        and "forward" not in vars(projection)
+        and ("forward" not in vars(projection) or _is_tensor_parallel(projection))
         and not any(getattr(projection, hooks) for hooks in _HOOKS)
     )
+
+
+def _is_tensor_parallel(projection: nn.Module) -> bool:
+    home = getattr(vars(projection).get("forward"), "__globals__", {}).get("__name__")
+    return home == "transformers.distributed.tensor_parallel"
 
 
 def keep_compressed(
@@ -62,12 +68,22 @@ def keep_compressed(
     """In place of `expand_kv`. The attention function takes a `Latent` for the keys, and then no values."""
     projection = self.kv_b_proj
     bare = projection in spcore.current_shard().forward.memo.get(LatentWrap, ())
-    # Checked here because FSDP2 swaps its shard for a plain weight only while the layer runs.
-    if not bare or type(projection.weight) not in (nn.Parameter, Tensor):
+    if not bare:
         return original(self, kv_nope, k_rot)
-    expand = partial(_expand, heads=self.num_heads, key_size=self.qk_nope_head_dim)
+    # Checked here because FSDP2 swaps its shard for the weight only while the layer runs.
+    weight = projection.weight
+    if _is_tensor_parallel(projection) and isinstance(weight, DTensor) and weight.device_mesh.ndim == 1:
+        mesh = weight.device_mesh
+        # Called on the identity, the module gives the matrix of this rank's heads.
+        weight = projection(torch.eye(projection.in_features, dtype=kv_nope.dtype, device=kv_nope.device)).T
+        if len(weight) < projection.out_features:  # the latent's gradient is the sum of all heads'
+            kv_nope = DTensor.from_local(kv_nope, mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+    elif type(weight) not in (nn.Parameter, Tensor):
+        return original(self, kv_nope, k_rot)
+    heads = len(weight) // (self.qk_nope_head_dim + self.v_head_dim)
+    expand = partial(_expand, heads=heads, key_size=self.qk_nope_head_dim)
     latent = torch.cat([kv_nope[0, 0], k_rot[0, 0]], dim=-1)  # [n, rank + rotary size]
-    return spcore.Latent(latent, expand, (projection.weight,)), None
+    return spcore.Latent(latent, expand, (weight,)), None
 
 
 def _expand(latent: Tensor, weight: Tensor, *, heads: int, key_size: int) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ from spcore_train import calls, counting, request
 from spcore_train.by_group import ByGroup, refuse_other_parallelism
 from spcore_train.compat import map_batches, require
 from spcore_train.counting import View, by_group, by_rank
+from spcore_train.model_parallel import refuse_in_accelerate_loop
 from spcore_train.models import SplitModels
 
 
@@ -62,6 +63,7 @@ class Accelerator(ByGroup):
         if not isinstance(model, nn.Module) or model in self._split_models:
             return
         if any(isinstance(module, PreTrainedModel) for module in model.modules()):
+            refuse_in_accelerate_loop(model)
             self._split_models.split(model, "model", under_fsdp=self.distributed_type == "FSDP")
             if "keep_logits" not in self._split_models.options:
                 calls.keep_logits_in_evaluation(model)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from spcore import SpcoreError
+from spcore_train.groups import Groups
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -62,6 +63,18 @@ class BeforeModelUse(_Base):
         self._parallelize()  # TRL calls this from its constructor
         with self._step_of_group():
             return super()._precompute_ref_logps(*args, **kwargs)
+
+
+class WithoutTensorAxis(_Base):
+    """Keeps the model's tensor axis from accelerate, since the groups take it in."""
+
+    _sequence_groups: Groups
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        arguments = super()._build_accelerator_args(**kwargs)
+        if self._sequence_groups.tensor_size > 1:
+            arguments.pop("parallelism_config", None)
+        return arguments
 
 
 def find_fused_head(model: nn.Module) -> tuple[nn.Module, Mapping[str, Any]] | None:

@@ -17,7 +17,7 @@ from accelerate import PartialState
 from accelerate.utils import find_device, send_to_device
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.utils.data import DistributedSampler
 
 from spcore import SpcoreError
@@ -30,14 +30,16 @@ class Groups:
     """The world, divided into groups of neighbouring ranks.
 
     Attributes:
-        size: The number of ranks in a group.
+        size: The number of ranks in a group, those along the model's tensor axis included.
+        tensor_size: How many ranks that axis has.
         is_checked: Whether accelerate has been seen to count these groups.
         first_is_alone: Whether this rank runs code that the rest of its group does not; see `once.py`. Its gathers
             and reductions then leave them out.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, sequence_size: int, tensor_size: int = 1) -> None:
+        self.size = sequence_size if tensor_size == 1 else sequence_size * tensor_size  # `connect` checks its type
+        self.tensor_size = tensor_size
         self.is_checked = False
         self.first_is_alone = False
 
@@ -53,6 +55,11 @@ class Groups:
     def connect(self) -> None:
         """Check the size and make the mesh, on all ranks. A single process needs none."""
         if dist.is_initialized():
+            if self.tensor_size > 1 and dist.get_world_size() % self.size:
+                raise SpcoreError(
+                    f"sequence_parallel_size={self.size // self.tensor_size} times the model's tp_size of "
+                    f"{self.tensor_size} does not divide the {dist.get_world_size()} ranks. Choose one that does."
+                )
             _ = self.mesh
         elif self.size != 1:
             raise SpcoreError(
@@ -85,6 +92,14 @@ class Groups:
     def across(self) -> ProcessGroup:
         """One rank of each group, in the groups' order."""
         return self.mesh["data"].get_group()
+
+    @cached_property
+    def sequence(self) -> ProcessGroup:
+        """The ranks of this rank's group that hold the same heads. All ranks make the first use together."""
+        if self.tensor_size == 1:
+            return self.within
+        shape = (self.count, self.size // self.tensor_size, self.tensor_size)
+        return init_device_mesh(self.device.type, shape).get_group(1)
 
     def on_device(self) -> AbstractContextManager[None]:
         """For a collective on a thread of its own, whose current device is not yet this rank's."""

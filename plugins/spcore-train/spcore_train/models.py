@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 import spcore
 from spcore_train.calls import if_parallel
 from spcore_train.groups import Groups
+from spcore_train.model_parallel import axis_size, check_tensor_axis, keep_adapters_equal
 from spcore_train.request import Request
 
 logger = logging.getLogger(__name__)
@@ -48,10 +49,15 @@ class SplitModels:
         options.update(self.options)
 
         groups = self._groups
+        check_tensor_axis(model, groups)
+        group = groups.within if dist.is_initialized() else None
+        if axis_size(model, "tp_size") > 1:
+            group = groups.sequence
+            keep_adapters_equal(model, groups)
         if groups.size > 1 and not under_fsdp:
             _share_new_weights(model, groups)
         spcore.restore(model)  # an earlier trainer may have had it
-        spcore.parallelize(model, groups.within if dist.is_initialized() else None, **options)
+        spcore.parallelize(model, group, **options)
         self._models.add(model)
         if options["keep_logits"]:
             self._with_logits.add(model)

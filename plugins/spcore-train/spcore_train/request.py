@@ -27,10 +27,10 @@ class Request(NamedTuple):
 launched: Request | None = None  # set under the launcher, where the script knows nothing of spcore
 
 
-def resolve(size: int, options: Mapping[str, Any] | None) -> Request:
+def resolve(size: int, options: Mapping[str, Any] | None, tensor_size: int = 1) -> Request:
     """What a trainer or an accelerator with these arguments is to do. A size of 1 is the default, and yields."""
     if launched is None:
-        return Request(Groups(size), dict(options or {}))
+        return Request(Groups(size, tensor_size), dict(options or {}))
     if size not in (1, launched.groups.size):
         raise SpcoreError(
             f"The script asks for sequence_parallel_size={size!r}, and the launcher for {launched.groups.size}. "

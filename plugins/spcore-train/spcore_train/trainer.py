@@ -19,16 +19,17 @@ from spcore import SpcoreError, UnsupportedModelError
 from spcore_train import calls, request
 from spcore_train.by_group import refuse_other_parallelism, with_mixin
 from spcore_train.checkpoints import GroupCheckpoints
-from spcore_train.compat import BeforeModelUse, find_fused_head
+from spcore_train.compat import BeforeModelUse, WithoutTensorAxis, find_fused_head
 from spcore_train.counting import by_group, by_rank
 from spcore_train.liger import replaced_by_liger
+from spcore_train.model_parallel import axis_size, check_tensor_axis
 from spcore_train.models import SplitModels
 from spcore_train.trainer_data import EvaluationBatches, TrainersAccelerator
 from spcore_train.trl_support import trainers as trl
 from spcore_train.trl_support.fused_head import split_fused_head
 
 
-class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
+class SequenceParallelMixin(BeforeModelUse, WithoutTensorAxis, GroupCheckpoints):
     """A mixin that makes a `Trainer`, or one of TRL's trainers, sequence parallel.
 
     List it before the trainer: `class MyTrainer(SequenceParallelMixin, Trainer)`.
@@ -36,7 +37,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
     Args:
         *args: The trainer's own.
         sequence_parallel_size: How many neighbouring ranks share each batch. A batch size "per device" is then per
-            group.
+            group. If the model has tensor parallelism, a group has its `tp_size` times as many ranks.
         sequence_parallel_options: Further arguments for `spcore.parallelize`.
         **kwargs: The trainer's own.
     """
@@ -50,9 +51,12 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         sequence_parallel_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        wanted = request.resolve(sequence_parallel_size, sequence_parallel_options)
+        tensor_size = axis_size(args[0] if args else kwargs.get("model"), "tp_size")
+        wanted = request.resolve(sequence_parallel_size, sequence_parallel_options, tensor_size)
         self._sequence_groups = wanted.groups
         self.sequence_parallel_size = self._sequence_groups.size
+        if self._sequence_groups.tensor_size > 1:
+            self.sequence_parallel_size //= self._sequence_groups.tensor_size
         self._split_models = SplitModels(wanted)
         self._is_evaluating_loss_alone = False
         trl.before_construction(self, [*args, *kwargs.values()], self._sequence_groups)
@@ -63,6 +67,7 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         self._parallelize()
 
     def create_accelerator_and_postprocess(self) -> None:
+        check_tensor_axis(self.model, self._sequence_groups)
         # Before accelerate acts on the arguments' config, and again after, since it also reads the environment.
         refuse_other_parallelism(getattr(self.args, "parallelism_config", None))
         with by_rank():
@@ -71,12 +76,14 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
         if self.args.n_gpu > 1:
             raise SpcoreError("One process sees several GPUs. Launch with torchrun, one process for each.")
         sampling = getattr(self.args, "train_sampling_strategy", None)
-        if sampling == "batch_rebalance" and self.sequence_parallel_size != 1:
+        if sampling == "batch_rebalance" and self._sequence_groups.size != 1:
             raise SpcoreError('"batch_rebalance" shards by rank, not by group. Use another train_sampling_strategy.')
         if self.sequence_parallel_size == 1 and not dist.is_initialized():
             return
         self.accelerator.__class__ = with_mixin(type(self.accelerator), TrainersAccelerator)
         self.accelerator._use_groups(self._sequence_groups)
+        if self._sequence_groups.tensor_size > 1:  # transformers would sum some accumulated gradients twice
+            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         self.accelerator.pads_streams = trl.generates(self)
         trl.adapt_arguments(self.args, self._sequence_groups)  # the constructor may have made them itself
         # The trainer has bound the method that was just replaced, perhaps with options.
@@ -164,7 +171,11 @@ class SequenceParallelMixin(BeforeModelUse, GroupCheckpoints):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         with by_rank():
-            return super().get_total_train_batch_size(args) // self.sequence_parallel_size
+            return super().get_total_train_batch_size(args) // self._sequence_groups.size
+
+    def get_tp_size(self) -> int:
+        """Trainer divides its count of processes by this. A group has taken the tensor axis in already."""
+        return super().get_tp_size() // self._sequence_groups.tensor_size
 
     def floating_point_ops(self, inputs: Any) -> int:
         return (

@@ -83,6 +83,9 @@ def attach(model: nn.Module, group: Group, options: Options, parts: Parts) -> No
         if parallel is not None:
             detach(parallel)
         raise
+    if group.size == 1 and peers.size > 1:
+        why = "Ranks along the tensor axis need the same tokens, and the group has no others. Raise fsdp_size."
+        parallel.whole.note("the sequence", why)
     for tower in parallel.towers:
         log.info(
             "parallelized",
@@ -144,7 +147,7 @@ def _prepare(
         gradients=GradientSync(root, group, options.sync_gradients),
         weights=WeightCheck(peers, compared, enabled=bool(options.check_weights)),
         offload=parts.offload,
-        whole=WholeParts(group),
+        whole=WholeParts(peers),
     )
     return parallel, found
 

@@ -64,7 +64,7 @@ def _divergence_of_share(
     tokens = is_scored.nonzero()[:, 0]
     if len(tokens) == 0:  # the weights still take a gradient of zero, and FSDP2 still gathers them
         tokens = tokens.new_zeros(1)
-    layout = spcore.Layout.contiguous(spcore.Group(groups.within), len(tokens))
+    layout = spcore.Layout.contiguous(spcore.Group(groups.sequence), len(tokens))
     mine = layout.split(tokens)
     has_dummy = layout.counts[layout.rank] == 0
 
