@@ -6,11 +6,11 @@ The ranks along a tensor axis are neighbours and share a batch, so a group takes
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from spcore import SpcoreError
@@ -47,7 +47,7 @@ def check_tensor_axis(model: object, groups: Groups) -> None:
 
 @torch.no_grad()
 def keep_adapters_equal(model: nn.Module, groups: Groups) -> None:
-    """For weights that are sharded along the tensor axis alone, as PEFT's are. Trainer and FSDP2 both leave them out."""
+    """For weights that are sharded along the tensor axis alone, as PEFT's are. Trainer and FSDP2 leave them out."""
     for weight in model.parameters():
         if weight.requires_grad and isinstance(weight, DTensor) and weight.device_mesh.mesh_dim_names == ("tp",):
             for copies in (groups.sequence, groups.across):
@@ -56,7 +56,7 @@ def keep_adapters_equal(model: nn.Module, groups: Groups) -> None:
                 weight.register_hook(partial(_mean_over_groups, groups))
 
 
-def _mean_over_groups(groups: Groups, grad: DTensor) -> DTensor:
-    total = grad.clone()
+def _mean_over_groups(groups: Groups, grad: Tensor) -> Tensor:
+    total = cast(DTensor, grad.clone())
     dist.all_reduce(total.to_local(), group=groups.across)
     return total / groups.count
