@@ -72,6 +72,8 @@ def _map_dataclass(value: Any, function: Transform) -> Any:
     for name, item in extras.items():
         setattr(mapped, name, changed.get(name, item))
     if isinstance(value, OrderedDict):  # `output[1]` goes by the order in which the model has set its results
+        for name in mapped.keys() - value.keys() - changed.keys():  # a field that was no item, as a withheld cache is
+            OrderedDict.__delitem__(mapped, name)
         for name in value:
             if name in mapped:
                 mapped.move_to_end(name)

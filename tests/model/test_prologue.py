@@ -25,7 +25,15 @@ from spcore.testing import assert_same_step, example_batch, example_model, run_r
 
 VISION_LANGUAGE = [*spcore_qwen2vl.examples, "qwen3_5"]
 DECODERS = [*spcore_llama.examples, *spcore_falcon.examples, *spcore_moe.examples, "qwen3_next"]
-QUICK = {"llama", "qwen3_moe", "qwen3_vl"}
+SAMPLE = {
+    **dict.fromkeys([("llama", True), ("qwen3_moe", False), ("qwen3_vl", False)], ()),
+    **dict.fromkeys(
+        [("gemma3_text", False), ("falcon", False), ("mpt", False), ("qwen2_5_vl", True)], pytest.mark.slow
+    ),
+}
+# A delta net uses an all-to-all under every strategy, so these models get attention in its place.
+ONLY_ATTENTION = {"layer_types": ["full_attention"] * 3}
+CHANGES = {"mpt": {"max_seq_len": 1 << 15}, "qwen3_next": ONLY_ATTENTION, "qwen3_5": {"text_config": ONLY_ATTENTION}}
 
 
 class LargestFloats(TorchDispatchMode):
@@ -79,13 +87,16 @@ def with_lora_and_checkpointing(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
 
 
-@pytest.mark.parametrize("adapted", [False, True], ids=["plain", "lora"])
-@pytest.mark.parametrize(
-    "model_type",
-    [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in DECODERS + VISION_LANGUAGE],
-)
+def floor_cases():
+    for model_type in DECODERS + VISION_LANGUAGE:
+        for adapted in (False, True):
+            marks = SAMPLE.get((model_type, adapted), pytest.mark.full)
+            yield pytest.param(model_type, adapted, marks=marks, id=f"{model_type}-{'lora' if adapted else 'plain'}")
+
+
+@pytest.mark.parametrize(("model_type", "adapted"), list(floor_cases()))
 def test_no_float_tensor_has_more_than_four_values_for_each_token(model_type, adapted):
-    model = example_model(model_type, **({"max_seq_len": 1 << 15} if model_type == "mpt" else {}))
+    model = example_model(model_type, **CHANGES.get(model_type, {}))
     if model_type in VISION_LANGUAGE:
         batch, tokens = video_batch(model.config, frames=127, side=8)
     else:
@@ -94,7 +105,7 @@ def test_no_float_tensor_has_more_than_four_values_for_each_token(model_type, ad
         batch["output_router_logits"] = True
     if adapted:
         model = with_lora_and_checkpointing(model)
-    spcore.parallelize(model, SilentGroup(77, 256), strategy="ring", gather_outputs=False)
+    spcore.parallelize(model, SilentGroup(1, 256), strategy="ring", gather_outputs=False)
     with LargestFloats(filter(torch.is_tensor, batch.values())) as largest:
         model(**batch).loss.backward()
     assert largest.values <= 4 * tokens, largest.what
@@ -116,14 +127,14 @@ def test_outputs_that_stay_split_are_exact_when_read(model_type):
     run_ranks(main, 3)
 
 
-def test_fsdp_units_around_the_tables_and_the_tower_gather_nothing(monkeypatch):
+def test_fsdp_units_around_the_tables_and_the_towers_gather_nothing(monkeypatch):
     def main():
         stock = example_model("qwen3_vl")
         batch = example_batch(stock, 40)
         expected = run_step(stock, batch)
         model = spcore.parallelize(copy.deepcopy(stock), gather_outputs=False)
         decoder, policy = model.model.language_model, MixedPrecisionPolicy(param_dtype=torch.float64)
-        for module in (decoder.embed_tokens, *decoder.layers, model.model.visual, model):
+        for module in (decoder.embed_tokens, *decoder.layers, decoder, model.model.visual, model.model, model):
             fully_shard(module, mp_policy=policy)
         monkeypatch.setattr(Lazy, "whole", lambda lazy: pytest.fail(f"read {type(lazy)} {lazy.shape}"))
         loss = model(**batch).loss

@@ -9,6 +9,7 @@ from torch import nn
 
 import spcore
 from spcore.compat.deepspeed import DEEPSPEED
+from spcore.kit.lazy import Lazy
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
 
 pytestmark = [
@@ -218,3 +219,13 @@ def test_deepspeeds_private_names(kit, initialize):
             loss.backward()
 
     run_ranks(rank, 2, timeout=120)
+
+
+def test_zero3_does_not_gather_the_decoders_output(kit, initialize, monkeypatch):
+    def main():
+        stock = example_model("llama")
+        engine = initialize(spcore.parallelize(copy.deepcopy(stock)), 3)
+        monkeypatch.setattr(Lazy, "whole", lambda lazy: pytest.fail(f"read a tensor of shape {lazy.shape}"))
+        assert_same_step(train(kit, engine, steps=2), reference(kit, stock, steps=2))
+
+    run_ranks(main, 2)

@@ -7,7 +7,7 @@ through several of these. The outermost starts the `Call`; each of them then pre
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ from spcore.model.patching.patches import active_patches
 from spcore.model.prologue.outputs import for_the_caller, gather_features
 from spcore.model.prologue.pixels import defer_pixels
 from spcore.model.prologue.tables import table_changes
+from spcore.model.prologue.wrapper_hooks import wrapper_hooks_on_shards
 from spcore.model.replicas.randomness import first_ranks_host_draws
 from spcore.model.split.call import Call, Nesting, current_call, inside_call
 from spcore.model.split.state import Parallel
@@ -190,9 +191,12 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
     changes = compat.routed_configs([module], only=parallel.tower_config_ids())
     if head_name is not None:
         changes.update(head.head_changes(call, module, head_name, arguments))
+    wrapper_hooks: AbstractContextManager[None] = nullcontext()
     if call.splits_prologue:
         changes.update(table_changes(call, module))
-    with call.nested(nesting), shadowed(changes):
+        if nesting.in_transformers:
+            wrapper_hooks = wrapper_hooks_on_shards(module)
+    with call.nested(nesting), shadowed(changes), wrapper_hooks:
         if tower is None:
             output = entered.run_stock()
         else:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from spcore.compat import deepspeed, fsdp
 from spcore.compat.torch import FORWARD_HOOK_TABLES, forward_hooks, forward_pre_hooks, pre_hooks_with_kwargs
+from spcore.model.patching.hooks import Hook
 from spcore.model.patching.overrides import Changes, shadowed
 
 _HOMES = (*fsdp.GATHERING_MODULES, *deepspeed.GATHERING_MODULES)
@@ -65,6 +66,12 @@ def _without_gathering(module: nn.Module) -> AbstractContextManager[None]:
 def gathers_inside(module: nn.Module) -> bool:
     """Whether a call of the module's own `forward` gathers weights."""
     return any(_gathering(forward_pre_hooks(part)) for part in module.modules() if part is not module)
+
+
+def gathering_hooks(module: nn.Module) -> list[Hook]:
+    """FSDP2's or ZeRO-3's hooks on the module itself."""
+    tables = (forward_pre_hooks(module), forward_hooks(module))
+    return [(table, key) for table in tables for key in _gathering(table)]
 
 
 def _gathering(hooks: dict[int, Callable[..., Any]]) -> dict[int, Callable[..., Any]]:
