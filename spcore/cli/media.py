@@ -77,6 +77,9 @@ def add_media(model: PreTrainedModel, text: dict[str, Any], media: Media, dtype:
         start = stretch.stop
     batch.update(input_ids=tokens, labels=tokens.masked_fill(token_types > 0, IGNORED_LABEL))
     batch.update({key: token_types for key in ("mm_token_type_ids", "token_type_ids") if key in example})
+    if "image_grid_thw" in example:
+        # The model would work out each frame's coordinates in Python, which takes long and changes no size.
+        batch["position_ids"] = torch.arange(tokens.shape[1]).expand(3, len(tokens), -1)
     return batch
 
 
@@ -116,24 +119,12 @@ def _with_grids(
     for kind, items, depth in ("image", media.images, 1), ("video", min(steps, 1), steps):
         if items == 0:
             continue
-        if kind == "image" or _marks_each_frame(model, example):
-            placeholders.append(_Placeholders(kind, items * depth, height * width))
-        else:
-            placeholders.append(_Placeholders(kind, 1, depth * height * width))
+        placeholders.append(_Placeholders(kind, items * depth, height * width))
         grid = torch.tensor([depth, height * merge, width * merge])
         batch[f"{kind}_grid_thw"] = grid.expand(rows * items, -1)
         patches = rows * items * depth * height * width * merge**2
         batch[PIXELS[kind]] = _pixels((patches, example["pixel_values"].shape[1]), dtype)
     return placeholders, batch
-
-
-def _marks_each_frame(model: PreTrainedModel, example: dict[str, Any]) -> bool:
-    """Whether a video's placeholders come in one stretch for each frame, and not all together."""
-    if "video_grid_thw" not in example:
-        raise SpcoreError(f"No installed plugin has an example of video for {type(model).__name__}. Use --images.")
-    is_video = example["input_ids"] == model.config.video_token_id
-    stretches = (is_video[:, 1:] & ~is_video[:, :-1]).sum()
-    return bool(stretches > len(example["video_grid_thw"]))
 
 
 def _of_fixed_size(

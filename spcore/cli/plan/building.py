@@ -36,6 +36,7 @@ _DIVIDED_DIMENSION = {
 }
 _UNDIVIDED = ("replicated_with_grad_allreduce", "replicate", "mla_kv_a_proj", "local_params")
 _DISPATCHED = "ep_dispatch_experts"
+Send = Callable[[float], None]  # counts bytes
 
 
 class Links:
@@ -119,7 +120,7 @@ def _shrink(module: nn.Module, name: str, dimension: int, parts: int) -> None:
 def _divide_matrices(model: RankModel, mesh: Mesh) -> None:
     styles = planned_modules(model.module, "tp")
     _check_tensor_size(model.module, styles, mesh.tensor)
-    remote = mesh.spans_nodes(mesh.tensor)
+    send = partial(model.links.send, remote=mesh.spans_nodes(mesh.tensor))
     divided: set[Tensor] = set()  # a tied weight is divided once
     for module, style in styles.items():
         if style in _UNDIVIDED:
@@ -132,8 +133,7 @@ def _divide_matrices(model: RankModel, mesh: Mesh) -> None:
                 _shrink(module, name, dimension, mesh.tensor)
         if isinstance(module, nn.Embedding):
             module.padding_idx = None  # it may lie in another rank's slice
-        forward = _SlicedForward(module.forward, style, features, mesh.tensor, partial(model.links.send, remote=remote))
-        module.forward = forward  # on the instance, as transformers does it
+        module.forward = partial(_sliced_forward, module, style, features, mesh.tensor, send)
         if isinstance(module, nn.Linear):  # adapters take their sizes from these
             if style != "colwise_gather_output":
                 module.out_features = module.weight.shape[0]
@@ -166,33 +166,23 @@ def _kv_heads(model: PreTrainedModel) -> int:
     return getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
 
 
-@dataclass(frozen=True)
-class _SlicedForward:
-    """The `forward` of a module that holds a slice of its weight. `features` is the width of its whole output."""
+def _sliced_forward(module: nn.Module, style: str, features: int, size: int, send: Send, inputs: Tensor) -> Tensor:
+    """The `forward` of a module that holds one of `size` slices of its weight. Its whole output has `features`."""
 
-    stock: Callable[..., Tensor]
-    style: str
-    features: int
-    size: int
-    send: Callable[[float], None]
+    def all_reduce(tensor: Tensor) -> Tensor:
+        send(2 * tensor.nbytes * (1 - 1 / size))
+        return tensor.clone()
 
-    def __call__(self, inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        def all_reduce(tensor: Tensor) -> Tensor:
-            self.send(2 * tensor.nbytes * (1 - 1 / self.size))
-            return tensor.clone()
-
-        if "colwise" in self.style:
-            inputs = _Collective.apply(inputs, _view, all_reduce)
-        elif self.style == "rowwise_split_input":
-            inputs = _resize(inputs, -1, math.ceil(inputs.shape[-1] / self.size), self.send)
-        output = self.stock(inputs, *args, **kwargs)
-        if self.style == "colwise_gather_output":
-            return _resize(output, -1, self.features, self.send)
-        if self.style.endswith("colwise"):
-            return output
-        if isinstance(output, Lazy):  # an embedding that is yet to be looked up
-            return output
-        return _Collective.apply(output, all_reduce, _view)
+    if "colwise" in style:
+        inputs = _Collective.apply(inputs, _view, all_reduce)
+    elif style == "rowwise_split_input":
+        inputs = _resize(inputs, -1, math.ceil(inputs.shape[-1] / size), send)
+    output = type(module).forward(module, inputs)
+    if style == "colwise_gather_output":
+        return _resize(output, -1, features, send)
+    if style.endswith("colwise") or isinstance(output, Lazy):  # a lazy embedding has yet to be looked up
+        return output
+    return _Collective.apply(output, all_reduce, _view)
 
 
 class _Collective(torch.autograd.Function):
@@ -212,7 +202,7 @@ def _view(tensor: Tensor) -> Tensor:
     return tensor.view_as(tensor)
 
 
-def _resized(tensor: Tensor, *, dimension: int, length: int, send: Callable[[float], None]) -> Tensor:
+def _resized(tensor: Tensor, *, dimension: int, length: int, send: Send) -> Tensor:
     """The result of an all-gather if it grows, and a rank's slice if it shrinks."""
     shape = list(tensor.shape)
     shape[dimension] = length
@@ -223,7 +213,7 @@ def _resized(tensor: Tensor, *, dimension: int, length: int, send: Callable[[flo
     return result if dimension == 0 else result.clone()  # the slices arrive one after another, and are then joined
 
 
-def _resize(tensor: Tensor, dimension: int, length: int, send: Callable[[float], None]) -> Tensor:
+def _resize(tensor: Tensor, dimension: int, length: int, send: Send) -> Tensor:
     there = partial(_resized, dimension=dimension, length=length, send=send)
     back = partial(_resized, dimension=dimension, length=tensor.shape[dimension], send=send)
     return _Collective.apply(tensor, there, back)
@@ -243,13 +233,11 @@ def _divide_experts(model: RankModel, mesh: Mesh) -> None:
             for weight_name, _ in module.named_parameters(recurse=False):
                 _shrink(module, weight_name, 0, mesh.expert)
             module.num_experts //= mesh.expert  # type: ignore[assignment, operator]
-            module.forward = partial(_dispatch, module.forward, mesh, model.links)
+            module.forward = partial(_dispatch, module, mesh, model.links)
             model.experts.append(module)
 
 
-def _dispatch(
-    experts: Callable[..., Tensor], mesh: Mesh, links: Links, hidden: Tensor, choices: Tensor, weights: Tensor
-) -> Tensor:
+def _dispatch(experts: nn.Module, mesh: Mesh, links: Links, hidden: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
     """`hidden [tokens, features]` goes to its `choices [tokens, k]` of experts, and as many rows arrive as leave."""
 
     def all_to_all(rows: Tensor) -> Tensor:
@@ -265,7 +253,9 @@ def _dispatch(
     order = choices.flatten().argsort()
     arrived = _Collective.apply(hidden[order // choices.shape[1]], all_to_all, all_to_all)
     local_choices = order.new_empty(len(arrived), 1)
-    results = experts(arrived, local_choices, torch.ones_like(local_choices, dtype=arrived.dtype))
+    results = type(experts).forward(
+        experts, arrived, local_choices, torch.ones_like(local_choices, dtype=arrived.dtype)
+    )
     returned = _Collective.apply(results, all_to_all, all_to_all)
     by_token = torch.empty_like(returned).index_put_((order,), returned)
     output = (by_token.unflatten(0, weights.shape) * weights[..., None]).sum(1)

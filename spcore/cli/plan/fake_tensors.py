@@ -30,6 +30,7 @@ from spcore.compat.torch import (
 from spcore.kit.lazy import Lazy
 
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SEQUENCES = (list, tuple)
 _SELECT_BY_MASK = (torch.ops.aten.index.Tensor, torch.ops.aten.masked_select.default)
 _known_results: dict[tuple[Any, ...], Any] = {}  # an operation and its arguments' signatures -> its `_Result`s
 
@@ -104,16 +105,17 @@ class FakeTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view in operation.tags:  # such as `squeeze_`, which touches the shape alone
-            with DisableTorchDispatch():
-                return operation(*args, **kwargs)
-        if operation in _SELECT_BY_MASK and (shape := _selected_shape(operation, *args)) is not None:
-            return cls.like(torch.empty(shape, dtype=args[0].dtype, device="meta"))
         inputs: list[Tensor] = []
-        key = (operation, _signature(args, inputs), _signature(tuple(kwargs.items()), inputs))
-        if key not in _known_results:
-            _known_results[key] = _run_on_meta(operation, args, kwargs)
-        return cls._materialize(_known_results[key], inputs)
+        key = (operation, _signature(args, inputs), _signature(tuple(kwargs.items()), inputs) if kwargs else ())
+        result = _known_results.get(key)
+        if result is None:
+            if torch.Tag.inplace_view in operation.tags:  # such as `squeeze_`, which touches the shape alone
+                with DisableTorchDispatch():
+                    return operation(*args, **kwargs)
+            if operation in _SELECT_BY_MASK and (shape := _selected_shape(operation, *args)) is not None:
+                return cls.like(torch.empty(shape, dtype=args[0].dtype, device="meta"))
+            result = _known_results[key] = _run_on_meta(operation, args, kwargs)
+        return cls._materialize(result, inputs)
 
     @classmethod
     def _materialize(cls, result: Any, inputs: list[Tensor]) -> Any:
@@ -142,8 +144,8 @@ def _signature(value: object, inputs: list[Tensor]) -> object:
     """All of an argument that can affect the shapes of the results, in hashable form. Its tensors go into `inputs`."""
     if isinstance(value, Tensor):
         inputs.append(value)
-        return _Metadata.of(value)
-    if isinstance(value, list | tuple):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, _SEQUENCES):
         return tuple([_signature(item, inputs) for item in value])
     return type(value), value  # 1 and 1.0 are equal, but promote differently
 
@@ -152,7 +154,7 @@ def _selected_shape(operation: Any, source: Tensor, index: Any) -> tuple[int, ..
     """The shape of `source[mask]`, where the mask is real, as that of the image tokens is. Otherwise None."""
     masks = [index] if isinstance(index, Tensor) else index
     mask = masks[0]
-    if len(masks) > 1 or mask.dtype != torch.bool or isinstance(mask, FakeTensor):
+    if len(masks) > 1 or mask is None or mask.dtype != torch.bool or isinstance(mask, FakeTensor):
         return None
     if operation is torch.ops.aten.masked_select.default:
         mask = mask.expand(source.shape)
@@ -237,7 +239,8 @@ class FakeModel:
     def run(self, operation: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """For a dispatch mode: one operation, with fake tensors in the place of the weights."""
         args = [self._substitute(value) for value in args]
-        kwargs = {name: self._substitute(value) for name, value in kwargs.items()}
+        if kwargs:
+            kwargs = {name: self._substitute(value) for name, value in kwargs.items()}
         if types == (self._tensor_class,):  # a second trip through torch's dispatcher would double the time
             return self._tensor_class.__torch_dispatch__(operation, types, args, kwargs)
         return operation(*args, **kwargs)

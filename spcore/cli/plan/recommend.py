@@ -42,6 +42,8 @@ def recommend(predictor: Predictor, asked: Job, devices: int, memory: int, lengt
         if found is not None:
             return Recommendation(found.job, fits=True)
         tried.append(search.leanest(widest))
+        if tried[-1].memory.at_most.activations > memory:  # the other jobs only shrink the gathered weights
+            break
 
     leanest = min(tried, key=lambda prediction: prediction.memory.total)
     if search.fullest(leanest.job).memory.total <= memory:

@@ -152,8 +152,7 @@ class _TowerWatch:
         name = self._names[index]
         template = self._names[self._templates[index]] if is_skipped else None
         self._begin(False, name, template)
-        if index == 0:
-            hidden = _marked(hidden, partial(self._begin, True, None))
+        hidden = _marked(hidden, partial(self._begin, True, None))  # what comes between the layers is no part of them
         if not is_skipped:
             assert running_shard.value is not None
             # The proxy has hidden the layer's checkpoint from spcore's own `call_layer`.
