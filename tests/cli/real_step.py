@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-import spcore
+from spcore import parallelize
 from spcore.cli.measuring import tensor_memory
 from spcore.cli.media import PIXELS, Media
 from spcore.cli.models import find_source
@@ -71,7 +71,7 @@ def measure(plan, media):
 
     sizes = (options["data_size"], options["ranks"], options["tensor_size"])
     mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("data", "sequence", "tensor"))
-    spcore.parallelize(model, mesh["sequence"], tile_mlp=options["tile_mlp"])
+    parallelize(model, mesh["sequence"], tile_mlp=options["tile_mlp"], gather_outputs=media is None)
     autocast = nullcontext()
     if options["tensor_size"] == options["expert_size"] == 1:
         if options["master_weights"]:
@@ -111,5 +111,6 @@ def measure(plan, media):
 if __name__ == "__main__":
     for line in sys.stdin:
         plan, media = json.loads(line)
+        find_source(plan["model"]).skeleton()  # imports the model's code once, for all the forked ranks
         ranks = run_ranks(measure, plan["devices"], plan, media, timeout=300)
         print(json.dumps({part: max(rank[part] for rank in ranks) for part in ranks[0]}), flush=True)

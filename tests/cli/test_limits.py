@@ -13,7 +13,11 @@ from spcore.cli.workload import Workload
 HUGE = 10**400  # beyond a float
 NUMBERS = {
     "check": ("ranks", "ulysses-size", "length", "generate"),
-    "plan": ("ranks", "length", "memory", "ulysses-size", "ranks-per-host", "documents", "optimizer-states"),
+    "plan": (
+        *("ranks", "length", "memory", "ulysses-size", "ranks-per-host", "documents", "optimizer-states", "devices"),
+        *("data-size", "tensor-size", "expert-size", "batch-size", "images", "video", "lora", "tflops"),
+        *("memory-bandwidth", "local-bandwidth", "remote-bandwidth", "host-bandwidth"),
+    ),
     "bench": ("ranks", "length", "documents", "steps"),
 }
 
@@ -44,6 +48,7 @@ def test_negative_zero_and_huge_numbers_are_refused(refusal, command, option):
         ("check llama --generate 1000000000", "this machine has 4.0 GiB", "fewer tokens"),
         ("plan llama --documents 16000000", "32768 tokens", "fewer"),
         ("plan llama --length 33554432 --documents 16000000", "GiB of memory", "fewer --documents"),
+        ("plan llama --length 33554432 --batch-size 1000", "GiB of memory", "smaller batch"),
         ("bench llama --device cpu --length 33554432", "this machine has 4.0 GiB", "shorter --length"),
         ("bench llama --device cpu --steps 1000000000", "days", "fewer --steps"),
         ("bench llama --device cpu --ranks 1024", "this machine has 4.0 GiB", "fewer ranks"),

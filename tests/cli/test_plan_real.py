@@ -37,7 +37,7 @@ def full(*case):
 def real_step():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     # From the start, each tensor gets small pages of its own, so that resident memory is the tensors'.
-    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "16384", "THP_MEM_ALLOC_ENABLE": "0"}
+    env = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "0"}
     with subprocess.Popen([sys.executable, Path(__file__).with_name("real_step.py")], env=env, **pipes) as server:
 
         def run(plan, media):

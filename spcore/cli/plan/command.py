@@ -148,6 +148,7 @@ def plan(
             offload_activations=offload_activations,
             strategy=strategy,
             ulysses_size=ulysses_size,
+            gather_outputs=media is None,  # or else every rank would hold all the images' features
             on_cpu=cpu,
         )
         predictor = Predictor(workload, Hardware.assumed(on_cpu=cpu, given=rates), show)

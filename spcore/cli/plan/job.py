@@ -67,7 +67,7 @@ class Job:
         master_weights: The trained weights, their gradients and the optimiser's states are kept in float32.
         optimizer_states: How many copies of the trained weights the optimiser keeps.
         checkpointing: Whether the layers are recomputed in the backward pass.
-        tile_mlp, offload_activations, strategy, ulysses_size: For `parallelize`.
+        tile_mlp, offload_activations, strategy, ulysses_size, gather_outputs: For `parallelize`.
         on_cpu: The ranks run on CPUs, and not on accelerators.
     """
 
@@ -80,13 +80,15 @@ class Job:
     offload_activations: bool = False
     strategy: str = "auto"
     ulysses_size: int | None = None
+    gather_outputs: bool = True
     on_cpu: bool = False
 
     @property
     def options(self) -> dict[str, object]:
-        """`parallelize`'s."""
-        names = ("strategy", "ulysses_size", "tile_mlp", "offload_activations")
-        return {name: getattr(self, name) for name in names}
+        """The arguments for `parallelize` that differ from its defaults."""
+        defaults = Job(mesh=self.mesh)
+        names = ("strategy", "ulysses_size", "tile_mlp", "offload_activations", "gather_outputs")
+        return {name: getattr(self, name) for name in names if getattr(self, name) != getattr(defaults, name)}
 
     @property
     def uses_autocast(self) -> bool:

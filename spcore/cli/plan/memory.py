@@ -13,11 +13,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from spcore.cli.plan.building import RankModel, planned_modules
 from spcore.cli.plan.job import Job
 from spcore.cli.plan.trace import Stage
+from spcore.distributed.averaging import buckets
 
 _FLOAT32 = 4
 _EMBEDDING, _HEAD, _ROOT = "the embedding", "the head", "the root"  # units; the others go by their modules' names
@@ -143,7 +145,10 @@ def replay(stages: Sequence[Stage], weights: dict[str, Weight], job: Job, scale:
             ledger.add(activations=round(span.rise * scale))
             ledger.add(activations=round(span.change * scale) - round(span.rise * scale))
             if span.gradient is not None:
-                holder.gradient(weights[span.gradient])
+                weight = weights[span.gradient]
+                if job.mesh.tensor > 1 and weight.unit == _EMBEDDING:  # torch computes it for the whole vocabulary
+                    ledger.borrow((job.mesh.tensor + 1) * weight.used)
+                holder.gradient(weight)
         holder.after(stage)
     holder.finish()
     return Memory(*resident_bytes(weights.values(), job), ledger.at_peak, ledger.at_most)
@@ -206,9 +211,23 @@ class _Whole:
 
     def finish(self) -> None:
         self._ledger.add(buffers=-self._in_flight)
-        if self._spcore_averages:  # the rest is summed in float32, the largest weights one at a time
+        if self._spcore_averages:
             rest = [weight for unit in (_EMBEDDING, _HEAD, _ROOT) for weight in self._trained.get(unit, ())]
-            self._ledger.borrow(max((w.size * _FLOAT32 for w in rest if w.used_bytes < _FLOAT32), default=0))
+            self._ledger.borrow(_averaging_bytes(rest))
+
+
+def _averaging_bytes(weights: list[Weight]) -> int:
+    """spcore joins the gradients of a bucket, and sums them in float32."""
+    dtypes = {2: torch.bfloat16, _FLOAT32: torch.float32}
+    most = 0
+    for bucket in buckets(
+        torch.empty(weight.size, dtype=dtypes[weight.used_bytes], device="meta") for weight in weights
+    ):
+        size = sum(grad.numel() for grad in bucket)
+        joined = size * bucket[0].element_size() if len(bucket) > 1 else 0
+        widened = size * _FLOAT32 if bucket[0].element_size() < _FLOAT32 else 0
+        most = max(most, joined + widened)
+    return most
 
 
 class _Sharded:

@@ -60,14 +60,14 @@ class Predictor:
         workload: The model and its batches.
         hardware: The rates for the estimates of time.
         show: Is told of each simulation.
-        skip_layers: Whether three layers of each kind stand for all.
+        shortcuts: Those of `simulate`.
     """
 
-    def __init__(self, workload: Workload, hardware: Hardware, show: Show, *, skip_layers: bool = True) -> None:
+    def __init__(self, workload: Workload, hardware: Hardware, show: Show, *, shortcuts: bool = True) -> None:
         self.workload = workload
         self.hardware = hardware
         self.show = show
-        self.skip_layers = skip_layers
+        self.shortcuts = shortcuts
         self._models: dict[Hashable, tuple[RankModel, FakeModel]] = {}
         self._simulations: dict[tuple[Job, int, int], Simulation] = {}
 
@@ -143,7 +143,7 @@ class Predictor:
         with explained(f"Cannot simulate a step of {name}", remedy), refusing_out_of_memory(out_of_memory):
             try:
                 with self._precision(job):
-                    return simulate(fake, batch, group, job.options, skip_layers=self.skip_layers)
+                    return simulate(fake, batch, group, job.options, shortcuts=self.shortcuts)
             except ValuesNeeded as error:
                 raise SpcoreError(
                     f"Cannot plan {name}: it reads the values of its activations, and a plan knows only their "

@@ -14,7 +14,7 @@ from spcore.model.split.chunked_mlp import find_mlps
 
 USABLE = 0.9  # of a device's memory; the rest is for the allocator's gaps and the libraries' buffers
 _AMPLE_TOKENS = 8192  # with so many, a rank computes for longer than the weights travel
-_WORTHWHILE = 1.03  # a gain in the estimated speed that is worth another try
+_MUCH_WAITING = 0.1  # of a step
 _KEPT_IN_A_LAYER = 8  # hidden states that wait for the backward pass at least, without checkpointing
 
 
@@ -35,9 +35,16 @@ class Recommendation:
 
 def recommend(predictor: Predictor, asked: Job, devices: int, memory: int, length: int) -> Recommendation:
     """`asked` has the options that must be kept. Its tensor and expert sizes are kept if they are above 1."""
-    search = _Search(predictor, length, room=int(USABLE * memory))
+    found = _recommend(_Search(predictor, length, int(USABLE * memory), on_last_rank=False), asked, devices, memory)
+    extremes = predictor.extremes(found.job, length).values()
+    if found.fits and max(rank.memory.total for rank in extremes) > memory:  # the last rank is much the fuller
+        return _recommend(_Search(predictor, length, int(USABLE * memory), on_last_rank=True), asked, devices, memory)
+    return found
+
+
+def _recommend(search: _Search, asked: Job, devices: int, memory: int) -> Recommendation:
     tried = []
-    for widest in _widest_jobs(predictor, asked, devices):
+    for widest in _widest_jobs(search.predictor, asked, devices):
         found = search.fastest(widest)
         if found is not None:
             return Recommendation(found.job, fits=True)
@@ -46,7 +53,7 @@ def recommend(predictor: Predictor, asked: Job, devices: int, memory: int, lengt
             break
 
     leanest = min(tried, key=lambda prediction: prediction.memory.total)
-    if search.fullest(leanest.job).memory.total <= memory:
+    if leanest.memory.total <= memory:
         return Recommendation(leanest.job, fits=True)
     return Recommendation(leanest.job, fits=False, enough_devices=search.enough_devices(leanest))
 
@@ -72,12 +79,13 @@ def _widest_jobs(predictor: Predictor, asked: Job, devices: int) -> Iterator[Job
 
 
 class _Search:
-    """`room` is the bytes that a job may take."""
+    """`room` is the bytes that a job may take. Only the first rank of a group is simulated, or only the last."""
 
-    def __init__(self, predictor: Predictor, length: int, room: int) -> None:
-        self._predictor = predictor
+    def __init__(self, predictor: Predictor, length: int, room: int, *, on_last_rank: bool) -> None:
+        self.predictor = predictor
         self._length = length
         self._room = room
+        self._on_last_rank = on_last_rank
         self._tokens = length * predictor.workload.batch_size
 
     def fastest(self, widest: Job) -> Prediction | None:
@@ -85,36 +93,24 @@ class _Search:
         ranks = widest.mesh.sequence
         sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
         start = max(size for size in sizes if size == 1 or self._tokens // size >= _AMPLE_TOKENS)
+        smaller, larger = [size for size in sizes if size < start], [size for size in sizes if size > start]
         savings = self._savings(widest)
 
-        wider = [size for size in sizes if size >= start]
-        best = self._first_that_fits(savings, wider.pop(0))
-        if best is None and self.leanest(widest).memory.total > self._room:
-            return None
-        while best is None and wider:
-            best = self._first_that_fits(savings, wider.pop(0))
+        best = self._first_that_fits(savings, start)
         if best is None:
-            return None
+            if self.leanest(widest).memory.total > self._room:
+                return None
+            return next(filter(None, (self._first_that_fits(savings, size) for size in larger)), None)
 
-        # A larger group may need fewer savings. A smaller one sends less.
-        level = [_resized(job, best.job.mesh.sequence) for job in savings].index(best.job)
-        first = best
-        if wider:
-            best = _faster(best, self._first_that_fits(savings[:level], wider[0]))
-        for size in reversed(sizes[: sizes.index(start)] if best is first and first.job.mesh.sequence == start else []):
-            if best.seconds.total < _WORTHWHILE * best.seconds.computing:
-                break
-            faster = _faster(best, self._first_that_fits(savings[level:], size))
-            if faster is best:
-                break
-            best = faster
+        # A smaller group sends less. A larger one may do without checkpointing, the one saving that costs much time.
+        if smaller and best.seconds.waiting > _MUCH_WAITING * best.seconds.total:
+            return _faster(best, self._first_that_fits([best.job], smaller[-1]))
+        if larger and best.job.checkpointing:
+            return _faster(best, self._first_that_fits(savings[:1], larger[0]))
         return best
 
     def leanest(self, widest: Job) -> Prediction:
-        return self._predictor.predict(self._savings(widest)[-1], self._length)
-
-    def fullest(self, job: Job) -> Prediction:
-        return max(self._predictor.extremes(job, self._length).values(), key=lambda rank: rank.memory.total)
+        return self._predict(self._savings(widest)[-1])
 
     def enough_devices(self, leanest: Prediction) -> int | None:
         """Doubles the group. Only a size that a guess leaves hope for is simulated."""
@@ -122,15 +118,18 @@ class _Search:
         while 2 * mesh.devices <= MAX_RANKS:
             mesh = replace(mesh, sequence=2 * mesh.sequence)
             job = replace(leanest.job, mesh=mesh)
-            if self._predictor.guess_memory(known, job) <= self._room:
-                known = self._predictor.predict(job, self._length)
+            if self.predictor.guess_memory(known, job) <= self._room:
+                known = self._predict(job)
                 if known.memory.total <= self._room:
                     return mesh.devices
         return None
 
+    def _predict(self, job: Job) -> Prediction:
+        return self.predictor.predict(job, self._length, job.mesh.sequence - 1 if self._on_last_rank else 0)
+
     def _savings(self, job: Job) -> list[Job]:
         """The job with more and more of the options that save memory, the cheapest in time first."""
-        model = self._predictor.module(job)
+        model = self.predictor.module(job)
         jobs = [job]
         if model.supports_gradient_checkpointing:
             jobs.append(replace(job, checkpointing=True))
@@ -145,18 +144,18 @@ class _Search:
             job = _resized(job, sequence)
             if self._least_memory(job) > self._room:
                 continue
-            prediction = self._predictor.predict(job, self._length)
-            if prediction.memory.total <= self._room and self.fullest(job).memory.total <= self._room:
+            prediction = self._predict(job)
+            if prediction.memory.total <= self._room:
                 return prediction
         return None
 
     def _least_memory(self, job: Job) -> int:
         """A lower bound, which spares a simulation."""
-        model = self._predictor.module(job)
+        model = self.predictor.module(job)
         config = model.config.get_text_config()
         kept = 0 if job.offload_activations else 1 if job.checkpointing else _KEPT_IN_A_LAYER // job.mesh.tensor
         values = kept * config.num_hidden_layers * config.hidden_size * self._tokens // job.mesh.sequence
-        return self._predictor.resident_bytes(job) + values * self._predictor.workload.item_bytes
+        return self.predictor.resident_bytes(job) + values * self.predictor.workload.item_bytes
 
 
 def _resized(job: Job, sequence: int) -> Job:
@@ -165,8 +164,5 @@ def _resized(job: Job, sequence: int) -> Job:
 
 
 def _faster(best: Prediction, other: Prediction | None) -> Prediction:
-    def sequences_a_second(prediction: Prediction) -> float:
-        return prediction.job.mesh.data / prediction.seconds.total
-
-    is_faster = other is not None and sequences_a_second(other) > _WORTHWHILE * sequences_a_second(best)
-    return other if other is not None and is_faster else best
+    """By sequences a second."""
+    return max(best, other or best, key=lambda prediction: prediction.job.mesh.data / prediction.seconds.total)

@@ -31,7 +31,7 @@ def figures(ranks: Sequence[Prediction], tokens: int) -> dict[str, Any]:
         "options": _options(job),
         "towers": [_describe_tower(tower) for tower in ranks[0].simulation.plan.towers],
         "sent_bytes": max(rank.simulation.sent for rank in ranks),
-        "weights_sent_bytes": weight_traffic(fullest.weights.values(), job),
+        "weights_sent_bytes": sum(weight_traffic(weight, job) for weight in fullest.weights.values()),
         "slices_sent_bytes": fullest.simulation.total("blocking_local") + fullest.simulation.total("blocking_remote"),
         "memory_bytes": {
             "weights": memory.weights,
@@ -93,9 +93,8 @@ def training_command(workload: Workload, job: Job, length: int) -> str:
         torchrun += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", "FIRST_NODE:29400"]
 
     launcher = ["-m", "spcore_train", "--sequence-parallel-size", str(mesh.sequence)]
-    options = {name: value for name, value in job.options.items() if value not in ("auto", None, False)}
-    if options:
-        launcher += ["--sequence-parallel-options", json.dumps(options)]
+    if job.options:
+        launcher += ["--sequence-parallel-options", json.dumps(job.options)]
 
     script = ["-m", "trl.scripts.sft", "--model_name_or_path", workload.source.checkpoint or "MODEL"]
     script += ["--dataset_name", "DATASET", "--output_dir", "OUTPUT"]

@@ -70,26 +70,23 @@ def estimate(simulation: Simulation, weights: Iterable[Weight], job: Job, hardwa
     computing = seconds("flops", hardware.flops) + seconds("memory", hardware.memory_bytes)
     blocking = seconds("blocking_local", hardware.local_bytes) + seconds("blocking_remote", hardware.remote_bytes)
     attention = seconds("local", hardware.local_bytes) + seconds("remote", hardware.remote_bytes)
-    sending = attention + weight_traffic(weights, job) / _weights_rate(job, hardware)
+    sending = attention + sum(weight_traffic(weight, job) / _rate(weight, job, hardware) for weight in weights)
     overlapped = min(sending * hardware.hidden, computing)
     return Seconds(computing, blocking + sending - overlapped, 2 * seconds("offloaded", hardware.host_bytes))
 
 
-def weight_traffic(weights: Iterable[Weight], job: Job) -> int:
-    """The bytes that a rank sends to gather the weights, and to average their gradients."""
-    sent = 0.0
-    for weight in weights:
-        gradient = weight.size * weight.stored_bytes if weight.trained else 0
-        # FSDP2 has an all-gather in each pass, and a reduce-scatter. An all-reduce is one of each.
-        moved = 2 * weight.used + gradient if job.mesh.is_sharded else 2 * gradient
-        sent += moved * (1 - 1 / weight.replicas)
-    return round(sent)
+def weight_traffic(weight: Weight, job: Job) -> int:
+    """The bytes that a rank sends to gather the weight, and to average its gradient."""
+    gradient = weight.size * weight.stored_bytes if weight.trained else 0
+    # FSDP2 has an all-gather in each pass, and a reduce-scatter. An all-reduce is one of each.
+    moved = 2 * weight.used + gradient if job.mesh.is_sharded else 2 * gradient
+    return moved - moved // weight.replicas
 
 
-def _weights_rate(job: Job, hardware: Hardware) -> float:
-    """The ranks of a node share the work of bringing each weight in, each over its own link."""
+def _rate(weight: Weight, job: Job, hardware: Hardware) -> float:
+    """The ranks of a node that use the same weight share the work of bringing it in, each over its own link."""
     mesh = job.mesh
     if mesh.devices <= mesh.ranks_per_host:
         return hardware.local_bytes
-    sharing = max(mesh.ranks_per_host // max(mesh.tensor, mesh.expert), 1)
+    sharing = max(mesh.ranks_per_host * weight.replicas // mesh.devices, 1)
     return min(hardware.local_bytes, sharing * hardware.remote_bytes)

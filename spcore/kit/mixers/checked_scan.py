@@ -11,9 +11,12 @@ from spcore.distributed.agreement import describe
 from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
 from spcore.kit.shard import Shard
+from spcore.thread_value import ThreadValue
 
 Scan = Callable[[list[Tensor], slice, Tensor | None], tuple[Tensor, Tensor]]
 PackedScan = Callable[[list[Tensor], slice, Tensor, Tensor], Tensor | None]
+# Set by `spcore plan`, which shortens long scans: `runner(scan, *arguments)` stands for `scan(*arguments)`.
+scan_runner: ThreadValue[Callable[..., tuple[Tensor, Tensor]] | None] = ThreadValue(None)
 
 
 class CheckedScan:
@@ -27,7 +30,8 @@ class CheckedScan:
         self._head_shapes: dict[str, list[int]] = {}  # for each result, its dimensions after the heads
 
     def __call__(self, inputs: list[Tensor], heads: slice, initial: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        result = self._scan(inputs, heads, initial)
+        runner = scan_runner.value
+        result = self._scan(inputs, heads, initial) if runner is None else runner(self._scan, inputs, heads, initial)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise SpcoreError(f"`scan` returned {describe(result, contents=False)}. Return a pair, (out, state).")
         out, state = result
