@@ -25,17 +25,22 @@ _IN_A_PLAN = TRANSFORMERS.key("planned module", "_is_hooked")
 
 
 def find_meshes(modules: Iterable[nn.Module]) -> Meshes | None:
-    """Those of the first module that was loaded with a `DistributedConfig`. Older versions keep none."""
+    """Those of the first module whose `DistributedConfig` asks for more than FSDP2. Older versions keep none."""
     for module in modules:
         meshes = vars(module).get(_MESHES)
         if meshes is not None:
-            return meshes
+            sizes = getattr(module.config, "distributed_config", None)
+            if any((getattr(sizes, name, None) or 1) > 1 for name in ("tp_size", "ep_size", "pp_size")):
+                return meshes
     return None
 
 
 def mesh(meshes: Meshes, axes: str | tuple[str, ...]) -> DeviceMesh:
     """Dense weights have the axes pp, dp_replicate, fsdp and tp. Experts have efsdp and ep for the last two."""
-    return _get_mesh(meshes)(axes)
+    try:
+        return _get_mesh(meshes)(axes)
+    except KeyError as error:
+        raise TRANSFORMERS.missing(f"get_mesh({axes!r})", _FEATURE) from error
 
 
 def is_in_a_plan(module: nn.Module) -> bool:

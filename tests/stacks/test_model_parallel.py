@@ -197,6 +197,20 @@ def test_ranks_along_the_tensor_axis_act_as_one(kit, saved):
 
 
 @slow
+def test_a_model_without_a_data_axis(kit, saved):
+    stock, load = saved("qwen3_moe")
+
+    def rank():
+        with pytest.raises(spcore.SpcoreError, match="pp_size=2"):
+            spcore.parallelize(load(pp_size=2))
+        model = spcore.parallelize(load(tp_size=2, ep_size=2))
+        check(kit, stock, model, [text(9)])
+        assert [part.what for part in spcore.explain(model).whole] == ["the sequence"]
+
+    run_ranks(rank, 2, timeout=120)
+
+
+@slow
 @pytest.mark.parametrize("tile_mlp", [False, True])
 def test_the_guard_proves_the_rest_of_a_layer(kit, saved, tile_mlp):
     stock, load = saved("qwen3_moe")

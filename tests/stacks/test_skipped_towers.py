@@ -11,6 +11,7 @@ from transformers import GradientCheckpointingLayer
 
 import spcore
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks
+from spcore.testing.generation import generate_step
 
 
 def batches(model):
@@ -46,6 +47,8 @@ def test_every_order_of_batches(kit):
         batch = batches(stock)[("text", "images")[mesh["dp"].get_local_rank()]]
         with torch.no_grad():
             torch.testing.assert_close(model(**batch).loss, stock(**batch).loss)
+        model.reshard()  # `generate` encodes the images before it calls the model, which would gather the projector
+        torch.testing.assert_close(generate_step(model.eval(), batch, 3), generate_step(stock.eval(), batch, 3))
 
     run_ranks(rank, 4, timeout=120)
 

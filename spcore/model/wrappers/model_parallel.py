@@ -50,7 +50,7 @@ class Axes:
         return self._groups[division]
 
 
-_axes: WeakKeyDictionary[compat.Meshes, Axes | None] = WeakKeyDictionary()
+_axes: WeakKeyDictionary[compat.Meshes, Axes] = WeakKeyDictionary()
 
 
 def find_axes(modules: Iterable[nn.Module]) -> Axes | None:
@@ -61,8 +61,7 @@ def find_axes(modules: Iterable[nn.Module]) -> Axes | None:
     if meshes not in _axes:
         tensor, experts, pipeline = (compat.mesh(meshes, axis) for axis in ("tp", "ep", "pp"))
         grid = compat.mesh(meshes, ("pp", "dp_replicate", "fsdp", "tp")).mesh.reshape(-1, tensor.size()).tolist()
-        axes = Axes(Group.of(tensor), Group.of(experts), grid, pipeline.size())
-        _axes[meshes] = axes if max(tensor.size(), experts.size(), pipeline.size()) > 1 else None
+        _axes[meshes] = Axes(Group.of(tensor), Group.of(experts), grid, pipeline.size())
     return _axes[meshes]
 
 
