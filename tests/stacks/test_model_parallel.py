@@ -106,11 +106,11 @@ def test_families(kit, saved, model_type, sizes):
     ("sizes", "shape"),
     [
         pytest.param(EXPERTS, (2, 2, 1), id="experts over two groups"),
-        pytest.param({"fsdp_size": 4, "ep_size": 2}, (1, 4, 1), id="experts over half a group", marks=slow),
+        pytest.param({"fsdp_size": 4, "ep_size": 2}, (1, 4, 1), id="experts over half a group", marks=full),
         pytest.param(BOTH, (2, 1, 2), id="groups of one", marks=full),
         pytest.param({"fsdp_size": 2, "dp_replicate_size": 2, "ep_size": 2}, (1, 4, 1), id="replicas", marks=full),
         pytest.param({"fsdp_size": 3, "ep_size": 3}, (1, 3, 1), id="three ranks", marks=slow),
-        pytest.param({"fsdp_size": 4, "tp_size": 2, "ep_size": 8}, (2, 2, 2), id="all three axes", marks=slow),
+        pytest.param({"fsdp_size": 4, "tp_size": 2, "ep_size": 8}, (2, 2, 2), id="all three axes", marks=full),
         pytest.param({"fsdp_size": 3, "tp_size": 2, "ep_size": 2}, (1, 3, 2), id="three by two", marks=full),
     ],
 )
@@ -134,7 +134,7 @@ def test_meshes(kit, saved, sizes, shape):
     run_ranks(rank, data * sequence * tensor, timeout=120)
 
 
-@pytest.mark.parametrize("trained", [pytest.param("", marks=slow), pytest.param(r"merger|layers\.1\.mlp", marks=slow)])
+@pytest.mark.parametrize("trained", [pytest.param("", marks=full), pytest.param(r"merger|layers\.1\.mlp", marks=slow)])
 def test_text_in_one_group_and_images_in_another(kit, saved, trained):
     """With the first layer frozen, only the images bring a gradient to its experts."""
     stock, load = saved("qwen3_vl_moe")
@@ -211,7 +211,7 @@ def test_a_model_without_a_data_axis(kit, saved):
 
 
 @slow
-@pytest.mark.parametrize("tile_mlp", [False, True])
+@pytest.mark.parametrize("tile_mlp", [pytest.param(False, marks=full), True])
 def test_the_guard_proves_the_rest_of_a_layer(kit, saved, tile_mlp):
     stock, load = saved("qwen3_moe")
 
@@ -291,6 +291,9 @@ def test_accumulation_of_the_heads_norms(kit, saved, model_type):
         kit.loss(model, 1).backward()
         assert_same_step(kit.gradients(model), expected)
 
+        (kit.loss(model, 0) + kit.loss(model, 1)).backward()
+        assert_same_step(kit.gradients(model), expected)
+
         model.set_requires_gradient_sync(False)
         kit.loss(model, 0).backward()
         model.set_requires_gradient_sync(True)
@@ -305,7 +308,7 @@ def test_accumulation_of_the_heads_norms(kit, saved, model_type):
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "glm_moe_dsa"])
+@pytest.mark.parametrize("model_type", [pytest.param("deepseek_v3", marks=full), "glm_moe_dsa"])
 def test_the_latent_is_not_expanded_along_the_tensor_axis(kit, saved, model_type):
     stock, load = saved(model_type)
 

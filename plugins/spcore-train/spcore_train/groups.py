@@ -31,6 +31,7 @@ class Groups:
 
     Attributes:
         size: The number of ranks in a group, those along the model's tensor axis included.
+        sequence_size: How many of them split the tokens.
         tensor_size: How many ranks that axis has.
         is_checked: Whether accelerate has been seen to count these groups.
         first_is_alone: Whether this rank runs code that the rest of its group does not; see `once.py`. Its gathers
@@ -39,6 +40,7 @@ class Groups:
 
     def __init__(self, sequence_size: int, tensor_size: int = 1) -> None:
         self.size = sequence_size if tensor_size == 1 else sequence_size * tensor_size  # `connect` checks its type
+        self.sequence_size = sequence_size
         self.tensor_size = tensor_size
         self.is_checked = False
         self.first_is_alone = False
@@ -57,7 +59,7 @@ class Groups:
         if dist.is_initialized():
             if self.tensor_size > 1 and dist.get_world_size() % self.size:
                 raise SpcoreError(
-                    f"sequence_parallel_size={self.size // self.tensor_size} times the model's tp_size of "
+                    f"sequence_parallel_size={self.sequence_size} times the model's tp_size of "
                     f"{self.tensor_size} does not divide the {dist.get_world_size()} ranks. Choose one that does."
                 )
             _ = self.mesh
@@ -98,7 +100,7 @@ class Groups:
         """The ranks of this rank's group that hold the same heads. All ranks make the first use together."""
         if self.tensor_size == 1:
             return self.within
-        shape = (self.count, self.size // self.tensor_size, self.tensor_size)
+        shape = (self.count, self.sequence_size, self.tensor_size)
         return init_device_mesh(self.device.type, shape).get_group(1)
 
     def on_device(self) -> AbstractContextManager[None]:

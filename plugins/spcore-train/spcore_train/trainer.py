@@ -54,9 +54,7 @@ class SequenceParallelMixin(BeforeModelUse, WithoutTensorAxis, GroupCheckpoints)
         tensor_size = axis_size(args[0] if args else kwargs.get("model"), "tp_size")
         wanted = request.resolve(sequence_parallel_size, sequence_parallel_options, tensor_size)
         self._sequence_groups = wanted.groups
-        self.sequence_parallel_size = self._sequence_groups.size
-        if self._sequence_groups.tensor_size > 1:
-            self.sequence_parallel_size //= self._sequence_groups.tensor_size
+        self.sequence_parallel_size = self._sequence_groups.sequence_size
         self._split_models = SplitModels(wanted)
         self._is_evaluating_loss_alone = False
         trl.before_construction(self, [*args, *kwargs.values()], self._sequence_groups)

@@ -72,7 +72,8 @@ def test_training_clipping_and_saving(settings, assert_same_run, load, size, siz
         assert_same_run(actual, expected)
 
 
-@pytest.mark.parametrize("size", [pytest.param(1, marks=slow), pytest.param(2, marks=full)])
+@full
+@pytest.mark.parametrize("size", [1, 2])
 def test_adapters_along_the_tensor_axis(settings, assert_same_run, load, tmp_path, size):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"], init_lora_weights=False)

@@ -125,7 +125,7 @@ def _encode_images(
     survey = take_survey(parallel.root, parallel.group)
     towers = [tower.spec for tower in parallel.towers]
     with fsdp.entered(survey.states, (model, model.base_model)):
-        return parallel.gradients.in_step(partial(original, model_kwargs), model_kwargs, towers, survey)
+        return parallel.gradients.skipped_towers.run(partial(original, model_kwargs), model_kwargs, towers, survey)
 
 
 def _prepare_cache(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:

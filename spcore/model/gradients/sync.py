@@ -38,7 +38,6 @@ from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
 from spcore.kit.lazy import Lazy
-from spcore.model.discovery.towers import layers_of
 from spcore.model.gradients.duties import Duties, SyncMode, find_duties
 from spcore.model.gradients.graph import CallGraph, Reach, reached_from
 from spcore.model.gradients.origins import own_leaf
@@ -46,9 +45,8 @@ from spcore.model.gradients.outside import agree_on_outside_weights
 from spcore.model.gradients.overlap import Boundaries, Overlap
 from spcore.model.patching.overrides import Override
 from spcore.model.wrappers import fsdp, zero
-from spcore.model.wrappers.fsdp_skipped_towers import Lockstep, batches_differ
+from spcore.model.wrappers.fsdp_skipped_towers import SkippedTowers, may_skip
 from spcore.model.wrappers.head_norms import refuse_summing_again
-from spcore.model.wrappers.model_parallel import shares_experts
 from spcore.model.wrappers.survey import Survey
 from spcore.nested import list_tensors, map_tensors
 
@@ -84,11 +82,10 @@ class GradientSync:
         self._unaveraged: dict[int, nn.Parameter] = {}  # by id: those whose `.grad` awaits the late average
         self._passes: weakref.WeakValueDictionary[int, _BackwardPass] = weakref.WeakValueDictionary()
         self._fsdp_reductions = fsdp.Reductions(self.group, bool(self.mode))
+        self.skipped_towers = SkippedTowers(self.group, self._fsdp_reductions.due)
         self._fsdp_overrides: dict[Unit, Override] = {}
         self._last_pass_was_split = False
         self._boundaries: Boundaries | None = None  # of the call that is running
-        self._differentiated: set[nn.Module] = set()  # the layers of that call whose input must take a gradient
-        self._is_in_step = False
         self._divider: zero.Divider | None = None
         # Since the last backward pass: the parameters that layers have used, and whether a wrapper has made a call.
         self._claimed: set[int] = set()
@@ -139,7 +136,7 @@ class GradientSync:
                 self._fsdp_overrides[unit] = Override(unit, reduction_method(unit), self._reduce_fsdp_unit)
 
         # 2. Make the call.
-        if _may_skip(towers) and survey.engine is not None:
+        if may_skip(towers) and survey.engine is not None:
             zero.check_same_inputs(survey.engine, arguments)
         boundaries = None
         if duties is not None and duties.late and not duties.wrapped:
@@ -147,7 +144,7 @@ class GradientSync:
             boundaries = Boundaries(unclaimed, self._on_boundary)
             output = self._run_with_boundaries(forward, boundaries)
         else:
-            output = self.in_step(forward, arguments, towers, survey)
+            output = self.skipped_towers.run(forward, arguments, towers, survey)
         if duties is None:
             return output
         self._wrapped |= duties.wrapped
@@ -180,28 +177,6 @@ class GradientSync:
         else:
             self._divider = None
 
-    def in_step(
-        self, forward: Callable[[], Any], arguments: Mapping[str, Any], towers: Sequence[Tower], survey: Survey
-    ) -> Any:
-        """`forward()`, with FSDP2's collectives in one order, whichever towers each data-parallel group runs.
-
-        All groups make this call. Inside it, some may make calls of the model that others do not.
-        """
-        if self._is_in_step or not survey.states or not _may_skip(towers):
-            return forward()
-        self._is_in_step = True
-        try:
-            if not batches_differ(survey.states, arguments):
-                return forward()
-            # Where only the images' features take a gradient, their group would be alone in the experts' exchanges
-            # of the backward pass.
-            if torch.is_grad_enabled() and shares_experts(survey.axes, self.group):
-                self._differentiated = {layers_of(tower)[0] for tower in towers if tower.kind == "text"}
-            return Lockstep(survey.states, towers, self._fsdp_reductions.due).run(forward)
-        finally:
-            self._is_in_step = False
-            self._differentiated = set()
-
     def _run_with_boundaries(self, forward: Callable[[], Any], boundaries: Boundaries) -> Any:
         self._boundaries = boundaries
         try:
@@ -213,7 +188,7 @@ class GradientSync:
 
     def layer_input(self, layer: nn.Module, hidden: Tensor) -> Tensor:
         """Each split layer's hidden states pass through here."""
-        if layer in self._differentiated and not hidden.requires_grad:
+        if layer in self.skipped_towers.differentiated and not hidden.requires_grad:
             hidden = own_leaf(hidden).clone()  # the layer may change it in place
         return hidden if self._boundaries is None else self._boundaries.mark(layer, hidden)
 
@@ -335,10 +310,6 @@ class GradientSync:
         if not is_during_pass:
             self._fsdp_reductions.settle()
         return result
-
-
-def _may_skip(towers: Sequence[Tower]) -> bool:
-    return len(towers) > 1 and any(tower.kind == "text" for tower in towers)
 
 
 def _without_view(output: Tensor) -> Tensor:

@@ -23,16 +23,55 @@ from torch import Tensor, nn
 from spcore.compat import fsdp as internals
 from spcore.compat.fsdp import State, Unit, first_module, stage, units
 from spcore.distributed.agreement import digest
+from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.kit.family import Tower
 from spcore.kit.selected import as_sharded, is_split
 from spcore.model.discovery.towers import layers_of
 from spcore.model.patching.overrides import Override
 from spcore.model.wrappers import fsdp
+from spcore.model.wrappers.model_parallel import shares_experts
+from spcore.model.wrappers.survey import Survey
 from spcore.nested import list_tensors, map_tensors
 
 
-def batches_differ(states: Sequence[State], arguments: Mapping[str, Any]) -> bool:
+def may_skip(towers: Sequence[Tower]) -> bool:
+    return len(towers) > 1 and any(tower.kind == "text" for tower in towers)
+
+
+class SkippedTowers:
+    """Decides, for each of one model's calls, whether it needs a `Lockstep`.
+
+    Attributes:
+        differentiated: The layers whose input must take a gradient in the running call. Where only the images'
+            features take one, their group would otherwise be alone in the experts' exchanges of the backward pass.
+    """
+
+    def __init__(self, group: Group, due: set[Unit]) -> None:
+        self.differentiated: set[nn.Module] = set()
+        self._group = group
+        self._due = due
+        self._is_running = False
+
+    def run(
+        self, forward: Callable[[], Any], arguments: Mapping[str, Any], towers: Sequence[Tower], survey: Survey
+    ) -> Any:
+        """All groups make this call. Inside `forward`, some may make calls of the model that others do not."""
+        if self._is_running or not survey.states or not may_skip(towers):
+            return forward()
+        self._is_running = True
+        try:
+            if not _batches_differ(survey.states, arguments):
+                return forward()
+            if torch.is_grad_enabled() and shares_experts(survey.axes, self._group):
+                self.differentiated = {layers_of(tower)[0] for tower in towers if tower.kind == "text"}
+            return Lockstep(survey.states, towers, self._due).run(forward)
+        finally:
+            self._is_running = False
+            self.differentiated = set()
+
+
+def _batches_differ(states: Sequence[State], arguments: Mapping[str, Any]) -> bool:
     """Whether some rank of the mesh has other kinds of input than this one."""
     with_gradients = torch.is_grad_enabled()
     if not with_gradients and all(internals.is_gathered(unit) for unit in fsdp.all_units(states)):
