@@ -13,16 +13,15 @@ from spcore.compat.transformers import is_own_function
 
 def embedding_size(module: nn.Module) -> int | None:
     """The number of entries, if the module looks up each index by itself. PEFT's adapters on such a module do too."""
-    if type(module).forward.__module__.startswith("peft.") and "forward" not in vars(module):
+    forward = _forward_name(module)
+    if forward.startswith("peft."):
         sizes = [embedding_size(inner) for inner in module.modules() if isinstance(inner, nn.Embedding)]
         return None if not sizes or None in sizes else sizes[0]
     if not isinstance(module, nn.Embedding) or module.max_norm is not None or module.scale_grad_by_freq:
         return None  # those two options depend on the other indices
-    forward = type(module).forward
-    is_lookup = forward is nn.Embedding.forward or (
-        is_own_function(forward) and "WordEmbedding" in forward.__qualname__
-    )
-    return module.num_embeddings if is_lookup and is_own_function(vars(module).get("forward")) else None
+    is_plain = forward == "torch.nn.modules.sparse.Embedding.forward"
+    is_scaled = forward.startswith("transformers.") and forward.endswith("WordEmbedding.forward")
+    return module.num_embeddings if is_plain or is_scaled else None
 
 
 def is_input_embedding(model: Any, module: nn.Module) -> bool:
@@ -31,18 +30,27 @@ def is_input_embedding(model: Any, module: nn.Module) -> bool:
         found = model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
         return False
-    return found is not None and own_modules(found) is own_modules(module)
+    return isinstance(found, nn.Module) and own_modules(found) is own_modules(module)
 
 
 def is_rotary(module: nn.Module) -> bool:
     """Whether its `forward(x, position_ids)` goes by each position and the highest, and by `x`'s dtype and device."""
-    forward = type(module).forward
-    is_stock = is_own_function(forward) and is_own_function(vars(module).get("forward"))
-    has_weights = next(module.parameters(), None) is not None
-    return is_stock and forward.__qualname__.endswith("RotaryEmbedding.forward") and not has_weights
+    forward = _forward_name(module)
+    is_stock = forward.startswith("transformers.") and forward.endswith("RotaryEmbedding.forward")
+    return is_stock and next(module.parameters(), None) is None
 
 
 def only_requires_gradient(hook: Callable[..., Any]) -> bool:
     """Whether it is the hook of `enable_input_require_grads`, or PEFT's copy of that."""
     is_library = (getattr(hook, "__module__", None) or "").startswith(("transformers.", "peft."))
     return is_library and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+
+
+def _forward_name(module: nn.Module) -> str:
+    """The full name of the module's `forward`. It is empty if the user has wrapped or replaced that."""
+    forward = getattr(type(module), "forward", None)
+    if not is_own_function(vars(module).get("forward")):
+        return ""
+    if hasattr(forward, "__wrapped__") and not is_own_function(forward):  # the name is copied from another function
+        return ""
+    return f"{getattr(forward, '__module__', '')}.{getattr(forward, '__qualname__', '')}"

@@ -24,7 +24,7 @@ from spcore.thread_value import ThreadValue
 # The functions that ask about a tensor without reading its values.
 METADATA_FUNCTIONS = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim", "requires_grad", "layout")),
-    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_meta", "is_nested", "is_sparse", VIEW_BASE)),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", VIEW_BASE)),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__, torch.is_floating_point),
 }
 # From the gradient of a whole tensor to that of what it was made from.

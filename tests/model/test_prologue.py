@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import re
 from pathlib import Path
 
@@ -246,3 +247,34 @@ def test_transformers_rotary_modules_go_by_each_position_and_the_highest():
     for body in bodies:
         rest = re.sub("|".join(map(re.escape, [*known, "x.dtype", "x.device"])), "", body)
         assert not re.search(r"\b(position_ids|x)\b", rest), body
+
+
+def test_a_replaced_forward_gets_all_positions(exact):
+    def main():
+        stock = example_model("llama")
+        rotary = type(stock.model.rotary_emb)
+        original = rotary.forward
+
+        @functools.wraps(original)
+        def centred(module, x, position_ids):
+            return original(module, x, position_ids * 8 / position_ids.float().mean())
+
+        rotary.forward = centred  # in this forked rank alone
+        exact(stock, example_batch(stock, 30), strategies=["ring"])
+
+    run_ranks(main, 2)
+
+
+def test_large_outputs_that_are_gathered_are_reported(monkeypatch):
+    monkeypatch.setattr("spcore.model.prologue.outputs._NOTICEABLE_BYTES", 1000)
+
+    def main():
+        model = spcore.parallelize(example_model("qwen3_vl"), keep_logits=True)
+        batch = example_batch(model, 40)
+        with torch.inference_mode():
+            model(input_ids=batch["input_ids"].clamp(max=100))
+            assert not spcore.explain(model).whole
+            model(**batch)
+        return [part.what for part in spcore.explain(model).whole]
+
+    assert run_ranks(main, 2) == [["the outputs"]] * 2

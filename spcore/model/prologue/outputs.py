@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from spcore.kit.selected import is_split
 from spcore.model.split.state import Parallel
 from spcore.nested import list_tensors, map_tensors
 
+_MAIN_RESULTS = ("logits", "last_hidden_state")  # a caller that gets these has a use for them
 _NOTICEABLE_BYTES = 1 << 28
 _WHY_WHOLE = (
     "Image features, router logits and hidden states are gathered for the caller, so more ranks do not lower this "
@@ -22,8 +24,7 @@ def for_the_caller(parallel: Parallel, output: Any) -> Any:
     """With ordinary tensors in their place, unless the caller has chosen to get them as they are."""
     if not parallel.options.gather_outputs:
         return map_tensors(output, _assembled_unless_split)
-    others = [tensor for tensor in list_tensors(output)[1:] if is_split(tensor)]  # the first is what the call is for
-    if sum(tensor.numel() * tensor.dtype.itemsize for tensor in others) >= _NOTICEABLE_BYTES:
+    if isinstance(output, Mapping) and _bytes_of_side_results(output) >= _NOTICEABLE_BYTES:
         parallel.whole.note("the outputs", _WHY_WHOLE)
     return map_tensors(output, assemble)
 
@@ -32,6 +33,11 @@ def gather_features(parallel: Parallel, encoder_output: Any) -> None:
     """If the caller is to get these image features whole, the loss passes through them, as a saliency map needs."""
     if parallel.options.gather_outputs:
         map_tensors(getattr(encoder_output, "pooler_output", None), assemble)
+
+
+def _bytes_of_side_results(output: Mapping[str, Any]) -> int:
+    tensors = list_tensors([value for name, value in output.items() if name not in _MAIN_RESULTS])
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors if is_split(tensor))
 
 
 def _assembled_unless_split(tensor: Tensor) -> Tensor:
