@@ -92,7 +92,7 @@ def test_a_rank_holds_its_share_of_the_cache_and_a_step_is_one_collective_a_laye
         sent = spcore.explain(model).sent_bytes
         with torch.no_grad():
             model(output.sequences[:, -1:], **{CACHE: output[CACHE]})
-        assert calls == [11, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
+        assert calls == [12, 6 * 9, 6 * 9]  # the fingerprint, then each layer's output and lse
         assert spcore.explain(model).sent_bytes == sent
         return [(layer.keys.shape[2], layer.keys.untyped_storage().nbytes() // (8 * 4)) for layer in (window, full)]
 

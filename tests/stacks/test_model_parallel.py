@@ -116,8 +116,8 @@ def test_families(kit, saved, model_type, sizes):
 )
 def test_meshes(kit, saved, sizes, shape):
     """The groups have different lengths, so each would choose another number of tiles, and decode for another time."""
-    stock, load = saved("qwen3_moe", num_experts=2 * sizes["ep_size"])
     data, sequence, tensor = shape
+    stock, load = saved("qwen3_moe", num_experts=2 * data * sequence * tensor)
 
     def rank():
         mesh = groups(*shape)

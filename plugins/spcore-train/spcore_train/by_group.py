@@ -105,5 +105,6 @@ def refuse_other_parallelism(config: object) -> None:
         if size is not None and size > 1:
             raise SpcoreError(
                 f"accelerate's {name} is {size}, and cannot be combined with spcore. "
-                "Set it to 1. For tensor parallelism, load the model with transformers' DistributedConfig."
+                "Set it to 1, and use sequence_parallel_size. Tensor parallelism comes from the model, if it is loaded "
+                "with transformers' DistributedConfig."
             )
