@@ -1,10 +1,11 @@
 """Plans of whole jobs: the simulation's shortcuts, the parts of the memory, the time, and recommendations."""
 
 import json
+import runpy
 import shlex
-import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import transformers
@@ -15,6 +16,7 @@ from spcore.cli.plan.job import Job, Mesh
 from spcore.cli.plan.predict import Predictor
 from spcore.cli.plan.timing import Hardware
 from spcore.cli.workload import Workload
+from spcore.testing import run_ranks
 from spcore.testing.examples import example_config, find_example
 
 # The published configs' sizes.
@@ -167,30 +169,42 @@ def test_large_jobs_fit(folder, report, config, devices, length, gigabytes):
     assert result["devices"] == devices and f"--max_length {length}" in result["command"]
 
 
+def run_as_python_would(words):
+    is_module = words[0] == "-m"
+    sys.argv = words[is_module:]
+    (runpy.run_module if is_module else runpy.run_path)(sys.argv[0], run_name="__main__")
+
+
 @pytest.mark.parametrize(
     ("model_type", "options"),
     [
-        pytest.param("llama", "--tile-mlp --checkpointing", marks=pytest.mark.slow),
-        full("llama", "--lora 4 --dtype bfloat16 --master-weights"),
-        full("qwen3_moe", "--dtype bfloat16 --master-weights"),
-        full("llama", "--tensor-size 2"),
+        pytest.param("llama", "--devices 2 --tile-mlp --offload-activations", marks=pytest.mark.slow),
+        pytest.param("llama", "--devices 4 --tensor-size 2 --cpu", marks=pytest.mark.slow),
+        full("llama", "--devices 2 --lora 4 --dtype bfloat16 --master-weights"),
+        full("qwen3_moe", "--devices 2 --dtype bfloat16 --master-weights --cpu"),
+        full("llama", "--devices 1 --cpu --documents 2"),
     ],
 )
-def test_the_printed_command_trains(tmp_path, report, model_type, options):
-    pytest.importorskip("trl")
+def test_the_printed_command_trains(tmp_path, monkeypatch, report, model_type, options):
+    accelerate = pytest.importorskip("accelerate")
+    pytest.importorskip("trl.trainer.sft_trainer")  # once, for all the forked ranks
+    if "--cpu" not in options:  # accelerate shards only on accelerators, so it is told that the ranks are such
+        backend = ("gloo", accelerate.DistributedType.MULTI_GPU)
+        monkeypatch.setattr(accelerate.PartialState, "_prepare_backend", lambda *args: backend)
+        monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "cpu")
+        monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    monkeypatch.chdir(Path(__file__).parents[2])
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     config = example_config(model_type, find_example(model_type), vocab_size=len(tokenizer))
-    model, data = tmp_path / "my model", tmp_path / "data"
+    model, data, output = tmp_path / "my model", tmp_path / "data", tmp_path / "output"
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(model)
     tokenizer.save_pretrained(model)
     data.mkdir()
     (data / "train.jsonl").write_text(2 * (json.dumps({"text": "Some words to learn. " * 8}) + "\n"))
 
-    plan = report(f"plan '{model}' --devices 2 --memory 8GB --length 16384 --cpu {options}")
-    filled = {"DATASET": str(data), "OUTPUT": str(tmp_path / "out")}
-    torchrun, *words = [filled.get(word, word) for word in shlex.split(plan["command"].replace("\\\n", ""))]
-    assert torchrun == "torchrun"
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", *words, "--max_steps", "1"]
-    finished = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert finished.returncode == 0, finished.stderr[-4000:]
-    assert "train_loss" in finished.stdout
+    plan = report(f"plan '{model}' --memory 80GB --length 16384 {options}")
+    filled = {"DATASET": str(data), "OUTPUT": str(output)}
+    words = [filled.get(word, word) for word in shlex.split(plan["command"].replace("\\\n", ""))]
+    assert words[:3] == ["torchrun", "--nproc-per-node", str(plan["devices"])]
+    run_ranks(run_as_python_would, plan["devices"], [*words[3:], "--max_steps", "1"], timeout=200)
+    assert list(output.glob("checkpoint-1/trainer_state.json"))

@@ -61,6 +61,7 @@ def real_step():
         full("experts", "--ranks 4 --expert-size 2 --length 512"),
         full("experts", "--ranks 2 --tensor-size 2 --expert-size 4 --length 2048 --checkpointing --tile-mlp"),
         full("wide", "--ranks 2 --tensor-size 2 --length 256 --checkpointing"),
+        full("experts", "--ranks 2 --expert-size 2 --length 1024 --lora 8"),
         full("tied", "--ranks 4 --shard-weights --length 256 --checkpointing"),
         full("dense", f"--ranks 2 --shard-weights --length 256 --lora 16 {MIXED}"),
         full("dense", "--ranks 2 --length 256 --lora 16 --dtype bfloat16"),

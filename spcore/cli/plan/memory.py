@@ -23,6 +23,7 @@ from spcore.distributed.averaging import buckets
 
 _FLOAT32 = 4
 _EMBEDDING, _HEAD, _ROOT = "the embedding", "the head", "the root"  # units; the others go by their modules' names
+_OUTSIDE = "outside FSDP2"
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,9 @@ def list_weights(model: RankModel, job: Job, layers: Iterable[str]) -> dict[str,
     for name, parameter in module.named_parameters():
         unit = unit_of.get(parameter, _ROOT)
         replicas = mesh.devices // mesh.expert if unit in expert_units else mesh.replicas
-        shards = replicas if mesh.is_sharded else 1
+        if job.lora_rank and parameter.requires_grad and mesh.needs_distributed_config:
+            unit = _OUTSIDE  # adapters are added after the model has been sharded
+        shards = replicas if mesh.is_sharded and unit != _OUTSIDE else 1
         rows, *others = parameter.shape or (1,)
         weights[name] = Weight(
             unit=unit,
@@ -267,6 +270,9 @@ class _Sharded:
             self._gather_for_backward(_EMBEDDING)
 
     def gradient(self, weight: Weight) -> None:
+        if weight.unit == _OUTSIDE:
+            self._ledger.add(gradients=weight.stored)
+            return
         self._ledger.add(buffers=weight.used)
         self._arrived[weight.unit].append(weight)
         is_complete = len(self._arrived[weight.unit]) == len(self._units[weight.unit])

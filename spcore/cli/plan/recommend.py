@@ -69,7 +69,8 @@ def _widest_jobs(predictor: Predictor, asked: Job, devices: int) -> Iterator[Job
         if asked.mesh.expert == 1 and expert % tensor:
             expert = 1
         mesh = replace(asked.mesh, sequence=devices // tensor, tensor=tensor, expert=expert, shard_weights=True)
-        return replace(asked, mesh=mesh)
+        # With a balancing loss, every rank would otherwise gather all the router logits.
+        return replace(asked, mesh=mesh, gather_outputs=asked.gather_outputs and not experts)
 
     tensor = asked.mesh.tensor
     jobs = [divided(tensor, host), divided(tensor, devices)]

@@ -20,6 +20,8 @@ from spcore.cli.plan.search import PRECISION
 from spcore.cli.plan.timing import weight_traffic
 from spcore.cli.workload import Workload
 
+_TENSOR_SCRIPT = "docs/examples/tensor_sft.py"
+
 
 def figures(ranks: Sequence[Prediction], tokens: int) -> dict[str, Any]:
     """The entries for one step on a group's `tokens`. Each figure is that of the rank where it is largest."""
@@ -31,7 +33,7 @@ def figures(ranks: Sequence[Prediction], tokens: int) -> dict[str, Any]:
         "options": _options(job),
         "towers": [_describe_tower(tower) for tower in ranks[0].simulation.plan.towers],
         "sent_bytes": max(rank.simulation.sent for rank in ranks),
-        "weights_sent_bytes": sum(weight_traffic(weight, job) for weight in fullest.weights.values()),
+        "weights_sent_bytes": sum(map(weight_traffic, fullest.weights.values())),
         "slices_sent_bytes": fullest.simulation.total("blocking_local") + fullest.simulation.total("blocking_remote"),
         "memory_bytes": {
             "weights": memory.weights,
@@ -92,11 +94,15 @@ def training_command(workload: Workload, job: Job, length: int) -> str:
     if nodes > 1:
         torchrun += ["--nnodes", str(nodes), "--rdzv-backend", "c10d", "--rdzv-endpoint", "FIRST_NODE:29400"]
 
-    launcher = ["-m", "spcore_train", "--sequence-parallel-size", str(mesh.sequence)]
+    parallel = ["--sequence-parallel-size", str(mesh.sequence)]
     if job.options:
-        launcher += ["--sequence-parallel-options", json.dumps(job.options)]
+        parallel += ["--sequence-parallel-options", json.dumps(job.options)]
+    if mesh.tensor > 1:  # the launcher cannot know of a tensor axis in time
+        launcher, script = [_TENSOR_SCRIPT, *parallel], []
+    else:
+        launcher, script = ["-m", "spcore_train", *parallel], ["-m", "trl.scripts.sft"]
 
-    script = ["-m", "trl.scripts.sft", "--model_name_or_path", workload.source.checkpoint or "MODEL"]
+    script += ["--model_name_or_path", workload.source.checkpoint or "MODEL"]
     script += ["--dataset_name", "DATASET", "--output_dir", "OUTPUT"]
     batch = ["--max_length", str(length), "--per_device_train_batch_size", str(workload.batch_size)]
     batch += ["--gradient_checkpointing", json.dumps(job.checkpointing)]
@@ -110,23 +116,24 @@ def training_command(workload: Workload, job: Job, length: int) -> str:
 
 def _weight_arguments(dtype: str, job: Job) -> list[str]:
     mesh = job.mesh
-    mixed = job.master_weights and dtype != "float32"
-    # Trainer's mixed precision under FSDP2, and PEFT, make float32 of the weights that train.
-    loaded = (
-        "float32" if mixed and not job.lora_rank and (job.uses_autocast or mesh.needs_distributed_config) else dtype
-    )
-    arguments = ["--dtype", loaded, "--bf16", json.dumps(mixed and dtype == "bfloat16")]
-    if mixed and dtype == "float16":
+    # Trainer's own FSDP2 needs accelerators.
+    by_transformers = mesh.needs_distributed_config or (mesh.is_sharded and job.on_cpu)
+    by_trainer = mesh.is_sharded and not by_transformers
+    # That one makes float32 of the trained weights under mixed precision, and PEFT does so always.
+    loads_float32 = job.master_weights and not by_trainer and not job.lora_rank
+    arguments = ["--dtype", "float32" if loads_float32 else dtype]
+    arguments += ["--bf16", json.dumps(job.master_weights and dtype == "bfloat16")]
+    if job.master_weights and dtype == "float16":
         arguments += ["--fp16"]
-    if mesh.needs_distributed_config:
-        config = {"fsdp_size": mesh.replicas, "tp_size": mesh.tensor, "ep_size": mesh.expert}
-        if mixed:
-            config["fsdp_mixed_precision"] = True
-        arguments += ["--model_init_kwargs", json.dumps({"distributed_config": config})]
-    elif mesh.is_sharded:
-        arguments += ["--fsdp", "--fsdp_config", json.dumps({"version": 2})]
-    elif job.on_cpu:
+    if job.on_cpu:
         arguments += ["--use_cpu"]
+    if by_trainer:
+        arguments += ["--fsdp", "--fsdp_config", json.dumps({"version": 2})]
+    if by_transformers:
+        config = {"fsdp_size": mesh.replicas, "tp_size": mesh.tensor, "ep_size": mesh.expert}
+        if job.master_weights:
+            config["fsdp_mixed_precision"] = True
+        arguments += ["--save_only_model", "--model_init_kwargs", json.dumps({"distributed_config": config})]
     return arguments
 
 
@@ -225,11 +232,14 @@ def _longest_text(result: dict[str, Any]) -> str:
 def _verdict(result: dict[str, Any]) -> str:
     total, budget = result["memory_bytes"]["total"], result["budget_bytes"]
     if result["fits"]:
-        tight = " That leaves little for the allocator's gaps." if total > USABLE * budget else ""
-        return (
-            f"It takes {total / budget:.0%} of {size_text(budget)}.{tight} Fill in the capitals, and run on each node:"
-            f"\n\n{result['command']}"
-        )
+        sentences = [f"It takes {total / budget:.0%} of {size_text(budget)}."]
+        if total > USABLE * budget:
+            sentences.append("That leaves little for the allocator's gaps.")
+        if result["pixel_bytes"]:
+            sentences.append("Add the pixel values if your trainer moves whole batches to the device, as TRL's does.")
+        where = " in a checkout of spcore" if result["options"]["tensor_size"] > 1 else ""
+        sentences.append(f"Fill in the capitals, and run this on each node{where}:")
+        return f"{' '.join(sentences)}\n\n{result['command']}"
     if result["enough_devices"] is None:
         more = f"No number of devices up to {MAX_RANKS:,} was found to fit."
     else:

@@ -70,16 +70,16 @@ def estimate(simulation: Simulation, weights: Iterable[Weight], job: Job, hardwa
     computing = seconds("flops", hardware.flops) + seconds("memory", hardware.memory_bytes)
     blocking = seconds("blocking_local", hardware.local_bytes) + seconds("blocking_remote", hardware.remote_bytes)
     attention = seconds("local", hardware.local_bytes) + seconds("remote", hardware.remote_bytes)
-    sending = attention + sum(weight_traffic(weight, job) / _rate(weight, job, hardware) for weight in weights)
+    sending = attention + sum(weight_traffic(weight) / _rate(weight, job, hardware) for weight in weights)
     overlapped = min(sending * hardware.hidden, computing)
     return Seconds(computing, blocking + sending - overlapped, 2 * seconds("offloaded", hardware.host_bytes))
 
 
-def weight_traffic(weight: Weight, job: Job) -> int:
+def weight_traffic(weight: Weight) -> int:
     """The bytes that a rank sends to gather the weight, and to average its gradient."""
     gradient = weight.size * weight.stored_bytes if weight.trained else 0
     # FSDP2 has an all-gather in each pass, and a reduce-scatter. An all-reduce is one of each.
-    moved = 2 * weight.used + gradient if job.mesh.is_sharded else 2 * gradient
+    moved = 2 * weight.used + gradient if weight.shards > 1 else 2 * gradient
     return moved - moved // weight.replicas
 
 
