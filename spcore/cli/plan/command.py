@@ -148,7 +148,8 @@ def plan(
             offload_activations=offload_activations,
             strategy=strategy,
             ulysses_size=ulysses_size,
-            gather_outputs=media is None,  # or else every rank would hold all the images' features
+            # Otherwise every rank would hold all the images' features, and any router logits.
+            gather_outputs=media is None and expert_size == 1,
             on_cpu=cpu,
         )
         predictor = Predictor(workload, Hardware.assumed(on_cpu=cpu, given=rates), show)

@@ -70,7 +70,7 @@ def _widest_jobs(predictor: Predictor, asked: Job, devices: int) -> Iterator[Job
             expert = 1
         mesh = replace(asked.mesh, sequence=devices // tensor, tensor=tensor, expert=expert, shard_weights=True)
         # With a balancing loss, every rank would otherwise gather all the router logits.
-        return replace(asked, mesh=mesh, gather_outputs=asked.gather_outputs and not experts)
+        return replace(asked, mesh=mesh, gather_outputs=asked.gather_outputs and expert == 1)
 
     tensor = asked.mesh.tensor
     jobs = [divided(tensor, host), divided(tensor, devices)]
@@ -155,7 +155,8 @@ class _Search:
         model = self.predictor.module(job)
         config = model.config.get_text_config()
         kept = 0 if job.offload_activations else 1 if job.checkpointing else _KEPT_IN_A_LAYER // job.mesh.tensor
-        values = kept * config.num_hidden_layers * config.hidden_size * self._tokens // job.mesh.sequence
+        width = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0)  # of all layers together
+        values = kept * width * self._tokens // job.mesh.sequence
         return self.predictor.resident_bytes(job) + values * self.predictor.workload.item_bytes
 
 

@@ -1,7 +1,7 @@
 """Simulates one rank's training step on fake tensors, to predict its memory and traffic.
 
 The model's and spcore's own code runs, so every family and option is covered without a formula. Only the parts that
-need values or hardware are replaced: the other ranks, the attention kernel, the guard, and the copies to host memory.
+need values or hardware are replaced: the other ranks, and those in `stand_ins.py`.
 """
 
 from __future__ import annotations

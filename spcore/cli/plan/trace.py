@@ -20,11 +20,13 @@ from spcore.compat.torch import MODULES, own_modules
 from spcore.compat.transformers import captured_outputs
 from spcore.kit.shard import running_shard
 from spcore.model.guard.kinds import kind_of
+from spcore.model.patching.arguments import by_name, by_position, hidden_states_name, parameter_names
 from spcore.model.patching.overrides import ModuleProxy, shadowed
 from spcore.model.split.recompute import call_layer
 from spcore.model.split.tower import SplitTower
 
-# What a stage has done, under the keys of `timing.py`.
+# What a stage has done: its "flops", and its bytes through "memory", "offloaded", and sent to "local" or "remote" ranks
+# of the group. The bytes of tensor and expert parallelism are "blocking_local" or "blocking_remote".
 Tally = Counter[str]
 Count = Callable[[str, float], None]  # adds to the running stage's tally
 _PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the left operand's place
@@ -146,19 +148,22 @@ class _TowerWatch:
         self._templates = templates
         self._other_outputs: tuple[Any, ...] | None = None  # of the last layer, if it returned a tuple
 
-    def run_layer(self, index: int, layer: nn.Module, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # A model that captures its layers' outputs needs all of them.
         is_skipped = index in self._templates and not captured_outputs(layer)
         name = self._names[index]
         template = self._names[self._templates[index]] if is_skipped else None
         self._begin(False, name, template)
-        hidden = _marked(hidden, partial(self._begin, True, None))  # what comes between the layers is no part of them
+        arguments = by_name(parameter_names(type(layer)), args, kwargs)
+        hidden_name = hidden_states_name(arguments)
+        # In the backward pass, what comes between the layers is no part of them.
+        hidden = arguments[hidden_name] = _marked(arguments[hidden_name], partial(self._begin, True, None))
         if not is_skipped:
             assert running_shard.value is not None
             # The proxy has hidden the layer's checkpoint from spcore's own `call_layer`.
-            output = call_layer(layer, running_shard.value, (hidden, *args), kwargs)
-            hidden = output[0] if isinstance(output, tuple) else output
-            self._other_outputs = output[1:] if isinstance(output, tuple) else None
+            output = call_layer(layer, running_shard.value, *by_position(arguments, len(args)))
+            hidden, *others = [output] if isinstance(output, Tensor) else output
+            self._other_outputs = None if isinstance(output, Tensor) else tuple(others)
         hidden = _marked(hidden, partial(self._begin, True, name, template))
         output = hidden if self._other_outputs is None else (hidden, *self._other_outputs)
         if name == self._names[-1]:
