@@ -21,6 +21,7 @@ HOME = "transformers.distributed."  # where the planned functions and hooks are 
 _FEATURE = "tensor and expert parallelism"
 _MESHES = TRANSFORMERS.key("distributed model", "_mesh_manager")
 _get_mesh = TRANSFORMERS.member("TransformersDeviceMesh", "get_mesh", _FEATURE)
+HOLDS_SOME_EXPERTS = TRANSFORMERS.key("experts", "_is_expert_parallel")
 _IN_A_PLAN = TRANSFORMERS.key("planned module", "_is_hooked")
 
 

@@ -67,7 +67,8 @@ def measure(plan, media):
     if options["checkpointing"]:
         enable_checkpointing(model)
     if options["lora"]:
-        peft.get_peft_model(model, peft.LoraConfig(r=options["lora"], target_modules="all-linear"))
+        targets = "all-linear" if plan["lora_targets"] == ["all-linear"] else plan["lora_targets"]
+        peft.get_peft_model(model, peft.LoraConfig(r=options["lora"], target_modules=targets))
 
     sizes = (options["data_size"], options["ranks"], options["tensor_size"])
     mesh = init_device_mesh("cpu", sizes, mesh_dim_names=("data", "sequence", "tensor"))

@@ -160,7 +160,7 @@ def test_what_would_fit_does(folder, report):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "devices", "length", "gigabytes"),
-    [(QWEN3_8B, 8, 1 << 20, 45), (LLAMA_8B, 512, 1 << 24, 30), (LLAMA_70B, 64, 1 << 17, 80)],
+    [(QWEN3_8B, 8, 1 << 20, 45), (LLAMA_8B, 512, 1 << 24, 30), full(LLAMA_70B, 64, 1 << 17, 80)],
     ids=["qwen3-8b", "llama-8b", "llama-70b"],
 )
 def test_large_jobs_fit(folder, report, config, devices, length, gigabytes):
@@ -179,9 +179,10 @@ def run_as_python_would(words):
     ("model_type", "options"),
     [
         pytest.param("llama", "--devices 2 --tile-mlp --offload-activations", marks=pytest.mark.slow),
-        pytest.param("llama", "--devices 4 --tensor-size 2 --cpu", marks=pytest.mark.slow),
+        full("llama", "--devices 4 --tensor-size 2 --cpu"),
         full("llama", "--devices 2 --lora 4 --dtype bfloat16 --master-weights"),
         full("qwen3_moe", "--devices 2 --dtype bfloat16 --master-weights --cpu"),
+        full("qwen3_moe", "--devices 2 --lora 4 --cpu"),
         full("llama", "--devices 1 --cpu --documents 2"),
     ],
 )

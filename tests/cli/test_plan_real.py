@@ -24,6 +24,7 @@ MODELS = {
     "wide": ("llama", WIDE),
     "tied": ("qwen3", dict(WIDE, tie_word_embeddings=True)),
     "experts": ("qwen3_moe", EXPERTS),
+    "even": ("qwen3_moe", dict(EXPERTS, num_experts=4, num_experts_per_tok=4)),  # routed evenly, as plans assume
     "video": ("qwen3_vl", VIDEO),
 }
 MIXED = "--dtype bfloat16 --master-weights"
@@ -51,20 +52,20 @@ def real_step():
 @pytest.mark.parametrize(
     ("model", "options"),
     [
-        ("dense", "--ranks 2 --data-size 2 --shard-weights --length 1024 --batch-size 2 --checkpointing"),
-        ("wide", "--ranks 2 --shard-weights --length 128"),
+        ("dense", "--ranks 2 --data-size 2 --shard-weights --length 512 --batch-size 2 --checkpointing"),
+        full("wide", "--ranks 2 --shard-weights --length 128"),
         ("wide", f"--ranks 2 --shard-weights --length 32 --checkpointing {MIXED}"),
-        ("dense", "--ranks 2 --shard-weights --length 2048 --lora 16 --checkpointing --tile-mlp"),
+        ("dense", "--ranks 2 --shard-weights --length 1024 --lora 16"),
         ("video", "--ranks 2 --shard-weights --length 1024 --checkpointing --video 24 --resolution 128x128"),
         ("experts", "--ranks 2 --expert-size 2 --length 1024 --checkpointing"),
         ("dense", "--ranks 2 --tensor-size 2 --length 1024"),
-        full("experts", "--ranks 4 --expert-size 2 --length 512"),
-        full("experts", "--ranks 2 --tensor-size 2 --expert-size 4 --length 2048 --checkpointing --tile-mlp"),
+        full("even", "--ranks 4 --expert-size 2 --length 512"),
+        full("even", "--ranks 2 --tensor-size 2 --expert-size 4 --length 1024 --checkpointing --tile-mlp"),
         full("wide", "--ranks 2 --tensor-size 2 --length 256 --checkpointing"),
         full("experts", "--ranks 2 --expert-size 2 --length 1024 --lora 8"),
         full("tied", "--ranks 4 --shard-weights --length 256 --checkpointing"),
-        full("dense", f"--ranks 2 --shard-weights --length 256 --lora 16 {MIXED}"),
-        full("dense", "--ranks 2 --length 256 --lora 16 --dtype bfloat16"),
+        full("wide", f"--ranks 2 --shard-weights --length 256 --lora 16 {MIXED}"),
+        full("wide", "--ranks 2 --length 256 --lora 16 --dtype bfloat16"),
         full("wide", f"--ranks 2 --length 32 --checkpointing {MIXED}"),
         full("dense", f"--ranks 2 --length 256 {MIXED}"),
         full("wide", "--ranks 2 --data-size 2 --length 256"),

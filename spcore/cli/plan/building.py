@@ -21,8 +21,11 @@ from transformers import PreTrainedModel
 from spcore.cli.output import explained
 from spcore.cli.plan.job import Job, Mesh
 from spcore.cli.workload import Workload
+from spcore.compat.distributed_config import HOLDS_SOME_EXPERTS
 from spcore.errors import SpcoreError
 from spcore.kit.lazy import Lazy
+from spcore.model.discovery.detect import detect
+from spcore.model.discovery.towers import layers_of, mixers
 
 # transformers' styles of tensor parallelism, by the dimension of the weight that they divide.
 _DIVIDED_DIMENSION = {
@@ -36,6 +39,7 @@ _DIVIDED_DIMENSION = {
 }
 _UNDIVIDED = ("replicated_with_grad_allreduce", "replicate", "mla_kv_a_proj", "local_params")
 _DISPATCHED = "ep_dispatch_experts"
+_ALL_LINEAR = "all-linear"
 Send = Callable[[float], None]  # counts bytes
 
 
@@ -57,11 +61,13 @@ class RankModel:
         module: The transformers model, with any adapters in it.
         experts: The modules that hold only this rank's experts.
         links: What its collectives report to.
+        lora_targets: PEFT's `target_modules`, if it has adapters.
     """
 
     module: PreTrainedModel
     experts: list[nn.Module] = field(default_factory=list)
     links: Links = field(default_factory=Links)
+    lora_targets: list[str] = field(default_factory=list)
 
 
 def build(workload: Workload, job: Job) -> RankModel:
@@ -72,7 +78,8 @@ def build(workload: Workload, job: Job) -> RankModel:
     if job.mesh.tensor > 1:
         _divide_matrices(model, job.mesh)
     if job.lora_rank:
-        _add_adapters(model.module, job.lora_rank)
+        model.lora_targets.extend(_lora_targets(model))
+        _add_adapters(model.module, job.lora_rank, model.lora_targets)
     if job.master_weights:
         dtype = torch.float32 if job.uses_autocast else getattr(torch, workload.dtype)
         for weight in model.module.parameters():
@@ -98,13 +105,27 @@ def count_experts(model: PreTrainedModel) -> int:
     return math.gcd(*cast(list[int], counts))
 
 
-def _add_adapters(model: PreTrainedModel, rank: int) -> None:
+def _lora_targets(model: RankModel) -> list[str]:
+    """PEFT cannot adapt divided experts, and takes an MLP's names to mean them too. Attention alone is left then."""
+    if not model.experts:
+        return [_ALL_LINEAR]
+    names = set()
+    for tower in detect(model.module).towers:
+        for layer in layers_of(tower) if tower.kind == "text" else ():
+            for mixer in mixers(tower, layer):
+                names |= {name for name, child in mixer.named_children() if isinstance(child, nn.Linear)}
+    return sorted(names)
+
+
+def _add_adapters(model: PreTrainedModel, rank: int, targets: list[str]) -> None:
     if importlib.util.find_spec("peft") is None:
         raise SpcoreError("--lora needs PEFT. Install it with `pip install peft`.")
     import peft
 
     with explained(f"PEFT cannot add adapters to {type(model).__name__}", "Leave out --lora."), torch.device("meta"):
-        peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+        peft.get_peft_model(
+            model, peft.LoraConfig(r=rank, target_modules=_ALL_LINEAR if targets == [_ALL_LINEAR] else targets)
+        )
 
 
 def _shrink(module: nn.Module, name: str, dimension: int, parts: int) -> None:
@@ -233,6 +254,7 @@ def _divide_experts(model: RankModel, mesh: Mesh) -> None:
             for weight_name, _ in module.named_parameters(recurse=False):
                 _shrink(module, weight_name, 0, mesh.expert)
             module.num_experts //= mesh.expert  # type: ignore[assignment, operator]
+            vars(module)[HOLDS_SOME_EXPERTS] = True
             module.forward = partial(_dispatch, module, mesh, model.links)
             model.experts.append(module)
 

@@ -76,9 +76,7 @@ def plan(
     master_weights: Annotated[
         bool, typer.Option("--master-weights", help="Keep the trained weights in float32, and compute in --dtype.")
     ] = False,
-    lora: Annotated[
-        int | None, _count("Train only adapters of this rank, on all linear layers.", _MAX_LORA_RANK)
-    ] = None,
+    lora: Annotated[int | None, _count("Train only LoRA adapters of this rank.", _MAX_LORA_RANK)] = None,
     optimizer_states: Annotated[
         int, typer.Option(min=0, help="Copies of the trained weights that the optimiser keeps: 2 for AdamW.")
     ] = 2,
@@ -180,7 +178,7 @@ def _answer(
         else:
             found = recommend(predictor, job, devices, budget, length)
             job = found.job
-            command = training_command(workload, job, length) if found.fits else None
+            command = training_command(workload, job, length, predictor.lora_targets(job)) if found.fits else None
             verdict.update(fits=found.fits, enough_devices=found.enough_devices, command=command)
 
     ranks = list(predictor.extremes(job, length).values())
@@ -192,6 +190,7 @@ def _answer(
         "batch_size": workload.batch_size,
         "dtype": workload.dtype,
         "device": "cpu" if job.on_cpu else "accelerator",
+        "lora_targets": predictor.lora_targets(job),
         **figures(ranks, tokens=length * workload.batch_size),
         **verdict,
     }

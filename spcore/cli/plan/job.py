@@ -63,7 +63,7 @@ class Job:
 
     Attributes:
         mesh: The devices.
-        lora_rank: That of the adapters on all linear layers, or 0 to train all weights.
+        lora_rank: That of the adapters, or 0 to train all weights.
         master_weights: The trained weights, their gradients and the optimiser's states are kept in float32.
         optimizer_states: How many copies of the trained weights the optimiser keeps.
         checkpointing: Whether the layers are recomputed in the backward pass.

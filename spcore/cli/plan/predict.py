@@ -74,6 +74,9 @@ class Predictor:
     def module(self, job: Job) -> PreTrainedModel:
         return self._model(job)[0].module
 
+    def lora_targets(self, job: Job) -> list[str]:
+        return self._model(job)[0].lora_targets
+
     def resident_bytes(self, job: Job) -> int:
         """Those of a rank's weights and optimiser. This needs no simulation."""
         return sum(resident_bytes(list_weights(self._model(job)[0], job, layers=()).values(), job))

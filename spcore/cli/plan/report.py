@@ -84,7 +84,7 @@ def _describe_tower(tower: TowerPlan) -> dict[str, Any]:
 # The command that trains.
 
 
-def training_command(workload: Workload, job: Job, length: int) -> str:
+def training_command(workload: Workload, job: Job, length: int, lora_targets: list[str]) -> str:
     """TRL's script for fine-tuning, under spcore-train's launcher."""
     mesh = job.mesh
     nodes = math.ceil(mesh.devices / mesh.ranks_per_host)
@@ -110,7 +110,7 @@ def training_command(workload: Workload, job: Job, length: int) -> str:
         batch += ["--packing"]
     lines = [torchrun, launcher, script, batch, _weight_arguments(workload.dtype, job)]
     if job.lora_rank:
-        lines.append(["--use_peft", "--lora_r", str(job.lora_rank), "--lora_target_modules", "all-linear"])
+        lines.append(["--use_peft", "--lora_r", str(job.lora_rank), "--lora_target_modules", *lora_targets])
     return " \\\n  ".join(map(shlex.join, lines))
 
 
