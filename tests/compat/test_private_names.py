@@ -94,6 +94,7 @@ def test_transformers_names_exist(tmp_path):
             "checkpointed layer": model.model.layers[0],
             "distributed model": model,
             "planned module": model.lm_head,
+            "experts": example_model("qwen3_moe").model.layers[0].mlp.experts,
             "TransformersDeviceMesh": distributed_config.find_meshes([model]),
         }
         assert absent_names(TRANSFORMERS, samples) == []

@@ -29,7 +29,7 @@ from spcore.model.split.tower import SplitTower
 # of the group. The bytes of tensor and expert parallelism are "blocking_local" or "blocking_remote".
 Tally = Counter[str]
 Count = Callable[[str, float], None]  # adds to the running stage's tally
-_PRODUCTS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the left operand's place
+_PRODUCTS = {"mm": 0, "bmm": 0, "grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1}  # the left operand's place
 
 
 class Span(NamedTuple):
@@ -217,7 +217,7 @@ def _filled_in(skipped: Stage, template: Stage) -> Stage:
 @cache
 def _working_name(operation: Any) -> str | None:
     """The operation's name, or None if it touches no values."""
-    name = operation.overloadpacket.__name__
+    name = operation.overloadpacket.__name__.lstrip("_")
     return None if operation.is_view or "empty" in name or name.endswith("view") else name
 
 
