@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from spcore.distributed.agreement import describe
 from spcore.errors import SpcoreError
+from spcore.kit.lazy import assemble
 from spcore.model.loss.head import head_name
 from spcore.model.split.state import Reduce, parallel_of
 
@@ -63,7 +64,8 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
         scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
         return -F.cross_entropy(scaled, wanted.clamp_min(-1), ignore_index=-1, reduction="none")
 
-    with reduce_logits(model, logprobs_of_targets):
+    # The caller gets none of the other outputs, such as image features.
+    with reduce_logits(model, logprobs_of_targets), parallel_of(model).with_options(gather_outputs=False):
         output = model(**batch)
     # In a tuple, scalar losses may come first.
     values = output["logits"] if isinstance(output, Mapping) else next(item for item in output if item.ndim > 0)
@@ -72,4 +74,4 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
             f"The model gives logits at {list(values.shape)} positions for {list(tokens.shape)} tokens, as when prompt "
             "tuning adds some. Use spcore.reduce_logits, with targets that allow for them."
         )
-    return values[:, :-1]
+    return assemble(values)[:, :-1]

@@ -95,7 +95,7 @@ def no_sync(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def keep_logits(model: nn.Module) -> Iterator[None]:
     """Inside, the model returns its logits also when it is given `labels`, as with `keep_logits=True`."""
-    with parallel_of(model).keeping_logits():
+    with parallel_of(model).with_options(keep_logits=True):
         yield
 
 

@@ -31,6 +31,10 @@ _compiled_call = TORCH.member("Module", COMPILED_CALL, _ANY)
 module_call = TORCH.module_name("torch.nn", "Module._call_impl", "DeepSpeed")
 # The keys of some of these in a module's `__dict__`.
 MODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+_global_hook_tables = [
+    TORCH.module_name("torch.nn.modules.module", f"_global_{kind}_hooks", _ANY)
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 # What the wrappers of `torch.compile` and `checkpoint_wrapper` call the module inside, and the latter's function.
 _COMPILED = TORCH.key("OptimizedModule", "_orig_mod")
@@ -104,7 +108,18 @@ def is_non_reentrant_wrapper(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(table(module) for table in (forward_hooks, forward_pre_hooks, _backward_hooks, _backward_pre_hooks))
+    return bool(all_hooks(module))
+
+
+def all_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """The module's own, forward and backward."""
+    tables = (forward_hooks, forward_pre_hooks, _backward_hooks, _backward_pre_hooks)
+    return [hook for table in tables for hook in table(module).values()]
+
+
+def global_hooks() -> list[Callable[..., Any]]:
+    """Those that are registered for all modules."""
+    return [hook for table in _global_hook_tables for hook in table().values()]
 
 
 def is_read_during_backward(parameter: Tensor) -> bool:

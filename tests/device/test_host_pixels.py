@@ -7,7 +7,7 @@ import simulated
 import torch
 from simulated import DEVICE
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spcore
@@ -30,7 +30,7 @@ class Uploads(TorchDispatchMode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharded", [False, True], ids=["plain", "fsdp"])
+@pytest.mark.parametrize("sharded", [None, OffloadPolicy(), CPUOffloadPolicy(False)], ids=["plain", "fsdp", "offload"])
 def test_each_patch_is_uploaded_by_one_rank(sharded):
     stock = example_model("qwen3_vl")
     batch = example_batch(stock)
@@ -40,12 +40,14 @@ def test_each_patch_is_uploaded_by_one_rank(sharded):
     def on_rank():
         model = spcore.parallelize(copy.deepcopy(stock).to(DEVICE), gather_outputs=False)
         if sharded:
-            fully_shard(model, mesh=init_device_mesh(torch.device(DEVICE).type, (2,)))
+            fully_shard(model, mesh=init_device_mesh(torch.device(DEVICE).type, (2,)), offload_policy=sharded)
         given = {name: value if "pixel" in name else value.to(DEVICE) for name, value in batch.items()}
         with Uploads(batch["pixel_values"].shape[1]) as uploads:
             loss = model(**given).loss
         loss.backward()
-        gradients = {name: p.grad.full_tensor() if sharded else p.grad for name, p in model.named_parameters()}
+        gradients = {
+            name: p.grad.to(DEVICE).full_tensor() if sharded else p.grad for name, p in model.named_parameters()
+        }
         reference = Step({"loss": expected.outputs["loss"]}, expected.gradients)
         assert_same_step(Step({"loss": loss.detach()}, gradients), reference)
         return uploads.rows

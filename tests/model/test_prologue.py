@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.modules.module import register_module_forward_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -178,20 +179,73 @@ def test_embeddings_with_adapters_or_options_are_exact(exact):
     run_ranks(main, 3)
 
 
-def test_a_hook_on_one_ranks_embedding_sees_all_tokens_and_is_reported():
+def watch(how, module, seen):
+    """Record the module's output, or the gradient of that."""
+
+    def wrapper(*args, original=module.forward):
+        seen.append(original(*args))
+        return seen[-1]
+
+    if how == "forward":
+        module.register_forward_hook(lambda _, args, output: seen.append(output))
+    elif how == "backward":
+        module.register_full_backward_pre_hook(lambda _, grads: seen.append(grads[0]))
+    elif how == "global":
+        register_module_forward_hook(lambda called, args, output: seen.append(output) if called is module else None)
+    else:
+        module.forward = wrapper
+
+
+@pytest.mark.parametrize("how", ["forward", "backward", "global", "wrapper"])
+def test_a_hook_on_one_ranks_embedding_sees_all_tokens_and_is_reported(how):
     def main():
         stock = example_model("llama")
         batch = example_batch(stock, 20)
-        model, seen = spcore.parallelize(copy.deepcopy(stock)), []
+        model, seen, expected = spcore.parallelize(copy.deepcopy(stock)), [], []
         if dist.get_rank() == 1:
-            model.model.embed_tokens.register_forward_hook(lambda module, args, output: seen.append(output))
+            watch(how, model.model.embed_tokens, seen)
+            watch(how, stock.model.embed_tokens, expected)
         assert_same_step(run_step(model, batch), run_step(stock, batch))
-        for embedded in seen:
-            assert torch.equal(embedded, stock.model.embed_tokens(batch["input_ids"]))
+        torch.testing.assert_close(seen, expected)
         return len(seen), [part.what for part in spcore.explain(model).whole]
 
     whole = ["the embeddings and rotary tables"]
     assert run_ranks(main, 2) == [(0, whole), (1, whole)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["llava", "qwen2_5_vl"])
+def test_a_hook_on_one_rank_may_read_the_image_features(model_type):
+    def main():
+        stock = example_model(model_type)
+        batch = example_batch(stock, 40)
+        model, norms = spcore.parallelize(copy.deepcopy(stock), gather_outputs=False), []
+        if dist.get_rank() == 0 and model_type == "llava":
+            model.model.multi_modal_projector.register_forward_pre_hook(lambda _, args: norms.append(args[0].norm()))
+        elif dist.get_rank() == 0:
+            model.model.visual.register_forward_hook(lambda _, args, output: norms.append(output.pooler_output.norm()))
+        assert_same_step(run_step(model, batch), run_step(stock, batch))
+        return bool(norms)
+
+    assert run_ranks(main, 2) == [True, False]
+
+
+def test_token_logprobs_gathers_no_image_features():
+    model = example_model("qwen3_vl")
+    batch, patches = video_batch(model.config, frames=63, side=8)
+    spcore.parallelize(model, SilentGroup(1, 128), strategy="ring")
+    with LargestFloats(batch.values()) as largest:
+        spcore.token_logprobs(model, **batch)
+    assert largest.values <= 4 * patches, largest.what
+
+
+def test_a_vision_model_that_was_compiled_in_place_works_after_restore():
+    model = example_model("qwen2_vl")
+    batch = example_batch(model)
+    expected = model(**batch).loss
+    spcore.parallelize(model).compile(backend="eager")
+    with torch.compiler.set_stance("force_eager"):
+        assert spcore.restore(model)(**batch).loss == expected
 
 
 def test_a_token_outside_the_vocabulary_fails_on_every_rank(tokens):

@@ -57,10 +57,17 @@ class FalconWrap(_Biased):
         two_tokens = torch.ones(1, 2, dtype=torch.long, device=given.device)
         slopes = modeling_falcon.build_alibi_tensor(two_tokens, heads, dtype)[:, 0, 1]
 
-        # bfloat16 tells few positions apart, so the table stays small at any length.
-        rounded = _positions_in_documents(forward, given.device).to(dtype)
-        positions, columns = rounded.unique(return_inverse=True)
-        table = (slopes[:, None] * positions).to(given.dtype) / math.sqrt(config.hidden_size // heads)
+        positions = _positions_in_documents(forward, given.device).to(dtype)
+        final_dtype, divisor = given.dtype, math.sqrt(config.hidden_size // heads)
+
+        def bias(slopes: Tensor, positions: Tensor) -> Tensor:
+            return (slopes * positions).to(final_dtype) / divisor
+
+        if dtype != torch.bfloat16:
+            return forward.masks[-1].with_bias(lambda head, query, key: bias(slopes[head], positions[key]))
+        # A compiled kernel would skip the rounding, so it gets a table. That is small: bfloat16 has few integers.
+        distinct, columns = positions.unique(return_inverse=True)
+        table = bias(slopes[:, None], distinct)
         return forward.masks[-1].with_bias(lambda head, query, key: table[head, columns[key]])
 
 

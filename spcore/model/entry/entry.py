@@ -40,7 +40,6 @@ from spcore.model.split.call import Call, Nesting, current_call, inside_call
 from spcore.model.split.state import Parallel
 from spcore.model.split.tower import SplitTower
 from spcore.model.split.tower_pass import TowerPass
-from spcore.model.wrappers import fsdp
 from spcore.model.wrappers.placement import compute_device
 from spcore.model.wrappers.survey import Survey, take_survey
 from spcore.nested import map_tensors
@@ -141,15 +140,12 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
     generation = None if parallel.alone else parallel.generation
     if generation is not None and generation.survey is not None and _only_decodes(module, cache):
         # The ranks have compared this generation's arguments and first call, and they share every token since.
-        return Call(parallel, generation.device, split=True, seed=None, filled=None), generation.survey, Agreed()
+        return Call(parallel, generation.device, split=True), generation.survey, Agreed()
 
     survey = None if parallel.alone else take_survey(parallel.root, group)
     if isinstance(cache, WithheldCache):
         cache.refuse()
-    if survey is not None and survey.states:  # under FSDP2's CPU offload, the weights wait in host memory
-        device = fsdp.compute_device(survey.states[0])
-    else:
-        device = compute_device(module, arguments.values())
+    device = compute_device(module, arguments.values(), [] if survey is None else survey.states)
     group.use_device(device)
     parallel.peers.use_device(device)
     agreed = Agreed()
@@ -163,10 +159,15 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
         parallel.whole.note(f"a call with a {type(cache).__name__}", WHY_WHOLE)
     if not split and torch.is_grad_enabled():
         parallel.note_unsplit_graph()
-    filled = cache if agreed.can_fill else None
-    call = Call(parallel, device, split=split, seed=agreed.seed, filled=filled)
-    call.splits_prologue = group.size > 1
-    call.has_prologue_hooks = agreed.has_prologue_hooks
+    call = Call(
+        parallel,
+        device,
+        split=split,
+        seed=agreed.seed,
+        filled=cache if agreed.can_fill else None,
+        splits_prologue=group.size > 1,
+        has_prologue_hooks=agreed.has_prologue_hooks,
+    )
     return call, survey, agreed
 
 
@@ -194,7 +195,7 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
     wrapper_hooks: AbstractContextManager[None] = nullcontext()
     if call.splits_prologue:
         changes.update(table_changes(call, module))
-        if nesting.in_transformers:
+        if nesting.in_transformers and not call.has_prologue_hooks:
             wrapper_hooks = wrapper_hooks_on_shards(module)
     with call.nested(nesting), shadowed(changes), wrapper_hooks:
         if tower is None:

@@ -29,18 +29,14 @@ Hook = tuple[dict[int, Callable[..., Any]], int]
 def user_hooks(module: nn.Module) -> Iterator[Hook]:
     """Those of the module and of all inside it."""
     for inner in submodules(module):
-        yield from own_user_hooks(inner)
+        attributes = vars(inner)
+        for table_name in FORWARD_HOOK_TABLES:
+            table = attributes.get(table_name)
+            if table:
+                yield from ((table, key) for key, hook in table.items() if not belongs_to_a_library(hook))
 
 
-def own_user_hooks(module: nn.Module) -> Iterator[Hook]:
-    attributes = vars(module)
-    for table_name in FORWARD_HOOK_TABLES:
-        table = attributes.get(table_name)
-        if table:
-            yield from ((table, key) for key, hook in table.items() if not _belongs_to_a_library(hook))
-
-
-def _belongs_to_a_library(hook: Callable[..., Any]) -> bool:
+def belongs_to_a_library(hook: Callable[..., Any]) -> bool:
     while isinstance(hook, partial):
         hook = hook.func
     home = getattr(hook, "__module__", None) or ""

@@ -72,7 +72,9 @@ def _routing_function(name: str, slot: str, replaced: Callable[..., Any]) -> Cal
 
     @only_inlined  # all overrides share this code, and would soon use up its limit of recompilations
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        override = self._spcore_overrides[slot]
+        override = getattr(self, _OVERRIDES, {}).get(slot)
+        if override is None:  # it has been undone, but someone has kept this method, as `Module.compile` does
+            return getattr(type(self), name)(self, *args, **kwargs)
         # Not a bound method, which torch.compile cannot trace.
         original = override.previous or functools.partial(getattr(type(self), name), self)
         if override.handler is None:

@@ -3,25 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from spcore.compat import tables as compat
-from spcore.compat.torch import own_modules
-from spcore.model.patching.hooks import own_user_hooks
+from spcore.compat.torch import all_hooks, global_hooks, own_modules
+from spcore.model.patching.hooks import belongs_to_a_library
 from spcore.model.patching.modules import submodule_at
+from spcore.model.patching.overrides import overrides_of
 from spcore.model.split.state import Parallel
 
 
 def has_prologue_hooks(parallel: Parallel, entered: nn.Module) -> bool:
-    """Whether a hook might meet the tensors that are made before a tower's first layer."""
+    """Whether a hook, forward or backward, might meet the tensors that are made outside the towers' layers."""
     on_shard: set[nn.Module | None] = set()
     for tower in parallel.towers:
         on_shard.add(tower.layers)
         on_shard.update(submodule_at(tower.spec.module, path) for path in tower.spec.tokenwise)
-    for module in _inside_models(entered, on_shard, is_inside=False):
-        if not all(compat.only_requires_gradient(table[key]) for table, key in own_user_hooks(module)):
+    modules = list(_inside_models(entered, on_shard, is_inside=False))
+    hooks = [*global_hooks(), *(hook for module in modules for hook in all_hooks(module))]
+    has_hook = not all(belongs_to_a_library(hook) or compat.only_requires_gradient(hook) for hook in hooks)
+    return has_hook or any(map(_has_wrapped_forward, modules))
+
+
+def _has_wrapped_forward(module: nn.Module) -> bool:
+    """A function that is put on the instance is a hook in all but name. spcore's overrides may be outside it."""
+    for forward in (vars(module).get("forward"), *(override.previous for override in overrides_of(module))):
+        while isinstance(forward, partial):
+            forward = forward.func
+        home = getattr(forward, "__globals__", {}).get("__name__", "")  # `functools.wraps` does not change this
+        if forward is not None and not home.startswith(("torch.", "transformers.", "spcore.")):
             return True
     return False
 

@@ -15,6 +15,7 @@ from spcore.distributed import runs
 from spcore.distributed.layout import Layout
 from spcore.kit.lazy import Lazy
 from spcore.model.split.state import Parallel
+from spcore.model.wrappers import fsdp
 from spcore.model.wrappers.placement import compute_device
 
 
@@ -79,4 +80,5 @@ class DeferringCall:
     def _deferred(self, module: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
         if self.parallel.alone or not any(is_patch_table(name, value) for name, value in arguments.items()):
             return arguments
-        return defer_pixels(arguments, compute_device(module, arguments.values()))
+        states = fsdp.find_states(list(module.modules()))
+        return defer_pixels(arguments, compute_device(module, arguments.values(), states))

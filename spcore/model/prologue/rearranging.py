@@ -127,19 +127,22 @@ def new_zeros(tensor: Tensor, *sizes: Any) -> Any:
     return Selected.of(Selection(zeros, one_row, np.zeros(int(sizes[0]), dtype=np.int64)))
 
 
-def _token_index(tensor: Split, index: Any) -> np.ndarray | tuple[int | slice, ...] | None:
-    """The index for NumPy, if it leaves the features alone: integers and slices, or else one tensor."""
+def _token_index(tensor: Split, index: Any) -> np.ndarray | int | slice | None:
+    """The index for NumPy, if it leaves the features alone: one integer, slice or tensor.
+
+    A slice of a later dimension is left out, since its view would not be contiguous.
+    """
     items = list(index) if isinstance(index, tuple) else [index]
-    while items and takes_all(items[-1]):
+    while len(items) > 1 and takes_all(items[-1]):
         items.pop()
-    token_dims = len(tensor.token_shape)
-    if len(items) == 1 and type(items[0]) is Tensor:
-        (item,) = items
-        is_mask = item.dtype == torch.bool and 0 < item.ndim <= token_dims
+    if len(items) != 1:
+        return None
+    (item,) = items
+    if type(item) is Tensor:
+        is_mask = item.dtype == torch.bool and 0 < item.ndim <= len(tensor.token_shape)
         is_numbers = item.dtype == torch.long and item.ndim > 0
         return item.cpu().numpy() if is_mask or is_numbers else None
-    is_basic = all(type(item) is int or (isinstance(item, slice) and item.step is None) for item in items)
-    return tuple(items) if is_basic and len(items) <= token_dims else None
+    return item if type(item) is int or (isinstance(item, slice) and item.step is None) else None
 
 
 def _can_mix(first: Split, second: Split) -> bool:

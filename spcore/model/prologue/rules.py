@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from spcore.kit import lazy
+from spcore.kit.shard import running_shard
 from spcore.model.prologue import computing, rearranging
 from spcore.model.split.call import current_call
 from spcore.nested import list_tensors
@@ -34,7 +35,7 @@ _REARRANGING: dict[Callable[..., Any], list[Any]] = {
     rearranging.new_zeros: [Tensor.new_zeros],
 }
 _COMPUTING: dict[Callable[..., Any], list[Any]] = {
-    computing.cast: [Tensor.to, Tensor.type, Tensor.float, Tensor.contiguous],
+    computing.cast: [Tensor.to, Tensor.type, Tensor.float],
     computing.arithmetic: [Tensor.add, Tensor.mul, Tensor.div],
     computing.dropout: [F.dropout],
     computing.total: [Tensor.sum],
@@ -57,7 +58,7 @@ def _all_rules() -> Iterator[tuple[Any, Callable[..., Any]]]:
 
 
 def _apply(rule: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_called_by_library() or _may_be_in_custom_function(args):
+    if not is_called_by_library() or _may_be_in_custom_function(args) or _may_reach_a_hook():
         return NotImplemented
     try:
         signature.bind(*args, **kwargs)
@@ -78,6 +79,13 @@ def is_called_by_library() -> bool:
                 return False
         frame = frame.f_back
     return False
+
+
+def _may_reach_a_hook() -> bool:
+    """A hook outside the layers gets whole tensors. What lies between a decoder's layers comes to none."""
+    call, shard = current_call(), running_shard.value
+    is_between_layers = shard is not None and shard.forward.tower.kind == "text"
+    return call is not None and call.has_prologue_hooks and not is_between_layers
 
 
 def _may_be_in_custom_function(args: tuple[Any, ...]) -> bool:

@@ -25,8 +25,8 @@ from spcore.nested import list_tensors, map_tensors
 
 _FEW_TOKENS = 8  # in a batch row. So few, as in a decoding step, are cheaper to compute everywhere than to send.
 _WHY_WHOLE = (
-    "A forward hook outside the layers may read them, as NEFTune's does. Then more ranks do not lower this part of the "
-    "memory. Remove the hook, or move it to a layer."
+    "A hook or a wrapped `forward` outside the layers may read them, as NEFTune's hook does. While there is one, more "
+    "ranks do not lower this part of the memory."
 )
 
 

@@ -67,14 +67,22 @@ class Call:
     """
 
     def __init__(
-        self, parallel: Parallel, device: torch.device, *, split: bool, seed: int | None, filled: Cache | None
+        self,
+        parallel: Parallel,
+        device: torch.device,
+        *,
+        split: bool,
+        seed: int | None = None,
+        filled: Cache | None = None,
+        splits_prologue: bool = False,
+        has_prologue_hooks: bool = False,
     ) -> None:
         self.parallel = parallel
         self.split = split
         self.filled = filled
         self.device = device
-        self.splits_prologue = False
-        self.has_prologue_hooks = False
+        self.splits_prologue = splits_prologue
+        self.has_prologue_hooks = has_prologue_hooks
         self.tracks_gradients = torch.is_grad_enabled()
         self.randomness = Randomness(seed if split else None, parallel.group.rank, device)
         self.graph = CallGraph(parallel.group)

@@ -133,8 +133,8 @@ class Parallel:
             self.alone = before
 
     @contextmanager
-    def keeping_logits(self) -> Iterator[None]:
-        before, self.options = self.options, replace(self.options, keep_logits=True)
+    def with_options(self, **changes: Any) -> Iterator[None]:
+        before, self.options = self.options, replace(self.options, **changes)
         try:
             yield
         finally:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from spcore.compat.accelerate import device_hook
+from spcore.compat.fsdp import State
+from spcore.model.wrappers import fsdp
 
 
-def compute_device(module: nn.Module, inputs: Iterable[object] = ()) -> torch.device:
-    """The first accelerator that holds a weight or an input, or that offloaded weights go to; else the CPU."""
+def compute_device(module: nn.Module, inputs: Iterable[object] = (), states: Sequence[State] = ()) -> torch.device:
+    """The first accelerator that holds a weight or an input, or that offloaded weights go to; else the CPU.
+
+    FSDP2's `states` overrule that: under its CPU offload, the weights wait in host memory.
+    """
+    if states:
+        return fsdp.compute_device(states[0])
     if torch.accelerator.current_accelerator() is not None:
         for device in _devices(module, inputs):
             if device.type not in ("cpu", "meta"):
