@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
@@ -211,14 +212,16 @@ def _check_can_recommend(context: typer.Context, devices: int, budget: int | Non
 
 @contextmanager
 def _without_collections() -> Iterator[None]:
-    """Imports make no garbage, and looking for it takes a fifth of their time."""
-    was_enabled = gc.isenabled()
+    """Imports make no garbage, and looking for it makes them slower."""
+    if "torch" in sys.modules or not gc.isenabled():  # the process is some other program's
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.freeze()
+        gc.enable()
 
 
 def _rate(name: str, flag: str, value: float | None, unit: float) -> dict[str, float]:

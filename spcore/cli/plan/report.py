@@ -179,7 +179,7 @@ def _print_memory(result: dict[str, Any]) -> None:
     ):
         if memory[part]:
             rows.append((label, size_text(at_peak[part]), size_text(memory[part])))
-    rows.append(("Memory in all", f"{size_text(memory['total'])} ({memory['total'] / 1e9:,.3g} GB)", ""))
+    rows.append(("Memory in all", f"{size_text(memory['total'])} ({memory['total'] / 1e9:,.1f} GB)", ""))
     print_table(("Each rank", "At the peak", "At most"), rows)
 
     others = {
