@@ -169,6 +169,24 @@ def test_large_jobs_fit(folder, report, config, devices, length, gigabytes):
     assert result["devices"] == devices and f"--max_length {length}" in result["command"]
 
 
+# Qwen3-VL-8B's widths. A small vocabulary keeps the head's fixed buffers as small a part as in a longer video.
+VIDEO_TEXT = dict(QWEN3_8B, model_type="qwen3_vl_text", vocab_size=4096, head_dim=128)
+VIDEO_TOKENS = dict(image_token_id=4092, video_token_id=4093, vision_start_token_id=4094, vision_end_token_id=4095)
+VIDEO = dict(VIDEO_TOKENS, model_type="qwen3_vl", text_config=VIDEO_TEXT, vision_config=dict(out_hidden_size=4096))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "batch"),
+    [(LLAMA_8B, "--length 4194304"), (VIDEO, "--length 131072 --video 1280")],
+    ids=["text", "video"],
+)
+def test_more_ranks_keep_lowering_the_peak(folder, report, config, batch):
+    command = f"plan {folder(config)} {batch} --dtype bfloat16 --checkpointing --strategy ring"
+    on_64, on_128 = (report(f"{command} --ranks {ranks}")["memory_bytes"]["activations"] for ranks in (64, 128))
+    assert on_64 >= 1.8 * on_128
+
+
 def run_as_python_would(words):
     is_module = words[0] == "-m"
     sys.argv = words[is_module:]
