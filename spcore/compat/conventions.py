@@ -17,8 +17,8 @@ from spcore.errors import SpcoreError
 # Flash attention's description of a packed batch. It counts the whole batch's tokens, so no layer may see it.
 PACKING_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
-# An attention module's projections, and the norms that it applies to each of their heads.
-HEAD_NORMS = {"q_proj": "q_norm", "k_proj": "k_norm"}
+# The norms that an attention module applies to each head, and the projections whose heads those are.
+HEAD_NORMS = {"q_norm": "q_proj", "q_layernorm": "q_proj", "k_norm": "k_proj", "k_layernorm": "k_proj"}
 
 _SAID_BY_THE_MASK = ("position_ids", "cache_position", "sliding_window", "seq_idx", *PACKING_ARGUMENTS)
 _FOR_THE_LOSS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep")

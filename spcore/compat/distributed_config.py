@@ -65,6 +65,18 @@ def keeps_own_columns(planned: Callable[..., Any]) -> bool:
     return layout is not None and layout.is_shard(-1)
 
 
+def only_sums_backward(planned: Callable[..., Any]) -> bool:
+    """Whether it is latent attention's rule, which shards nothing, and sums the gradient of some output channels."""
+    return type(inspect.getclosurevars(planned).nonlocals.get("self")).__name__ == "MlaKvAProjParallel"
+
+
+def apply_output_rule(planned: Callable[..., Any], output: Any) -> Any:
+    """What it does to the result of the module's own `forward`."""
+    variables = inspect.getclosurevars(planned).nonlocals
+    rule = variables["self"].transform_output_post_forward
+    return rule(variables["module"], output, variables["mesh"], config=variables["config"])
+
+
 def sums_gradients(module: nn.Module) -> bool:
     """Whether a plan's hook sums the `.grad` of the module's weights over the tensor axis, after each backward pass."""
     return any(map(is_planned, forward_pre_hooks(module).values()))

@@ -46,7 +46,7 @@ VIEW_BASE = "_base"
 view_base = TORCH.member("Tensor", VIEW_BASE, _TRAINING)
 version_of = TORCH.member("Tensor", "_version", _TRAINING)
 gradient_hooks = TORCH.member("Tensor", "_backward_hooks", _TRAINING)
-_accumulation_hooks = TORCH.member("Tensor", "_post_accumulate_grad_hooks", _TRAINING)
+accumulation_hooks = TORCH.member("Tensor", "_post_accumulate_grad_hooks", _TRAINING)
 _OPTIMIZERS = TORCH.key("stepped parameter", "_in_backward_optimizers")
 _graph_task = TORCH.module_name("torch", "_C._current_graph_task_id", _TRAINING)
 _current_node = TORCH.module_name("torch", "_C._current_autograd_node", "gradients that are read as they arrive")
@@ -124,7 +124,7 @@ def global_hooks() -> list[Callable[..., Any]]:
 
 def is_read_during_backward(parameter: Tensor) -> bool:
     """Whether its gradient is: by a hook that clips it, say, or an optimiser that steps during the backward pass."""
-    hooks = gradient_hooks(parameter) or _accumulation_hooks(parameter)
+    hooks = gradient_hooks(parameter) or accumulation_hooks(parameter)
     return bool(hooks) or hasattr(parameter, _OPTIMIZERS)
 
 

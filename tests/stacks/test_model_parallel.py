@@ -251,12 +251,16 @@ def test_only_copies_of_one_shard_are_compared(saved):
 
 
 @slow
-@pytest.mark.parametrize("model_type", ["qwen3_moe", pytest.param("glm_moe_dsa", marks=full)])
+@pytest.mark.parametrize(
+    "model_type", [pytest.param("qwen3_moe", marks=full), pytest.param("deepseek_v3", marks=full), "glm_moe_dsa"]
+)
 def test_lora(kit, saved, model_type):
     """PEFT shards one matrix of an adapter along the tensor axis, and FSDP2 knows of neither."""
     peft = pytest.importorskip("peft")
     stock, load = saved(model_type)
-    config = peft.LoraConfig(r=4, target_modules=["q_proj", "kv_b_proj", "o_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        r=4, target_modules=["q_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"], init_lora_weights=False
+    )
     stock = peft.get_peft_model(stock, config)
 
     def rank():
@@ -297,14 +301,81 @@ def test_accumulation_of_the_heads_norms(kit, saved, model_type):
         model.set_requires_gradient_sync(False)
         kit.loss(model, 0).backward()
         model.set_requires_gradient_sync(True)
-        if model_type == "qwen3":
-            with pytest.raises(spcore.SpcoreError, match="a second time"):
-                kit.loss(model, 1).backward()
-        else:
-            kit.loss(model, 1).backward()
-            assert_same_step(kit.gradients(model), expected)
+        kit.loss(model, 1).backward()
+        assert_same_step(kit.gradients(model), expected)
+
+        if model_type == "qwen3":  # the rule works again
+            kit.check(spcore.restore(model), kit.expected(stock))
 
     run_ranks(rank, 4, timeout=120)
+
+
+@slow
+def test_accumulation_without_a_data_axis(kit, saved):
+    stock, load = saved("qwen3")
+
+    def rank():
+        model = load(tp_size=2)
+        kit.check(model, kit.expected(stock))  # the rule has hooked the weights before spcore comes
+        spcore.parallelize(model)
+        for seed in (0, 1):
+            kit.loss(model, seed).backward()
+        assert_same_step(kit.gradients(model), kit.expected(stock, 0, 1))
+
+    run_ranks(rank, 2, timeout=120)
+
+
+@slow
+def test_a_gradient_that_the_plan_leaves_partial_is_refused(kit, tmp_path):
+    """Apertus' activation has weights, and sees only this rank's columns."""
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "pad_token_id": 0}
+    config = transformers.ApertusConfig(**sizes, num_attention_heads=4, num_key_value_heads=4, initializer_range=0.2)
+    stock = transformers.ApertusForCausalLM(config).float()
+    stock.save_pretrained(tmp_path)
+
+    def rank():
+        model = type(stock).from_pretrained(tmp_path, distributed_config=transformers.DistributedConfig(**TENSOR))
+        spcore.parallelize(model.train())
+        with pytest.raises(spcore.UnsupportedModelError, match=r"different gradients for .*act_fn\.alpha"):
+            model(**text(12)).loss.backward()
+
+    run_ranks(rank, 4, timeout=120)
+
+
+@slow
+def test_a_new_head_must_be_equal_along_the_tensor_axis(saved, tmp_path):
+    saved("llama")
+
+    def loss(seed):
+        torch.manual_seed(seed)
+        sizes = transformers.DistributedConfig(**TENSOR)
+        model = transformers.LlamaForSequenceClassification.from_pretrained(
+            tmp_path / "llama", distributed_config=sizes
+        )
+        return spcore.parallelize(model)(text(12)["input_ids"], labels=torch.tensor([1])).loss.item()
+
+    def rank():
+        with pytest.raises(spcore.RankMismatchError, match=r"different values of score\.weight"):
+            loss(dist.get_rank())
+        return loss(0)
+
+    assert len(set(run_ranks(rank, 4, timeout=120))) == 1
+
+
+@slow
+def test_one_pass_through_two_calls_with_reentrant_checkpoints_is_refused(kit, saved):
+    stock, load = saved("qwen3_moe")
+
+    def rank():
+        model = spcore.parallelize(load(fsdp_size=2, ep_size=2))
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        for loss in [kit.loss(model, 0), kit.loss(model, 1)]:
+            loss.backward()
+        assert_same_step(kit.gradients(model), kit.expected(stock, 0, 1))
+        with pytest.raises(spcore.SpcoreError, match="use_reentrant=False"):
+            (kit.loss(model, 0) + kit.loss(model, 1)).backward()
+
+    run_ranks(rank, 2, timeout=120)
 
 
 @slow

@@ -49,11 +49,15 @@ def check_tensor_axis(model: object, groups: Groups) -> None:
 def keep_adapters_equal(model: nn.Module, groups: Groups) -> None:
     """For weights that are sharded along the tensor axis alone, as PEFT's are. Trainer and FSDP2 leave them out."""
     for weight in model.parameters():
-        if weight.requires_grad and isinstance(weight, DTensor) and weight.device_mesh.mesh_dim_names == ("tp",):
+        if weight.requires_grad and isinstance(weight, DTensor) and _is_on_one_tensor_axis(weight, groups):
             for copies in (groups.sequence, groups.across):
                 dist.broadcast(weight.to_local(), group=copies, group_src=0)
             if groups.count > 1:
                 weight.register_hook(partial(_mean_over_groups, groups))
+
+
+def _is_on_one_tensor_axis(weight: DTensor, groups: Groups) -> bool:
+    return len({rank // groups.tensor_size for rank in weight.device_mesh.mesh.flatten().tolist()}) == 1
 
 
 def _mean_over_groups(groups: Groups, grad: Tensor) -> Tensor:

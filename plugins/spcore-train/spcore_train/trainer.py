@@ -80,8 +80,6 @@ class SequenceParallelMixin(BeforeModelUse, WithoutTensorAxis, GroupCheckpoints)
             return
         self.accelerator.__class__ = with_mixin(type(self.accelerator), TrainersAccelerator)
         self.accelerator._use_groups(self._sequence_groups)
-        if self._sequence_groups.tensor_size > 1:  # transformers would sum some accumulated gradients twice
-            self.accelerator.gradient_state.plugin_kwargs["sync_each_batch"] = True
         self.accelerator.pads_streams = trl.generates(self)
         trl.adapt_arguments(self.args, self._sequence_groups)  # the constructor may have made them itself
         # The trainer has bound the method that was just replaced, perhaps with options.

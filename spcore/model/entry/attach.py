@@ -41,8 +41,8 @@ from spcore.model.split.state import Options, Parallel, find_parallel
 from spcore.model.split.tokenwise import run_projector
 from spcore.model.split.tower import SplitTower
 from spcore.model.split.unsplit_modules import watch_unsplit_modules
-from spcore.model.wrappers.head_norms import add_missing_sums
 from spcore.model.wrappers.model_parallel import find_peers
+from spcore.model.wrappers.partial_gradients import sum_partial_gradients
 from spcore.model.wrappers.placement import compute_device
 from spcore.model.wrappers.survey import inner_model, take_survey
 
@@ -130,8 +130,8 @@ def _prepare(
     if find_parallel(model) is not None:
         raise SpcoreError("The model is already parallel. Call spcore.restore(model) before changing the options.")
     survey = take_survey(root, group)
-    # Unless that is deferred, `_check_weights_agree` compares the weights that are there now.
-    compared = None if options.check_weights == "deferred" else survey
+    # Unless that is deferred, `_check_weights_agree` compares the weights that are there now, within the group.
+    compared = None if options.check_weights == "deferred" or peers is not group else survey
     patches = Patches(found.patches)
     channel = DecodingChannel(group)
     parallel = Parallel(
@@ -144,7 +144,7 @@ def _prepare(
         peers_channel=channel if peers is group else DecodingChannel(peers),
         patches=patches,
         guard=parts.guard_class(root, patches),
-        gradients=GradientSync(root, group, options.sync_gradients),
+        gradients=GradientSync(root, group, peers, options.sync_gradients),
         weights=WeightCheck(peers, compared, enabled=bool(options.check_weights)),
         offload=parts.offload,
         whole=WholeParts(peers),
@@ -213,7 +213,7 @@ def _install(parallel: Parallel, found: Detection) -> None:
 def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
     """All that spcore changes in a model. On one method, a later override is outside an earlier one."""
     yield from parallel.patches.override_methods()
-    yield from add_missing_sums(parallel.root)
+    yield from sum_partial_gradients(parallel.root)
     if parallel.options.tile_mlp:
         yield from chunk_mlps(parallel)
     for projector in found.projectors:

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from spcore.compat import deepspeed
 from spcore.compat.deepspeed import DeepSpeedEngine
-from spcore.compat.fsdp import ShardedParameter
+from spcore.compat.distributed_config import HOLDS_SOME_EXPERTS
+from spcore.compat.fsdp import owner_module, sharded_parameter
 from spcore.compat.torch import (
     ddp_communication_hooks,
     is_composable_ddp,
@@ -25,7 +26,6 @@ from spcore.compat.torch import (
 )
 from spcore.distributed.group import Group
 from spcore.model.wrappers import ddp, zero
-from spcore.model.wrappers.head_norms import summed_in_place
 from spcore.model.wrappers.survey import Survey
 
 SyncMode = bool | Literal["auto"]  # `sync_gradients`
@@ -40,7 +40,7 @@ class Duties:
         early: Those of them that are averaged as they arrive.
         late: Those of them that are averaged in `.grad`.
         sources: All the weights that take a gradient, whoever averages it.
-        head_norms: By name, the shards whose gradients transformers sums over the tensor axis in `.grad`.
+        trains_divided_experts: Whether any experts that are divided among ranks take a gradient.
         wrapped: Whether a wrapper may reduce `.grad` during the pass, which rules out averaging layer by layer.
         postponed: Whether the call was made under DDP's `no_sync`.
         engine: DeepSpeed's, if it trains the model.
@@ -52,7 +52,7 @@ class Duties:
     early: dict[str, Tensor] = field(default_factory=dict)
     late: dict[str, nn.Parameter] = field(default_factory=dict)
     sources: list[Tensor] = field(default_factory=list)
-    head_norms: dict[str, ShardedParameter] = field(default_factory=dict)
+    trains_divided_experts: bool = False
     wrapped: bool = True
     postponed: bool = False
     engine: DeepSpeedEngine | None = None
@@ -62,7 +62,7 @@ class Duties:
 
 def find_duties(root: nn.Module, survey: Survey, group: Group, mode: SyncMode) -> Duties:
     trainable = {name: parameter for name, parameter in survey.parameters.items() if parameter.requires_grad}
-    duties = Duties(sources=list(trainable.values()), head_norms=summed_in_place(survey))
+    duties = Duties(sources=list(trainable.values()), trains_divided_experts=_trains_divided_experts(survey))
     if not mode:
         return duties
     if survey.engine is not None:
@@ -95,3 +95,10 @@ def find_duties(root: nn.Module, survey: Survey, group: Group, mode: SyncMode) -
         else:
             duties.late[name] = parameter
     return duties
+
+
+def _trains_divided_experts(survey: Survey) -> bool:
+    if survey.axes is None:
+        return False
+    trained = (shard for shard in survey.shards.values() if sharded_parameter(shard).requires_grad)
+    return any(vars(owner_module(shard)).get(HOLDS_SOME_EXPERTS) for shard in trained)

@@ -34,6 +34,7 @@ class Reach:
     """Apart from the `CallGraph`, whose hooks would form a cycle with it if they held it."""
 
     is_split: bool = False  # whether any result on a shard takes a gradient
+    is_reentrant: bool = False  # whether a re-entrant checkpoint is in the graph
 
 
 class CallGraph:
@@ -121,6 +122,7 @@ class CallGraph:
             if issubclass(function_of(node), Collective):
                 self.exchanges += 1
             recomputed = getattr(node, RECOMPUTED_FUNCTION, None)  # only a re-entrant checkpoint has one
+            self.reach.is_reentrant |= recomputed is not None
             if averages and recomputed is not None:
                 setattr(node, RECOMPUTED_FUNCTION, partial(_recompute, recomputed, known, self._hooks))
         outside = {

@@ -44,9 +44,9 @@ from spcore.model.gradients.origins import own_leaf
 from spcore.model.gradients.outside import agree_on_outside_weights
 from spcore.model.gradients.overlap import Boundaries, Overlap
 from spcore.model.patching.overrides import Override
+from spcore.model.replicas.tensor_axis import GradientCheck
 from spcore.model.wrappers import fsdp, zero
 from spcore.model.wrappers.fsdp_skipped_towers import SkippedTowers, may_skip
-from spcore.model.wrappers.head_norms import refuse_summing_again
 from spcore.model.wrappers.survey import Survey
 from spcore.nested import list_tensors, map_tensors
 
@@ -56,11 +56,13 @@ class _BackwardPass:
 
     Attributes:
         averages: False if all the calls that it has reached are postponed by `no_sync`.
+        has_reentrant_experts: Whether it has reached a call with divided experts in re-entrant checkpoints.
         hooked: The ids of the parameters that it averages early.
     """
 
     def __init__(self, group: Group) -> None:
         self.averages = False
+        self.has_reentrant_experts = False
         self.hooked: set[int] = set()
         self.overlap = Overlap(group)
         self.hooks = ExitStack()
@@ -71,10 +73,12 @@ class _BackwardPass:
 class GradientSync:
     """One model's averaging: what a forward pass arranges, and what autograd and FSDP2 then call."""
 
-    def __init__(self, root: nn.Module, group: Group, mode: SyncMode) -> None:
+    def __init__(self, root: nn.Module, group: Group, peers: Group, mode: SyncMode) -> None:
         self.root = root
         self.group = group
+        self.peers = peers
         self.mode = mode
+        self._tensor_axis_check = GradientCheck(peers)
         self._postponed = False
         self._reset()
 
@@ -92,7 +96,7 @@ class GradientSync:
         self._wrapped = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> GradientSync:
-        copied = GradientSync(self.root, self.group, self.mode)
+        copied = GradientSync(self.root, self.group, self.peers, self.mode)
         memo[id(self)] = copied  # first, since the root leads back here
         copied.root = copy.deepcopy(self.root, memo)
         return copied
@@ -209,7 +213,8 @@ class GradientSync:
         duties.last_pass = pass_id
         current = self._passes.get(pass_id) or self._start_pass(pass_id)
 
-        refuse_summing_again(duties.head_norms)
+        if duties.trains_divided_experts and reach.is_reentrant:
+            _refuse_second_reentrant_call(current)
         self._hook_early_averages(current, duties)
         if reach.is_split and torch.is_grad_enabled():  # `create_graph`
             _refuse_second_derivatives(current, duties.sources)
@@ -296,6 +301,8 @@ class GradientSync:
             statuses = {parameter: status_of(parameter) for parameter in self._unaveraged.values()}
             self._unaveraged = {}
             average_parameters({**statuses, **current.overlap.statuses()}, self.group)
+        if self.peers is not self.group:
+            self._tensor_axis_check.after_pass(self.root)
 
     def _reduce_fsdp_unit(self, unit: Unit, original: Callable[..., Any], /, *args: Any) -> Any:
         """The override of the method in which FSDP2 reduces a unit's gradients."""
@@ -310,6 +317,16 @@ class GradientSync:
         if not is_during_pass:
             self._fsdp_reductions.settle()
         return result
+
+
+def _refuse_second_reentrant_call(current: _BackwardPass) -> None:
+    """The experts are a unit of FSDP2 inside the checkpoint, which would leave a gradient to the next step."""
+    if current.has_reentrant_experts:
+        raise SpcoreError(
+            "This backward pass goes through several calls of a model with expert parallelism, in which FSDP2 loses "
+            "the experts' gradients under re-entrant checkpoints. Checkpoint with use_reentrant=False."
+        )
+    current.has_reentrant_experts = True
 
 
 def _without_view(output: Tensor) -> Tensor:

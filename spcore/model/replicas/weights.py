@@ -3,8 +3,7 @@
 A tensor is compared whole when it is new, and after a load. Otherwise each call compares one slice of every tensor, and
 the slices take turns. Their fingerprint travels with the batch's.
 
-Only copies of one part are compared. Ranks along a tensor axis never are: transformers does not average what they
-all hold, so on an accelerator it may drift apart by rounding.
+Only copies of one part are compared. `tensor_axis` compares the ranks along that axis, less strictly.
 """
 
 from __future__ import annotations
@@ -23,6 +22,7 @@ from spcore.compat.torch import is_dtensor
 from spcore.distributed.agreement import checksum, describe, digest, joint_checksum
 from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError
+from spcore.model.replicas import tensor_axis
 from spcore.model.wrappers import fsdp
 from spcore.model.wrappers.survey import Survey, take_survey
 
@@ -160,6 +160,7 @@ class WeightCheck:
             _, here = everyone[first][name]
             _, there = everyone[other][name]
             _refuse(f"{name} is {here} on rank {first} but {there} on rank {other}", _OF_NEW)
+        tensor_axis.check_weights(survey, self.group)
         self._compared = _identities(survey)
         for name in shards:
             distinct_parts = {part for part, _ in (theirs[name] for theirs in everyone)}
