@@ -289,7 +289,7 @@ def test_accumulation_of_the_heads_norms(kit, saved, model_type):
     stock, load = saved(model_type)
 
     def rank():
-        model = spcore.parallelize(load(**TENSOR))
+        model = spcore.parallelize(load(**TENSOR).eval()).train()  # `train` chooses the norms' kernels anew
         expected = kit.expected(stock, 0, 1)
         kit.loss(model, 0).backward()
         kit.loss(model, 1).backward()

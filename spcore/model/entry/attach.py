@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from spcore.attention.engine import Engine, SelectKernel
 from spcore.compat.dynamo import CALL_WITH_HOOKS
+from spcore.compat.hub_kernels import KERNELIZING_METHODS
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
@@ -27,6 +28,7 @@ from spcore.model.gradients.sync import GradientSync
 from spcore.model.guard.guard import Guard
 from spcore.model.hf.attention import register_implementation
 from spcore.model.patching.arguments import parameter_names
+from spcore.model.patching.hub_kernels import kernelize_around_overrides
 from spcore.model.patching.modules import locate, modules_along, unwrapped
 from spcore.model.patching.overrides import Override
 from spcore.model.patching.patches import Patches
@@ -229,6 +231,9 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
         for method in _entry_methods(module):
             yield Override(module, method, Entry(parallel, method))
         yield from generation_overrides(parallel, module)
+        for method in KERNELIZING_METHODS:
+            if hasattr(type(module), method):
+                yield Override(module, method, kernelize_around_overrides)
         if isinstance(module, PreTrainedModel) and "pixel_values" in parameter_names(type(module)):
             yield Override(module, CALL_WITH_HOOKS, DeferringCall(parallel))
 

@@ -29,6 +29,7 @@ from spcore.model.generation.split_cache import SplitCache
 from spcore.model.generation.withheld import WithheldCache
 from spcore.model.loss import fused, head
 from spcore.model.patching.arguments import by_name, by_position, parameter_names
+from spcore.model.patching.hub_kernels import put_overrides_back
 from spcore.model.patching.overrides import rebound, shadowed
 from spcore.model.patching.patches import active_patches
 from spcore.model.prologue.outputs import for_the_caller, gather_features
@@ -142,6 +143,7 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
         # The ranks have compared this generation's arguments and first call, and they share every token since.
         return Call(parallel, generation.device, split=True), generation.survey, Agreed()
 
+    put_overrides_back(override.module for override in parallel.overrides)  # the user may have called `kernelize`
     survey = None if parallel.alone else take_survey(parallel.root, group)
     if isinstance(cache, WithheldCache):
         cache.refuse()
