@@ -171,6 +171,7 @@ def test_large_jobs_fit(folder, report, config, devices, length, gigabytes):
 
 # Qwen3-VL-8B's widths. A small vocabulary keeps the head's fixed buffers as small a part as in a longer video.
 VIDEO_TEXT = dict(QWEN3_8B, model_type="qwen3_vl_text", vocab_size=4096, head_dim=128)
+TIED = dict(SMALL, tie_word_embeddings=True)  # only then does the plan of tensor parallelism name the embedding
 VIDEO_TOKENS = dict(image_token_id=4092, video_token_id=4093, vision_start_token_id=4094, vision_end_token_id=4095)
 VIDEO = dict(VIDEO_TOKENS, model_type="qwen3_vl", text_config=VIDEO_TEXT, vision_config=dict(out_hidden_size=4096))
 
@@ -178,8 +179,12 @@ VIDEO = dict(VIDEO_TOKENS, model_type="qwen3_vl", text_config=VIDEO_TEXT, vision
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "batch"),
-    [(LLAMA_8B, "--length 4194304"), (VIDEO, "--length 131072 --video 1280")],
-    ids=["text", "video"],
+    [
+        (LLAMA_8B, "--length 4194304"),
+        (TIED, "--length 524288 --tensor-size 2"),
+        (VIDEO, "--length 131072 --video 1280"),
+    ],
+    ids=["text", "divided embedding", "video"],
 )
 def test_more_ranks_keep_lowering_the_peak(folder, report, config, batch):
     command = f"plan {folder(config)} {batch} --dtype bfloat16 --checkpointing --strategy ring"

@@ -23,7 +23,6 @@ from spcore.cli.plan.job import Job, Mesh
 from spcore.cli.workload import Workload
 from spcore.compat.distributed_config import HOLDS_SOME_EXPERTS
 from spcore.errors import SpcoreError
-from spcore.kit.lazy import Lazy
 from spcore.model.discovery.detect import detect
 from spcore.model.discovery.towers import layers_of, mixers
 
@@ -154,6 +153,9 @@ def _divide_matrices(model: RankModel, mesh: Mesh) -> None:
                 _shrink(module, name, dimension, mesh.tensor)
         if isinstance(module, nn.Embedding):
             module.padding_idx = None  # it may lie in another rank's slice
+            # Not in its `forward`: spcore splits an embedding only if that is torch's or transformers' own.
+            module.register_forward_hook(partial(_sum_slices, mesh.tensor, send))
+            continue
         module.forward = partial(_sliced_forward, module, style, features, mesh.tensor, send)
         if isinstance(module, nn.Linear):  # adapters take their sizes from these
             if style != "colwise_gather_output":
@@ -189,11 +191,7 @@ def _kv_heads(model: PreTrainedModel) -> int:
 
 def _sliced_forward(module: nn.Module, style: str, features: int, size: int, send: Send, inputs: Tensor) -> Tensor:
     """The `forward` of a module that holds one of `size` slices of its weight. Its whole output has `features`."""
-
-    def all_reduce(tensor: Tensor) -> Tensor:
-        send(2 * tensor.nbytes * (1 - 1 / size))
-        return tensor.clone()
-
+    all_reduce = partial(_all_reduce, size, send)
     if "colwise" in style:
         inputs = _Collective.apply(inputs, _view, all_reduce)
     elif style == "rowwise_split_input":
@@ -201,9 +199,19 @@ def _sliced_forward(module: nn.Module, style: str, features: int, size: int, sen
     output = type(module).forward(module, inputs)
     if style == "colwise_gather_output":
         return _resize(output, -1, features, send)
-    if style.endswith("colwise") or isinstance(output, Lazy):  # a lazy embedding has yet to be looked up
+    if style.endswith("colwise"):
         return output
     return _Collective.apply(output, all_reduce, _view)
+
+
+def _sum_slices(size: int, send: Send, embedding: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """The forward hook of an embedding that holds one of `size` slices of the vocabulary."""
+    return _Collective.apply(output, partial(_all_reduce, size, send), _view)
+
+
+def _all_reduce(size: int, send: Send, tensor: Tensor) -> Tensor:
+    send(2 * tensor.nbytes * (1 - 1 / size))
+    return tensor.clone()
 
 
 class _Collective(torch.autograd.Function):
