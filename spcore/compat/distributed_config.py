@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from spcore.compat.torch import forward_pre_hooks
-from spcore.compat.transformers import TRANSFORMERS
+from spcore.compat.transformers import TRANSFORMERS, home_of
 
 Meshes: TypeAlias = Any  # its class is read only through this module
 
@@ -50,7 +50,7 @@ def is_in_a_plan(module: nn.Module) -> bool:
 
 def is_planned(forward: object) -> bool:
     """Whether it is such a closure itself. `functools.wraps` does not make it so."""
-    return inspect.isfunction(forward) and forward.__globals__.get("__name__", "").startswith(HOME)
+    return inspect.isfunction(forward) and home_of(forward).startswith(HOME)
 
 
 def dispatches_tokens(planned: Callable[..., Any]) -> bool:

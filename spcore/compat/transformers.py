@@ -96,11 +96,18 @@ def _forward_globals(cls: Any) -> dict[str, Any]:
     return getattr(inspect.unwrap(cls.forward), "__globals__", {})
 
 
+def home_of(function: Any) -> str:
+    """The name of the module whose code it is, or "". `functools.wraps` does not change that."""
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
 def is_own_function(function: Any) -> bool:
     """Whether it is transformers' code, or None. `functools.wraps` does not make it so."""
     while isinstance(function, partial):
         function = function.func
-    home = getattr(function, "__globals__", {}).get("__name__", "")
+    home = home_of(function)
     if home.startswith(("transformers.", "torch.")) and hasattr(function, "__wrapped__"):  # one of their decorators
         return is_own_function(function.__wrapped__)
     return function is None or home.startswith("transformers.")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from spcore.compat import tables as compat
 from spcore.compat.torch import all_hooks, global_hooks, own_modules
+from spcore.compat.transformers import home_of
 from spcore.model.patching.hooks import belongs_to_a_library
 from spcore.model.patching.modules import submodule_at
 from spcore.model.patching.overrides import overrides_of
@@ -31,10 +31,7 @@ def has_prologue_hooks(parallel: Parallel, entered: nn.Module) -> bool:
 def _has_wrapped_forward(module: nn.Module) -> bool:
     """A function that is put on the instance is a hook in all but name. spcore's overrides may be outside it."""
     for forward in (vars(module).get("forward"), *(override.previous for override in overrides_of(module))):
-        while isinstance(forward, partial):
-            forward = forward.func
-        home = getattr(forward, "__globals__", {}).get("__name__", "")  # `functools.wraps` does not change this
-        if forward is not None and not home.startswith(("torch.", "transformers.", "spcore.")):
+        if forward is not None and not home_of(forward).startswith(("torch.", "transformers.", "spcore.")):
             return True
     return False
 
