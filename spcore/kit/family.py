@@ -28,7 +28,8 @@ class Tower:
         merge: How many consecutive tokens the `tokenwise` modules may join into one. Shards end at multiples of it.
         class_token: Whether each image has a class token. It is only reported, by `detect` and `spcore inspect`.
         replicated: Whether the stack is so small that every rank runs it whole.
-        fallback: Whether this claim yields to any other claim on the same layers.
+        fallback: Whether this claim is a guess from the model's structure. It yields to any claim that is not.
+        priority: Of claims on the same layers that agree in `fallback`, the highest wins.
         note: What `spcore inspect` should tell the user, such as which layers use an exchange of their own.
         name: The name of `module` in the model. `detect` fills it in.
         plugin: The plugin that made the claim. `detect` fills it in.
@@ -44,6 +45,7 @@ class Tower:
     class_token: bool = False
     replicated: bool = False
     fallback: bool = False
+    priority: int = 0
     note: str = ""
     name: str = ""
     plugin: str = ""
@@ -117,11 +119,13 @@ class Family:
         type alone would not tell, since remote code reuses those.
 
         Returns:
-            True if the family has a `Tower` for the class of `tower.module`, with the same `layers` and `fallback`.
-                `spcore_detect` may have changed the claim's other fields.
+            True if the family has a `Tower` for the class of `tower.module`, with the same `layers`, `fallback` and
+                `priority`. `spcore_detect` may have changed the claim's other fields.
         """
         claim = self._claim_on(tower.module)
-        return isinstance(claim, Tower) and claim.layers == tower.layers and claim.fallback == tower.fallback
+        if not isinstance(claim, Tower):
+            return False
+        return (claim.layers, claim.fallback, claim.priority) == (tower.layers, tower.fallback, tower.priority)
 
     def _claim_on(self, module: nn.Module) -> Tower | Projector | None:
         for name in _class_names(type(module)):

@@ -25,6 +25,7 @@ class GenericTower(Tower):
     """
 
     fallback: bool = True
+    priority: int = -2  # other fallbacks know more
     note: str = _NOTE
     refuse_on_use: bool = False
 

@@ -147,8 +147,10 @@ def _refuse_outdated(claim: Tower | Projector, expected: str) -> NoReturn:
 
 
 def _winning_claim(claims: list[Tower]) -> Tower:
-    """Among the claims on one list of layers. A fallback yields to any other."""
-    strongest = [claim for claim in claims if not claim.fallback] or claims
+    """Among the claims on one list of layers. A fallback yields to any other, and then the priority decides."""
+    candidates = [claim for claim in claims if not claim.fallback] or claims
+    highest = max(claim.priority for claim in candidates)
+    strongest = [claim for claim in candidates if claim.priority == highest]
     if len(strongest) > 1:
         raise PluginError(
             f"{' and '.join(claim.plugin for claim in strongest)} both claim the layers at "
