@@ -20,8 +20,13 @@ def embedding_size(module: nn.Module) -> int | None:
     if not isinstance(module, nn.Embedding) or module.max_norm is not None or module.scale_grad_by_freq:
         return None  # those two options depend on the other indices
     is_plain = forward == "torch.nn.modules.sparse.Embedding.forward"
-    is_scaled = forward.startswith("transformers.") and forward.endswith("WordEmbedding.forward")
-    return module.num_embeddings if is_plain or is_scaled else None
+    return module.num_embeddings if is_plain or is_word_embedding(module) else None
+
+
+def is_word_embedding(module: nn.Module) -> bool:
+    """Whether it is one of transformers' scaled tables of tokens. A decoder may have a second, for its layers."""
+    forward = _forward_name(module)
+    return forward.startswith("transformers.") and forward.endswith("WordEmbedding.forward")
 
 
 def is_input_embedding(model: Any, module: nn.Module) -> bool:

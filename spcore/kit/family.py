@@ -26,6 +26,8 @@ class Tower:
         tokenwise: The paths, from `module`, of token-wise modules (or lists of them) that follow a layer and run on
             the shard, such as the final norm. One that comes before the first layer gets an even share of the tokens.
         merge: How many consecutive tokens the `tokenwise` modules may join into one. Shards end at multiples of it.
+        stream_dim: For hidden states with several residual streams, the dimension that counts those: 2 for
+            `[batch, length, streams, features]`, and 0 for `[streams, batch, length, features]`.
         class_token: Whether each image has a class token. It is only reported, by `detect` and `spcore inspect`.
         replicated: Whether the stack is so small that every rank runs it whole.
         fallback: Whether this claim is a guess from the model's structure. It yields to any claim that is not.
@@ -42,6 +44,7 @@ class Tower:
     attention: tuple[str, ...] = ()
     tokenwise: tuple[str, ...] = ()
     merge: int = 1
+    stream_dim: Literal[0, 2] | None = None
     class_token: bool = False
     replicated: bool = False
     fallback: bool = False

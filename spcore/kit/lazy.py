@@ -7,6 +7,7 @@ usual model never gathers. Any other code before, between or after the layers ge
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeGuard
 
@@ -50,9 +51,12 @@ class Lazy(Tensor):
 
     Attributes:
         assembled: The whole tensor, once something has read it.
+        has_views: Whether a lazy view has been made of it.
     """
 
     assembled: Tensor | None
+    has_views = False
+    _relatives: tuple[weakref.ref[Lazy], ...] = ()  # its base and its views
     _tracks_gradients: bool
     _history: tuple[bool, object]  # of `assembled`, when this tensor's own last agreed with it
 
@@ -92,8 +96,23 @@ class Lazy(Tensor):
         """If the whole tensor has been changed in place, a custom autograd function must not bypass that change."""
         whole = self.assembled
         if whole is not None and torch.is_grad_enabled() and _history_of(whole) != self._history:
-            self._history = _history_of(whole)
-            self.redirect_gradient(whole, lambda grad: grad)
+            self._follow_change(source=None)
+
+    def _follow_change(self, source: Lazy | None) -> None:
+        """The change has reached all tensors that share its memory. `source` is the one that has passed it on."""
+        whole = self.whole()
+        self._history = _history_of(whole)
+        self.redirect_gradient(whole, lambda grad: grad)
+        for reference in self._relatives:
+            relative = reference()
+            if relative is not None and relative is not source:
+                relative._follow_change(source=self)
+
+    def add_view(self, view: Lazy) -> None:
+        """`view`, once it is read, shares this tensor's memory."""
+        self.has_views = True
+        self._relatives += (weakref.ref(view),)
+        view._relatives += (weakref.ref(self),)
 
     def _assemble(self) -> Tensor:
         raise NotImplementedError
@@ -208,6 +227,11 @@ class Sharded(Lazy):
         """The same tokens with other values, such as a token-wise function's of `self.local`."""
         return Sharded.of(local, self.token_layout, self.token_shape)
 
+    def overwrite(self, local: Tensor) -> None:
+        """A change in place, which views would not follow. The old shard is not written to."""
+        self.local = local
+        self.redirect_gradient(self.with_local(local), lambda grad: grad)
+
     def selection(self) -> Selection:
         return Selection.of_all(self.local, self.token_layout, self.token_shape)
 
@@ -259,6 +283,7 @@ class Flattened(Lazy):
         shape = (source.token_layout.total, whole_shape[-1])
         flattened = cls.make(shape, source.dtype, source, lambda grad: grad.reshape(whole_shape))
         flattened.source = source
+        source.add_view(flattened)
         return flattened
 
     def _assemble(self) -> Tensor:

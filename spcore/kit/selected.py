@@ -19,10 +19,10 @@ class Selected(Lazy):
     A view follows its base. Once either has been read, both are whole and share their memory, as in the stock model.
 
     Attributes:
-        has_views: Whether a view has been made of it.
+        has_gaps: Whether it is a view that skips or repeats features, and so is not contiguous.
     """
 
-    has_views: bool
+    has_gaps = False
     _selection: Selection
     _viewed: tuple[Lazy, Callable[[Tensor], Tensor]] | None  # a view's base, and how it is taken from that
 
@@ -30,17 +30,16 @@ class Selected(Lazy):
     def of(cls, selection: Selection) -> Selected:
         local = selection.local
         selected = cls.make((*selection.rows.shape, *local.shape[1:]), local.dtype, local, selection.adjoint())
-        selected.has_views = False
         selected._selection = selection
         selected._viewed = None
         return selected
 
     @classmethod
-    def view_of(cls, base: Sharded | Selected, selection: Selection, take: Callable[[Tensor], Tensor]) -> Selected:
+    def view_of(cls, base: Lazy, selection: Selection, take: Callable[[Tensor], Tensor]) -> Selected:
         view = cls.of(selection)
         view._viewed = (base, take)
-        if isinstance(base, Selected):
-            base.has_views = True
+        view.has_gaps = not is_dense(base)
+        base.add_view(view)
         return view
 
     @property
@@ -82,6 +81,11 @@ def is_split(value: object) -> TypeGuard[Split]:
     if not isinstance(value, Split) or not value.is_split:
         return False
     return isinstance(value, Selected) or value.token_layout.size > 1
+
+
+def is_dense(tensor: Lazy) -> bool:
+    """Whether the whole tensor would be contiguous."""
+    return not (isinstance(tensor, Selected) and tensor.has_gaps)
 
 
 def as_sharded(tensor: Split) -> Sharded:

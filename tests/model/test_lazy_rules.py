@@ -108,7 +108,28 @@ def rank_features(x, y, draw):
     return torch.topk(x + torch.arange(WIDTH) / 64, WIDTH, dim=-1).values
 
 
+@as_transformers
+def repeat_and_pick(x, y, draw):
+    repeated = (x * 2).unsqueeze(1).expand(-1, 2, -1).contiguous()
+    return repeated.reshape(len(x), WIDTH, 2)[:, :, draw.randrange(2)].contiguous()
+
+
+@as_transformers
+def stack_and_fold(x, y, draw):
+    magnitude = torch.sqrt(torch.mean(x**2, dim=-1, keepdim=True).clamp(min=0.5))
+    streams = torch.stack([x, x / magnitude, torch.ones(x.shape)])
+    return torch.mean(streams, dim=0) + streams[1]
+
+
+@as_transformers
+def scale_in_place(x, y, draw):
+    x = x + 1
+    x *= torch.tensor(0.5)
+    return x
+
+
 STAYING_SPLIT = [permute, regroup, cut, join, merge, add_where_marked, fill_zeros, compute, rank_features]
+STAYING_SPLIT += [repeat_and_pick, stack_and_fold, scale_in_place]
 
 
 @as_transformers
@@ -146,6 +167,23 @@ def write_one_token(x, y, draw):
     return x
 
 
+@as_transformers
+def scale_under_view(x, y, draw):
+    x = x + 1
+    view = x.unsqueeze(1)
+    copy = view.expand(-1, 2, -1).contiguous()
+    same = view.contiguous()
+    x *= 3
+    return view[:, 0] + copy[:, 1] + same[:, 0]
+
+
+@as_transformers
+def write_through_stream(x, y, draw):
+    streams = torch.stack([x, x * 2])
+    streams[1][:, 0].mul_(3)
+    return torch.mean(streams, dim=0)
+
+
 def custom_function(x, y, draw):
     return Doubled.apply(x)
 
@@ -156,6 +194,7 @@ def read(x, y, draw):
 
 
 READING = [weigh_by_sum, write_through_view, write_under_view, write_after_copy, write_one_token, custom_function, read]
+READING += [scale_under_view, write_through_stream]
 
 
 def run_program(operations, seed, make):
@@ -180,7 +219,7 @@ def test_random_programs(operations):
         install_rules()
         torch.set_default_dtype(torch.float64)
         group = Group.of(None)
-        for seed in range(60):
+        for seed in range(70):
             expected, expected_gradients, _ = run_program(operations, seed, torch.clone)
             layouts = random.Random(seed)
             result, gradients, stayed_split = run_program(

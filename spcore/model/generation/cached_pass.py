@@ -80,7 +80,10 @@ class CachedPass(TowerPass):
     def _is_plain_decoding_step(self, layer: nn.Module) -> bool:
         if not self.past or self.layout.size > 1 or type(self._tower.wrap) is not Wrap or torch.is_grad_enabled():
             return False
-        return self._batch_size == 1 or not compat.captured_outputs(layer)  # those would keep the joined rows
+        if self._batch_size == 1:
+            return True
+        # Captured outputs would keep the joined rows, and a shape does not tell streams from tokens.
+        return not compat.captured_outputs(layer) and self._tower.spec.stream_dim is None
 
     def _run_decoding_layer(self, shard: Shard, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Nothing is split. The batch's rows are only joined into one, and parted again."""
@@ -141,7 +144,7 @@ class CachedPass(TowerPass):
             output = super()._call_layer(shard, layer, arguments, positional)
         if watch.suspects:
             # A patch may want the shard only for a statistic or a table. Then the stock code is token-local.
-            inputs = Inputs(arguments, positional)
+            inputs = Inputs.of_layer(self._tower.spec, arguments, positional)
             if self._parallel.guard.may_mix_without(watch.suspects, self._tower.spec, layer, inputs):
                 self._cache.uncached = f"The patch of {' or '.join(dict.fromkeys(watch.suspects))}"
         return output

@@ -42,7 +42,7 @@ def dry_run(root: nn.Module, tower: Tower, check: CheckLayer) -> None:
     models = [module for module in modules_along(root, tower.name) if isinstance(module, PreTrainedModel)]
     if models and tower.kind == "text" and "input_ids" in _forward_parameters(models[-1]):
         _check_with_models_arguments(models[-1], tower, layers, check)
-    else:
+    elif tower.stream_dim is None:  # the number of streams cannot be guessed
         for layer in layers:
             _check_with_guessed_arguments(layer, check)
 
@@ -81,7 +81,7 @@ def _check_with_models_arguments(
         if layer in waiting:
             waiting.remove(layer)
             arguments = by_name(_forward_parameters(layer), args, kwargs)
-            get_output = check(layer, Inputs(arguments, len(args)))
+            get_output = check(layer, Inputs.of_layer(tower, arguments, len(args)))
             if not waiting:
                 raise _Done
             last_output = get_output()

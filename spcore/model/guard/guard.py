@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from spcore.errors import UnsupportedModelError
 from spcore.kit.family import Projector, Tower
@@ -60,14 +60,15 @@ class Guard:
         self, tower: Tower, layer: nn.Module, arguments: dict[str, Any], positional: int, graph: CallGraph
     ) -> AbstractContextManager[None]:
         """For each split call of a layer, with its split arguments."""
-        return self._guarded(layer, Inputs(arguments, positional), partial(self._layer_probe, tower, layer), graph)
+        inputs = Inputs.of_layer(tower, arguments, positional)
+        return self._guarded(layer, inputs, partial(self._layer_probe, tower, layer), graph)
 
     def around_tokenwise(
-        self, module: nn.Module, local: Tensor, merge: int, forward: Callable[..., Any] | None, graph: CallGraph
+        self, module: nn.Module, inputs: Inputs, forward: Callable[..., Any] | None, graph: CallGraph
     ) -> AbstractContextManager[None]:
-        """For each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
+        """For each call of a token-wise module, or of its `forward` alone, on the shard."""
         make_probe = partial(Probe, self._root, self._patches, module, forward=forward)
-        return self._guarded(module, Inputs({"input": local}, merge=merge), make_probe, graph)
+        return self._guarded(module, inputs, make_probe, graph)
 
     def may_mix_without(self, paths: Collection[str], tower: Tower, layer: nn.Module, inputs: Inputs) -> bool:
         """Whether the layer may mix tokens outside its listed mixers, once the patches of these targets are off."""
@@ -117,6 +118,8 @@ class Guard:
     def _check_tower(self, tower: Tower) -> None:
         with _or_at_first_call(label_of(tower)):
             dry_run(self._root, tower, partial(self._check_layer, tower))
+        if tower.stream_dim is not None:  # only a call shows which of its token-wise modules take the streams
+            return
         for path in tower.tokenwise:
             found: Any = submodule_at(tower.module, path)
             modules = found if isinstance(found, nn.ModuleList) else [found]

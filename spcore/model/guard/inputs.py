@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from spcore.compat import transformers as compat
+from spcore.kit.family import Tower
 from spcore.model.hf.placeholder import has_placeholder_form, plain_placeholder
 from spcore.model.patching.arguments import hidden_states_name
 from spcore.nested import map_tensors
@@ -36,16 +37,26 @@ class Inputs:
         positional: How many of them were passed by position.
         merge: How many of the module's input tokens make one token of the probe.
         from_end: Where a shape could count the tokens in several dimensions, take the last rather than the first.
+        token_dim: The dimension of the hidden states that counts the tokens, from the end.
     """
 
     arguments: Mapping[str, Any]
     positional: int = 1
     merge: int = 1
     from_end: bool = True
+    token_dim: int = -2
+
+    @classmethod
+    def of_layer(cls, tower: Tower, arguments: Mapping[str, Any], positional: int) -> Inputs:
+        return cls(arguments, positional, token_dim=-3 if tower.stream_dim == 2 else -2)
 
     @property
     def hidden(self) -> Tensor:
         return self.arguments[hidden_states_name(self.arguments)]
+
+    @property
+    def length(self) -> int:
+        return self.hidden.shape[self.token_dim]
 
     @property
     def form(self) -> Hashable:
@@ -54,11 +65,11 @@ class Inputs:
         given = tuple(name for name, value in self.arguments.items() if isinstance(value, Tensor | tuple))
         # A tensor with an entry for each batch row fits the shard's single row only while there is just one.
         has_one_row: tuple[bool, ...] = ()
-        if hidden.ndim == 3:
+        if hidden.ndim >= 3:
             has_one_row = tuple(
                 value.shape[:1] == (1,) for value in self.arguments.values() if isinstance(value, Tensor)
             )
-        return hidden.dtype, hidden.ndim, self.merge, given, has_one_row
+        return hidden.dtype, hidden.ndim, self.token_dim, self.merge, given, has_one_row
 
     def make(self, seed: int, tokens: Sequence[int], poisoned: int | None = None) -> dict[str, Any]:
         """The arguments for `tokens` of the seed's whole sequence. The `poisoned` token's hidden state is NaN."""
@@ -78,12 +89,12 @@ class Inputs:
     def _make_tensor(
         self, real: Tensor, generator: torch.Generator, tokens: Sequence[int], poisoned: int | None
     ) -> Tensor:
-        is_hidden, real_length = real is self.hidden, self.hidden.shape[-2]
+        is_hidden, real_length = real is self.hidden, self.length
         if has_placeholder_form(real):
             return plain_placeholder(real.device)
         if real.shape == (2,) and not real.is_floating_point() and real.tolist() == [0, real_length]:
             return real.new_tensor([0, len(tokens)])  # the bounds of one sequence
-        dim = real.ndim - 2 if is_hidden else self._token_dim(real, real_length)
+        dim = real.ndim + self.token_dim if is_hidden else self._token_dim(real, real_length)
         if dim is None:
             return real
 

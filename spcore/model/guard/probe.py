@@ -98,7 +98,7 @@ class Probe:
     def output(self, inputs: Inputs, hooks: Collection[int]) -> Any:
         """After `prove`: what the module returns for these very arguments, with its attention cut out."""
         with self._prepared(inputs, hooks, every_weight=False) as tracer:
-            self._call(tracer, inputs, dict(inputs.arguments), inputs.hidden.shape[-2], detailed=False)
+            self._call(tracer, inputs, dict(inputs.arguments), inputs.length, detailed=False)
             return tracer.output
 
     def _search_settings(self) -> Finding | None:
@@ -221,7 +221,8 @@ class Probe:
             width = next((inner.in_features for inner in child.modules() if hasattr(inner, "in_features")), None)
             if not isinstance(width, int) or _is_from_transformers(child) or is_plain(child, hooks):
                 continue
-            hidden = inputs.hidden.new_empty(*inputs.hidden.shape[:-1], width)
+            token_shape = (1, inputs.length) if inputs.hidden.ndim > 3 else inputs.hidden.shape[:-1]
+            hidden = inputs.hidden.new_empty(*token_shape, width)
             with suppress(Inconclusive):
                 Probe(self.root, self.patches, child).prove(Inputs({"hidden_states": hidden}), hooks)
 

@@ -6,7 +6,7 @@ of, and the function then runs on the whole tensors.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from torch import Tensor
 
 from spcore.kit.lazy import Lazy, Sharded, enter_shard, graph_recorder
 from spcore.kit.selected import Split, as_sharded, features_of, group_of, is_split, local_of
+from spcore.kit.shard import running_shard
+from spcore.kit.stacked import Stacked, is_stacked
 from spcore.model.prologue.pixels import Pixels
 from spcore.model.split.call import current_call
 
@@ -72,6 +74,42 @@ def _beside(operand: Any, sharded: Sharded) -> Any:
     if not isinstance(operand, Tensor) or _is_for_all_tokens(operand, sharded):
         return operand
     return enter_shard(operand.flatten(0, len(sharded.token_shape) - 1), sharded.token_layout)
+
+
+def pointwise(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A function of each value and of some constants, such as `clamp`."""
+    if not is_split(tensor) or not all(isinstance(value, int | float | None) for value in (*args, *kwargs.values())):
+        return NotImplemented
+    sharded = as_sharded(tensor)
+    return sharded.with_local(function(sharded.local, *args, **kwargs))
+
+
+def scale_in_place(function: Function, tensor: Tensor, factor: Any) -> Any:
+    """`tensor *= factor`, before the first layer. After it, lazy logits may depend on the tensor as it was."""
+    if not (is_split(tensor) and isinstance(tensor, Sharded)) or tensor.has_views or running_shard.value is not None:
+        return NotImplemented
+    if (isinstance(factor, Tensor) and factor.ndim > 0) or not _can_join(factor, tensor):
+        return NotImplemented
+    tensor.overwrite(function(tensor.local.clone(), factor))
+    return tensor
+
+
+def stack(function: Function, tensors: Sequence[Any], dim: int = 0) -> Any:
+    leader = next((tensor for tensor in tensors if is_split(tensor)), None)
+    if leader is None or dim != 0:
+        return NotImplemented
+    if not all(_can_join(tensor, leader) and tensor.shape == leader.shape for tensor in tensors):
+        return NotImplemented
+    sharded = as_sharded(leader)
+    streams = function([sharded.local if tensor is leader else _beside(tensor, sharded) for tensor in tensors])
+    return Stacked.of(sharded.with_local(streams.movedim(0, 1)))
+
+
+def mean(function: Function, tensor: Tensor, dim: object = None, keepdim: bool = False) -> Any:
+    """Over one dimension of the features, or over the streams of a stacked tensor."""
+    if is_stacked(tensor) and dim == 0 and not keepdim:
+        return tensor.source.with_local(function(tensor.source.local, dim=1))
+    return along_features(function, tensor, dim, keepdim=keepdim)
 
 
 def dropout(function: Function, tensor: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spcore.kit.lazy import assemble
 from spcore.kit.selected import is_split
+from spcore.kit.stacked import is_stacked
 from spcore.model.split.state import Parallel
 from spcore.nested import list_tensors, map_tensors
 
@@ -37,8 +38,12 @@ def gather_features(parallel: Parallel, encoder_output: Any) -> None:
 
 def _bytes_of_side_results(output: Mapping[str, Any]) -> int:
     tensors = list_tensors([value for name, value in output.items() if name not in _MAIN_RESULTS])
-    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors if is_split(tensor))
+    return sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors if _is_spread(tensor))
 
 
 def _assembled_unless_split(tensor: Tensor) -> Tensor:
-    return tensor if is_split(tensor) else assemble(tensor)
+    return tensor if _is_spread(tensor) else assemble(tensor)
+
+
+def _is_spread(tensor: Tensor) -> bool:
+    return is_split(tensor) or is_stacked(tensor)

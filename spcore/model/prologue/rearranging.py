@@ -18,14 +18,15 @@ from torch import Tensor
 from spcore.distributed.layout import Layout
 from spcore.distributed.selection import Selection, with_one_source
 from spcore.kit.lazy import Lazy, Sharded, takes_all
-from spcore.kit.selected import Selected, Split, features_of, group_of, is_split, local_of
+from spcore.kit.selected import Selected, Split, features_of, group_of, is_dense, is_split, local_of
+from spcore.model.prologue import features as on_features
 
 
 def reshape(tensor: Tensor, *sizes: Any) -> Any:
-    """Regroups the tokens, and leaves the features as they are."""
+    """Regroups either the tokens or the features."""
     if len(sizes) == 1 and isinstance(sizes[0], Sequence):
         sizes = tuple(sizes[0])
-    if not is_split(tensor) or not all(isinstance(size, int) for size in sizes):
+    if not is_split(tensor) or not is_dense(tensor) or not all(isinstance(size, int) for size in sizes):
         return NotImplemented
     try:
         shape = np.broadcast_to(False, tensor.shape).reshape(sizes).shape  # resolves a -1, and takes no memory
@@ -36,7 +37,8 @@ def reshape(tensor: Tensor, *sizes: Any) -> Any:
     features = features_of(tensor)
     token_dims = len(shape) - len(features)
     if token_dims < 1 or shape[token_dims:] != features:
-        return NotImplemented
+        keeps_tokens = shape[: len(tensor.token_shape)] == tensor.token_shape
+        return on_features.reshape(tensor, shape[len(tensor.token_shape) :]) if keeps_tokens else NotImplemented
     selection = tensor.selection()
     regrouped = selection.with_rows(selection.rows.reshape(shape[:token_dims]))
     return Selected.view_of(tensor, regrouped, lambda whole: whole.view(shape))
@@ -44,7 +46,7 @@ def reshape(tensor: Tensor, *sizes: Any) -> Any:
 
 def get_item(tensor: Tensor, index: Any) -> Any:
     if not is_split(tensor) or (on_tokens := _token_index(tensor, index)) is None:
-        return NotImplemented
+        return on_features.get_item(tensor, index)
     selection = tensor.selection()
     try:
         picked = selection.with_rows(selection.rows[on_tokens])

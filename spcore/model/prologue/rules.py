@@ -17,7 +17,7 @@ from torch import Tensor
 
 from spcore.kit import lazy
 from spcore.kit.shard import running_shard
-from spcore.model.prologue import computing, rearranging
+from spcore.model.prologue import computing, features, rearranging
 from spcore.model.split.call import current_call
 from spcore.nested import list_tensors
 
@@ -33,10 +33,17 @@ _REARRANGING: dict[Callable[..., Any], list[Any]] = {
     rearranging.cat: [torch.cat],
     rearranging.clone: [Tensor.clone],
     rearranging.new_zeros: [Tensor.new_zeros],
+    features.unsqueeze: [Tensor.unsqueeze],
+    features.expand: [Tensor.expand],
+    features.contiguous: [Tensor.contiguous],
 }
 _COMPUTING: dict[Callable[..., Any], list[Any]] = {
     computing.cast: [Tensor.to, Tensor.type, Tensor.float],
     computing.arithmetic: [Tensor.add, Tensor.mul, Tensor.div],
+    computing.pointwise: [Tensor.__pow__, torch.sqrt, Tensor.clamp],
+    computing.scale_in_place: [Tensor.mul_],
+    computing.stack: [torch.stack],
+    computing.mean: [torch.mean, Tensor.mean],
     computing.dropout: [F.dropout],
     computing.total: [Tensor.sum],
     computing.along_features: [F.softmax],

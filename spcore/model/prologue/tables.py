@@ -52,10 +52,12 @@ def table_changes(call: Call, module: nn.Module) -> Changes:
 
 
 def _is_split_embedding(tower: Tower, module: nn.Module) -> bool:
-    """A decoder's token embedding, or an encoder's table of positions."""
+    """One of a decoder's token embeddings, or an encoder's table of positions."""
     if compat.embedding_size(unwrapped(module)) is None:
         return False
-    return tower.kind != "text" or compat.is_input_embedding(tower.module, module)
+    if tower.kind != "text":
+        return True
+    return compat.is_input_embedding(tower.module, module) or compat.is_word_embedding(unwrapped(module))
 
 
 def _run_embedding(call: Call, tower: Tower, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +89,7 @@ def _run_rotary(call: Call, tower: Tower, module: nn.Module, /, *args: Any, **kw
     hidden, positions = arguments.get("x"), arguments.get("position_ids")
     if not (isinstance(hidden, Tensor) and isinstance(positions, Tensor)) or positions.requires_grad:
         return module(*args, **kwargs)
-    if tower.kind == "text" and hidden.ndim == 3 and positions.ndim >= 2:
+    if tower.kind == "text" and hidden.ndim >= 3 and positions.ndim >= 2:
         token_shape = tuple(positions.shape[-2:])
         tokens, dim = positions.flatten(-2).unsqueeze(-2), -1  # as one batch row
     elif tower.kind != "text" and hidden.ndim == 2 and positions.ndim == 2:

@@ -15,6 +15,7 @@ from spcore.compat.dynamo import Compiler
 from spcore.kit.documents import Marks
 from spcore.kit.lazy import graph_recorder
 from spcore.model.gradients.graph import CallGraph
+from spcore.model.guard.inputs import Inputs
 from spcore.model.hf.attention import probe_attention
 from spcore.model.hf.masks import MaskCollector, mask_collector
 from spcore.model.replicas.randomness import Randomness
@@ -110,12 +111,18 @@ class Call:
 
     @contextmanager
     def around_tokenwise(
-        self, module: nn.Module, local: Tensor, merge: int = 1, forward: Callable[..., Any] | None = None
+        self,
+        module: nn.Module,
+        local: Tensor,
+        merge: int = 1,
+        forward: Callable[..., Any] | None = None,
+        token_dim: int = -2,
     ) -> Iterator[None]:
         """For each call of a token-wise module, or of its `forward` alone, on the shard `local`."""
-        *batch, tokens = local.shape[:-1]
+        *batch, tokens = local.shape[: token_dim + 1 or None]
         self.graph.token_shapes |= {torch.Size([*batch, tokens]), torch.Size([*batch, tokens // merge])}
-        with self.running_on_shard(), self.parallel.guard.around_tokenwise(module, local, merge, forward, self.graph):
+        inputs = Inputs({"input": local}, merge=merge, token_dim=token_dim)
+        with self.running_on_shard(), self.parallel.guard.around_tokenwise(module, inputs, forward, self.graph):
             yield
 
 

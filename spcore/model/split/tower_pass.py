@@ -23,16 +23,17 @@ from spcore.kit.documents import Marks
 from spcore.kit.forward import Forward
 from spcore.kit.lazy import Lazy, Sharded, assemble, enter_shard, is_shard
 from spcore.kit.shard import Keys, Shard, running_shard
+from spcore.kit.stacked import is_stacked
 from spcore.model.gradients.origins import own_leaf
 from spcore.model.guard import custom_attention
 from spcore.model.hf.placeholder import placeholders_expected, plain_placeholder
 from spcore.model.patching.arguments import by_name, by_position, hidden_states_name, parameter_names
 from spcore.model.patching.modules import locate, unwrapped
 from spcore.model.patching.overrides import Changes, ModuleProxy, shadowed
-from spcore.model.split import recompute
+from spcore.model.split import recompute, streams
 from spcore.model.split.call import Call
 from spcore.model.split.layer_masks import LayerMasks, mask_names
-from spcore.model.split.tokenwise import run_tokenwise
+from spcore.model.split.tokenwise import run_on_streams, run_tokenwise, share_tokens
 from spcore.model.split.tower import SplitTower
 from spcore.nested import map_tensors
 
@@ -149,12 +150,7 @@ class TowerPass:
         self._parallel.group.check_can_send(hidden.device, tower.label)
         if not self.past:
             custom_attention.check(tower.spec, hidden.device, tower.plain_functions)
-        self.token_shape = tuple(hidden.shape[:-1])
-        if len(self.token_shape) not in (1, 2):
-            raise UnsupportedModelError(
-                f"The layers of {tower.label} take hidden states of shape {list(hidden.shape)}. spcore splits "
-                "[batch, length, features] and [length, features]; any other form needs a plugin."
-            )
+        self.token_shape = streams.token_shape_of(tower.spec, hidden)
         if 0 in self.token_shape:
             raise SpcoreError(f"{tower.label} was given no tokens. Pass at least one, or leave that input out.")
         length = self.past + self.token_shape[-1]
@@ -171,9 +167,10 @@ class TowerPass:
         return self._call.nesting.marks if self._tower.spec.kind == "text" else {}
 
     def _check_same_tokens(self, index: int, hidden: Tensor) -> None:
-        if tuple(hidden.shape[:-1]) != self.token_shape:
+        token_shape = streams.token_shape_of(self._tower.spec, hidden)
+        if token_shape != self.token_shape:
             raise UnsupportedModelError(
-                f"Layer {index} of {self._tower.label} gets tokens of shape {list(hidden.shape[:-1])}, but the first "
+                f"Layer {index} of {self._tower.label} gets tokens of shape {list(token_shape)}, but the first "
                 f"got {list(self.token_shape)}. A stack that adds or drops tokens needs a plugin that splits each "
                 "stage."
             )
@@ -191,7 +188,9 @@ class TowerPass:
         self, shard: Shard, arguments: dict[str, Any], hidden_name: str, masks: list[str]
     ) -> dict[str, Any]:
         whole_hidden = arguments[hidden_name]
-        local_hidden = self._split_hidden(shard, whole_hidden)
+        spec = self._tower.spec
+        local_hidden = self._split_hidden(shard, streams.tokens_first(spec, whole_hidden))
+        local_hidden = streams.as_the_layer_takes(spec, local_hidden)
         placeholder = plain_placeholder(local_hidden.device, shard)
         by_core: dict[str, Any] = {hidden_name: local_hidden}
         by_core.update({name: None for name in PACKING_ARGUMENTS if name in arguments})
@@ -212,13 +211,15 @@ class TowerPass:
             is_from_previous_layer = self.layout.size == 1 and shard.index > 0  # those hand on ordinary tensors
             if is_from_previous_layer or not hidden.requires_grad or self._call.graph.is_averaged(hidden):
                 return shard.split(hidden)
-            local = enter_shard(hidden.flatten(0, -2), self.layout)
+            local = enter_shard(hidden.flatten(0, len(self.token_shape) - 1), self.layout)
         return local[None] if len(self.token_shape) == 2 else local
 
     def _prepare_backward(self, index: int, layer: nn.Module, local_hidden: Tensor) -> Tensor:
         """Returns the hidden states to give to the layer."""
         local_hidden = self._parallel.gradients.layer_input(layer, local_hidden)
         self._call.graph.note_argument(local_hidden)
+        if self._tower.spec.stream_dim is not None:  # most modules in the layer take one stream
+            self._call.graph.token_shapes.add(torch.Size([1, self.layout.rows]))
         if self._call.tracks_gradients:
             self._tower.layer_states[index].last_graph_is_split = True
         return local_hidden
@@ -272,6 +273,8 @@ class TowerPass:
         for whole_argument, local_argument in self.splits.values():
             if local is local_argument:  # the layer only hands it on
                 return whole_argument
+        if streams.has_streams(shard, local):
+            return streams.gather_streams(shard, local)
         tokens = self.layout.rows
         if len(self.token_shape) == 1:
             is_like_hidden = local.shape[:1] == (tokens,)
@@ -292,8 +295,11 @@ class TowerPass:
         if self._call.is_on_shard:  # a hook has called it
             return module(*args, **kwargs)
         hidden = args[0] if len(args) == 1 and not kwargs else None
+        if is_stacked(hidden) and self._tower.spec.stream_dim == 0:
+            return run_on_streams(self._call, module, hidden)
         if not self.started and isinstance(hidden, Tensor) and hidden.numel():  # there is no layout yet
-            hidden = Sharded.evenly(hidden, self._parallel.group)
+            if isinstance(hidden, Lazy) or not self.past:  # a decoding step is cheaper to compute than to send
+                hidden = share_tokens(self._tower.spec, hidden, self._parallel.group)
         elif isinstance(hidden, Lazy) and not is_shard(hidden) and hidden.shape[:-1] == self.token_shape:
             local = hidden.on(self.layout, self.token_shape)  # the model has rearranged it since the last layer
             hidden = hidden if local is None else Sharded.of(local, self.layout, self.token_shape)
