@@ -22,7 +22,7 @@ class Tower:
         kind: `"text"` for a stack whose tokens are the batch's. `"vision"` for an encoder of any other signal: it is
             never packed, attends in both directions by default, and keeps whole images on one rank where it can.
         attention: The paths, from a layer, of its token mixers; each layer has at least one of them. By default, the
-            modules that call transformers' attention interface.
+            modules that call transformers' attention interface. A class stands for all its instances in the layer.
         tokenwise: The paths, from `module`, of token-wise modules (or lists of them) that follow a layer and run on
             the shard, such as the final norm. One that comes before the first layer gets an even share of the tokens.
         merge: How many consecutive tokens the `tokenwise` modules may join into one. Shards end at multiples of it.
@@ -41,7 +41,7 @@ class Tower:
     module: Any = field(default=None, repr=False)
     layers: str = "layers"
     kind: Literal["text", "vision"] = "text"
-    attention: tuple[str, ...] = ()
+    attention: tuple[str | type, ...] = ()
     tokenwise: tuple[str, ...] = ()
     merge: int = 1
     stream_dim: Literal[0, 2] | None = None

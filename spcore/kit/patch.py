@@ -21,12 +21,15 @@ class Patch:
             that it names must be the target's, which is how a changed signature is noticed. If a subclass or another
             library has changed a module's method, a replacement that does not call `original` is refused.
         device: For backends: apply only when the first tensor argument is on this type of device.
+        stand_in: What the guard calls in place of `replacement`, with the same arguments. It mixes no tokens where
+            `replacement` would ask for the shard. The guard then tests the code around it, and does not trust that.
     """
 
     target: str | tuple[type, str]
     replacement: Callable[..., Any] | str
     _: KW_ONLY
     device: str | None = None
+    stand_in: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,8 @@ class PatchTable:
         for entry in self.models.get(tower.model_type, ()):
             if isinstance(entry, Template):
                 for patch in entry.patches:
-                    found.append(TemplatePatch(patch.target, patch.replacement, entry.name, device=patch.device))
+                    options: dict[str, Any] = {"device": patch.device, "stand_in": patch.stand_in}
+                    found.append(TemplatePatch(patch.target, patch.replacement, entry.name, **options))
             else:
                 found.append(entry)
         return found

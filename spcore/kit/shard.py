@@ -36,6 +36,7 @@ class RunningPass(Protocol):
     token_shape: tuple[int, ...]
     builds_cache: bool
     implementation: str
+    strategy: str
     ignored_arguments: frozenset[str]
     splits: dict[int, tuple[Tensor, Tensor]]
 

@@ -128,6 +128,7 @@ def _resolve(patch: Patch, plugin: Plugin, tower: Tower, root: nn.Module) -> lis
                 name=name,
                 replacement=replacement,
                 instances=instances,
+                stand_in=patch.stand_in,
             )
             targets.append(target)
     return targets

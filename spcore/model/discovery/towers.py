@@ -30,11 +30,12 @@ def named_mixers(tower: Tower, layer: nn.Module) -> list[Named]:
             (path, module) for path, module in layer.named_modules() if compat.calls_attention_interface(type(module))
         ]
     found = []
-    for path in tower.attention:
-        module = submodule_at(layer, path)
-        if module is not None:
-            found.append((path, unwrapped(module)))
-    return found
+    for entry in tower.attention:
+        if isinstance(entry, type):
+            found += [(path, module) for path, module in layer.named_modules() if isinstance(module, entry)]
+        elif (module := submodule_at(layer, entry)) is not None:
+            found.append((entry, unwrapped(module)))
+    return list({module: (path, module) for path, module in found}.values())  # one class may derive from another
 
 
 def mixers(tower: Tower, layer: nn.Module) -> list[nn.Module]:

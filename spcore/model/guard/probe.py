@@ -24,7 +24,7 @@ from spcore.model.patching.arguments import by_position
 from spcore.model.patching.hooks import user_hooks
 from spcore.model.patching.modules import unwrapped
 from spcore.model.patching.overrides import Changes, overrides_of, shadowed
-from spcore.model.patching.patches import Patches, patch_interceptor
+from spcore.model.patching.patches import Patches, patch_interceptor, stand_ins_run
 
 _PLUGIN = "or write a plugin that patches it (`spcore new-plugin`)."
 _FAULTS = {
@@ -204,7 +204,7 @@ class Probe:
         args, kwargs = by_position(arguments, inputs.positional)
         function = self.module if self.forward is None else self.forward
         self.reached.clear()
-        with shadowed(changes), patch_interceptor.set_to(self._call_target):
+        with shadowed(changes), patch_interceptor.set_to(self._call_target), stand_ins_run.set_to(True):
             return tracer.run(lambda: function(*args, **kwargs), tokens, detailed=detailed)
 
     def _call_target(self, path: str, patched: Callable[[], Any], stock: Callable[[], Any]) -> Any:

@@ -35,6 +35,7 @@ class Target:
         name: The name of the function or method.
         replacement: What is called in its place.
         instances: The model's modules whose method it replaces. Empty for a function.
+        stand_in: What the guard calls in its place, or None.
     """
 
     path: str
@@ -46,6 +47,7 @@ class Target:
     name: str = field(repr=False)
     replacement: Callable[..., Any] = field(repr=False)
     instances: tuple[nn.Module, ...] = field(repr=False)
+    stand_in: Callable[..., Any] | None = field(default=None, repr=False)
 
     @property
     def places(self) -> tuple[nn.Module | type | str, ...]:
@@ -66,7 +68,7 @@ class Patches:
         for target in targets:
             if isinstance(target.owner, str):
                 replacements = self.functions.setdefault((target.owner, target.name), [])
-                replacements.append(_Replacement(target.path, target.replacement, target.device))
+                replacements.append(_Replacement.of(target))
 
     def add_function(self, name: _FunctionName, replacement: Callable[..., Any]) -> None:
         """A patch of the core's own, from the next `applied` on. A plugin's patch of that function has precedence."""
@@ -76,7 +78,7 @@ class Patches:
     def override_methods(self) -> Iterator[Override]:
         handlers = []
         for target in self.targets:
-            replacement = _Replacement(target.path, target.replacement, target.device)
+            replacement = _Replacement.of(target)
             for module in target.instances:
                 handlers.append((module, _MethodReplacement(replacement, target, _stock_method(module, target))))
         # Only now, since `_stock_method` would take an earlier override for another library's change.
@@ -101,6 +103,7 @@ class Patches:
 
 active_patches: ThreadValue[Patches | None] = ThreadValue(None)
 patch_interceptor: ThreadValue[Interceptor | None] = ThreadValue(None)
+stand_ins_run: ThreadValue[bool] = ThreadValue(False)
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,11 @@ class _Replacement:
     path: str
     function: Callable[..., Any]
     device: str | None
+    stand_in: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, target: Target) -> _Replacement:
+        return cls(target.path, target.replacement, target.device, target.stand_in)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Replacement:
         return self
@@ -120,7 +128,8 @@ class _Replacement:
         interceptor = patch_interceptor.value
         if interceptor is None:
             return self.function(original, *args, **kwargs)
-        patched = functools.partial(self.function, original, *args, **kwargs)
+        function = self.stand_in if self.stand_in is not None and stand_ins_run.value else self.function
+        patched = functools.partial(function, original, *args, **kwargs)
         return interceptor(self.path, patched, functools.partial(original, *args, **kwargs))
 
 

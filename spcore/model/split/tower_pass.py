@@ -52,6 +52,7 @@ class TowerPass:
         past: How many tokens of each batch row are cached.
         builds_cache: Whether each token mixer has to store something.
         implementation: The `attn_implementation` that the model was loaded with.
+        strategy: The one that `parallelize` was given.
         ignored_arguments: Those that attention may be handed, and that the model or the plugin accounts for.
         splits: The whole tensors that have been split so far, with their shards, by id. Layers share most arguments.
     """
@@ -67,6 +68,7 @@ class TowerPass:
         if len(tower.layers) > len(tower.layer_states):
             raise SpcoreError(f"{tower.label} has gained layers. Call spcore.restore, then parallelize it again.")
         self.implementation = compat.implementation_of(getattr(tower.spec.module, "config", None))
+        self.strategy = call.parallel.engine.planner.strategy
         self.ignored_arguments = frozenset(call.parameters | tower.wrap.ignored)
         self.splits: dict[int, tuple[Tensor, Tensor]] = {}
         self.started = False
