@@ -46,6 +46,7 @@ from .kit.family import Projector as Projector
 from .kit.family import Tower as Tower
 from .kit.forward import Forward as Forward
 from .kit.mixers.convolution import causal_convolution as causal_convolution
+from .kit.mixers.handover import Handover as Handover
 from .kit.mixers.scan import recurrent_scan as recurrent_scan
 from .kit.patch import Patch as Patch
 from .kit.patch import PatchTable as PatchTable

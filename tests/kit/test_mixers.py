@@ -25,10 +25,11 @@ def scattered_layout(group, total, rng):
     return spcore.Layout(group, [runs.from_numbers(np.flatnonzero(owners == rank)) for rank in range(group.size)])
 
 
-def shard_of(layout, lengths, *, past=0, cache=None):
+def shard_of(layout, lengths, *, past=0, cache=None, strategy="ulysses"):
     """What the building blocks read of a `Shard`."""
     forward = SimpleNamespace(documents=np.array(lengths) + past, past=past, memo={})
-    return SimpleNamespace(layout=layout, forward=forward, cache=cache)
+    tower_pass = SimpleNamespace(strategy=strategy, builds_cache=cache is not None)
+    return SimpleNamespace(layout=layout, forward=forward, cache=cache, tower_pass=tower_pass)
 
 
 class Mixer:
@@ -57,6 +58,15 @@ class Mixer:
             outs.append(state * gates[:, step, :, None])
         return torch.stack(outs, dim=1), state
 
+    def summarize(self, inputs):
+        _, from_zero = self.scan(inputs, slice(None), None)
+        decay = self.decay[None, :, None] ** inputs[0].shape[1]
+        return torch.cat([from_zero, decay], dim=2)
+
+    def advance(self, summary, state):
+        from_zero, decay = summary.split([2, 1], dim=2)
+        return from_zero if state is None else state * decay + from_zero
+
     def inputs(self, first, second):
         values, keys = first.unflatten(1, (-1, 2)), second.unflatten(1, (-1, 2))
         return [values, keys[:, : self.key_heads], keys[..., 0] > 0]
@@ -67,7 +77,8 @@ class Mixer:
 
     def on_shard(self, shard, x):
         convolved = [spcore.causal_convolution(shard, self.convolve(number), x, halo=self.halo) for number in range(2)]
-        return spcore.recurrent_scan(shard, self.scan, self.inputs(*convolved))
+        handover = spcore.Handover(self.summarize, self.advance)
+        return spcore.recurrent_scan(shard, self.scan, self.inputs(*convolved), handover=handover)
 
 
 def seeded(seed):
@@ -75,13 +86,13 @@ def seeded(seed):
     return random.Random(seed)
 
 
-def check_packed_documents(seed, group):
+def check_packed_documents(seed, group, strategy="ulysses"):
     rng = seeded(seed)
     mixer, lengths = Mixer(rng), [rng.randint(1, 10) for _ in range(rng.randint(1, 5))]
     x = torch.randn(sum(lengths), mixer.channels, dtype=torch.float64, requires_grad=True)
     expected = torch.cat([mixer.on_document(document) for document in x.split(lengths)])
     layout = scattered_layout(group, len(x), rng)
-    actual = layout.gather(mixer.on_shard(shard_of(layout, lengths), layout.split(x)))
+    actual = layout.gather(mixer.on_shard(shard_of(layout, lengths, strategy=strategy), layout.split(x)))
     torch.testing.assert_close(actual, expected, msg=lambda text: f"seed {seed}: {text}")
 
     leaves, grad = (x, mixer.filters, mixer.decay), torch.randn_like(expected)
@@ -101,14 +112,14 @@ def turns(group, batch_size, rng):
 
 
 @torch.no_grad()
-def check_cached_calls(seed, group):
+def check_cached_calls(seed, group, strategy="ulysses"):
     rng = seeded(seed)
     mixer = Mixer(rng)
     x = torch.randn(rng.randint(1, 3), 18, mixer.channels, dtype=torch.float64)
     expected = torch.stack([mixer.on_document(row) for row in x])
     for turn, cache in turns(group, len(x), rng):
         new, layout = slice(turn.past, turn.length), turn.layout
-        shard = shard_of(layout, [turn.count] * len(x), past=turn.past, cache=cache)
+        shard = shard_of(layout, [turn.count] * len(x), past=turn.past, cache=cache, strategy=strategy)
         actual = layout.gather(mixer.on_shard(shard, layout.split(x[:, new].flatten(0, 1))))
         torch.testing.assert_close(actual, expected[:, new].flatten(0, 1), msg=lambda text: f"seed {seed}: {text}")
 
@@ -141,6 +152,29 @@ def test_equal_to_the_definition(check):
             check(seed, group)
 
     run_ranks(on_rank, RANKS)
+
+
+@pytest.mark.parametrize("check", [check_packed_documents, check_cached_calls])
+def test_states_that_are_handed_over_equal_the_definition(check):
+    def on_rank():
+        group = spcore.Group(dist.group.WORLD)
+        for seed in SEEDS:
+            check(seed, group, strategy="ring")
+
+    run_ranks(on_rank, RANKS)
+
+
+@pytest.mark.parametrize("function", ["summarize", "advance"])
+def test_a_wrong_result_of_a_handover_is_refused_on_every_rank(function):
+    def on_rank():
+        mixer = Mixer(seeded(0))
+        setattr(mixer, function, lambda *args: torch.zeros(7))
+        layout = spcore.Layout.contiguous(spcore.Group(dist.group.WORLD), 5)
+        x = torch.randn(layout.rows, mixer.channels, dtype=torch.float64)
+        with pytest.raises(spcore.SpcoreError, match=f"`{function}` returned"):
+            mixer.on_shard(shard_of(layout, [5], strategy="ring"), x)
+
+    run_ranks(on_rank, 2)
 
 
 @pytest.fixture

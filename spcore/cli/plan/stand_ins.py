@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -135,39 +135,48 @@ class SampledScans:
         self._count = count
         self._samples: dict[Hashable, _ScanSample] = {}
 
-    def __call__(self, scan: Scan, inputs: list[Tensor], heads: slice, state: Tensor | None) -> Any:
+    def scan(self, scan: Scan, inputs: list[Tensor], heads: slice, state: Tensor | None) -> Any:
         if inputs[0].shape[1] <= 2 * _SAMPLE:
             return scan(inputs, heads, state)
-        key = tuple((tensor.shape, tensor.dtype) for tensor in inputs)
-        if key not in self._samples:
-            self._samples[key] = self._sample(scan, inputs, heads)
-        return _LongScan.apply(self._samples[key], self._count, *inputs), None
+        sample = self._sample("scan", lambda starts: scan(starts, heads, None)[0], inputs)
+        shape = (*inputs[0].shape[:2], *sample.out.shape[2:])
+        return _LongScan.apply(sample, self._count, shape, *inputs), None
 
-    def _sample(self, scan: Scan, inputs: list[Tensor], heads: slice) -> _ScanSample:
+    def summarize(self, summarize: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) -> Tensor:
+        if inputs[0].shape[1] <= 2 * _SAMPLE:
+            return summarize(inputs)
+        sample = self._sample("summarize", summarize, inputs)
+        return _LongScan.apply(sample, self._count, sample.out.shape, *inputs)
+
+    def _sample(self, name: str, function: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) -> _ScanSample:
+        key = (name, *((len(tensor), tensor.shape[2:], tensor.dtype) for tensor in inputs))
+        if key in self._samples:
+            return self._samples[key]
         # Neither the step's recorder nor a checkpoint may see this.
         keeping = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
         with disable_current_modes(), torch.enable_grad(), keeping:
-            starts = [tensor.detach()[:, :_SAMPLE].requires_grad_() for tensor in inputs]
+            starts = [tensor.detach()[:, :_SAMPLE].requires_grad_(tensor.is_floating_point()) for tensor in inputs]
             with Recorder(self._model, starts) as recorder:
-                out, _ = scan(starts, heads, None)
-            return _ScanSample(out.detach(), max(recorder.now - out.nbytes, 0), recorder.stages[0].tally)
+                out = function(starts)
+            self._samples[key] = _ScanSample(out.detach(), max(recorder.now - out.nbytes, 0), recorder.stages[0].tally)
+        return self._samples[key]
 
 
 class _LongScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sample: _ScanSample, count: Count, *inputs: Tensor) -> Tensor:
-        batch_size, length = inputs[0].shape[:2]
+    def forward(ctx: Any, sample: _ScanSample, count: Count, shape: tuple[int, ...], *inputs: Tensor) -> Tensor:
+        length = inputs[0].shape[1]
         ctx.count = count
         ctx.tally = {what: amount * length / _SAMPLE for what, amount in sample.tally.items()}
         ctx.inputs = [(tensor.shape, tensor.dtype) for tensor in inputs]
         for what, amount in ctx.tally.items():
             count(what, amount)
         ctx.save_for_backward(sample.out.new_empty(sample.saved * length // _SAMPLE, dtype=torch.uint8))
-        return sample.out.new_empty(batch_size, length, *sample.out.shape[2:])
+        return sample.out.new_empty(shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (saved,) = ctx.saved_tensors
         for what, amount in ctx.tally.items():
             ctx.count(what, 2 * amount)
-        return None, None, *(saved.new_empty(shape, dtype=dtype) for shape, dtype in ctx.inputs)
+        return None, None, None, *(saved.new_empty(shape, dtype=dtype) for shape, dtype in ctx.inputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -15,8 +16,17 @@ from spcore.thread_value import ThreadValue
 
 Scan = Callable[[list[Tensor], slice, Tensor | None], tuple[Tensor, Tensor]]
 PackedScan = Callable[[list[Tensor], slice, Tensor, Tensor], Tensor | None]
-# Set by `spcore plan`, which shortens long scans: `runner(scan, *arguments)` stands for `scan(*arguments)`.
-scan_runner: ThreadValue[Callable[..., tuple[Tensor, Tensor]] | None] = ThreadValue(None)
+
+
+class ScanRunner(Protocol):
+    """Calls a plugin's functions. `spcore plan` sets one that shortens long inputs."""
+
+    def scan(self, scan: Scan, inputs: list[Tensor], heads: slice, state: Tensor | None) -> Any: ...
+
+    def summarize(self, summarize: Callable[[list[Tensor]], Tensor], inputs: list[Tensor]) -> Tensor: ...
+
+
+scan_runner: ThreadValue[ScanRunner | None] = ThreadValue(None)
 
 
 class CheckedScan:
@@ -31,7 +41,8 @@ class CheckedScan:
 
     def __call__(self, inputs: list[Tensor], heads: slice, initial: Tensor | None) -> tuple[Tensor, Tensor | None]:
         runner = scan_runner.value
-        result = self._scan(inputs, heads, initial) if runner is None else runner(self._scan, inputs, heads, initial)
+        arguments = (inputs, heads, initial)
+        result = self._scan(*arguments) if runner is None else runner.scan(self._scan, *arguments)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise SpcoreError(f"`scan` returned {describe(result, contents=False)}. Return a pair, (out, state).")
         out, state = result

@@ -5,22 +5,18 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.kit.mixers.checked_scan import CheckedScan
-from spcore.kit.mixers.state import CarriedState, new_document_lengths
+from spcore.kit.mixers.handover import Handover, scan_with_handover, should_hand_over
+from spcore.kit.mixers.segments import Segments
+from spcore.kit.mixers.state import CarriedState, all_gather_heads, head_shares, new_document_lengths
+from spcore.kit.mixers.whole_documents import Documents, scan_documents
 from spcore.kit.shard import Shard
-
-_SHORTEST = 0.8  # of the longest document in a batch: a bound on the work spent on padding
 
 
 @torch.compiler.disable
@@ -30,6 +26,7 @@ def recurrent_scan(
     inputs: Sequence[Tensor],
     *,
     scan_packed: Callable[[list[Tensor], slice, Tensor, Tensor], Tensor | None] | None = None,
+    handover: Handover | None = None,
 ) -> Tensor:
     """A causal recurrence with independent heads, run over the whole sequence and returned for this rank's tokens.
 
@@ -54,6 +51,9 @@ def recurrent_scan(
             out`, on `[1, total, h, ...]`. It is tried first when the documents' lengths differ, and may return None
             to leave them to `scan`. The offsets are int64 `[documents + 1]`, from 0 to `total`, on the device and on
             the CPU. All layers of a pass get the same two tensors.
+        handover: Lets the tokens stay where they are, and only states travel. `scan` then runs on this rank's tokens,
+            for all heads, and gradients must flow to the state that it is given. `strategy="ring"` takes this way,
+            `"ulysses"` the all-to-all, and any other the one that is predicted to be faster.
 
     Returns:
         `[n, heads, ...]`.
@@ -64,45 +64,31 @@ def recurrent_scan(
     """
     layout, forward = shard.layout, shard.forward
     head_count = _count_heads(inputs, layout)
-    bounds = [head_count * rank // layout.size for rank in range(layout.size + 1)]
-    shares = [slice(start, stop) for start, stop in pairwise(bounds)]
-    heads = shares[layout.rank]
-
-    device = inputs[0].device
-    if (_Documents, device) not in forward.memo:
-        forward.memo[_Documents, device] = _Documents(new_document_lengths(forward).tolist(), device)
-    documents: _Documents = forward.memo[_Documents, device]
     carried = CarriedState(shard, "scan")
+
+    if handover is not None and layout.size > 1:
+        segments = Segments.of(shard, inputs[0].device)
+        if should_hand_over(shard, handover, inputs, head_count, segments):
+            checked = CheckedScan(scan, scan_packed, needs_state=False)
+            return scan_with_handover(checked, handover, list(inputs), head_count, segments, carried)
+
+    shares = head_shares(head_count, layout.size)
+    heads = shares[layout.rank]
+    device = inputs[0].device
+    if (Documents, device) not in forward.memo:
+        forward.memo[Documents, device] = Documents(new_document_lengths(forward).tolist(), device)
+    documents: Documents = forward.memo[Documents, device]
 
     received = list(inputs) if layout.size == 1 else _all_to_all(layout, inputs, shares, head_count)
     checked = CheckedScan(scan, scan_packed, needs_state=carried.is_kept)
     with checked.failing_together(shard, inputs, shares):
-        out, state = _scan_share(checked, inputs, received, heads, documents, carried.previous)
+        if heads.start == heads.stop:
+            out, state = _scan_no_heads(checked, inputs, received, documents)
+        else:
+            out, state = scan_documents(checked, received, heads, documents, carried.previous)
     if state is not None:
-        carried.keep(_all_gather_heads(layout, state.detach(), heads, head_count))
+        carried.keep(all_gather_heads(layout, state, heads, head_count))
     return out if layout.size == 1 else layout.columns_to_tokens(out, shares, head_count)
-
-
-def _scan_share(
-    scan: CheckedScan,
-    inputs: Sequence[Tensor],
-    received: list[Tensor],
-    heads: slice,
-    documents: _Documents,
-    previous: Tensor | None,
-) -> tuple[Tensor, Tensor | None]:
-    """The output `[total, this rank's heads, ...]`, and the final state if there is a cache to keep it."""
-    if heads.start == heads.stop:
-        return _scan_no_heads(scan, inputs, received, documents)
-    if documents.are_equally_long:  # as they always are with a cache
-        initial = None if previous is None else previous[:, heads].contiguous()
-        out, state = scan([tensor.unflatten(0, (len(documents.lengths), -1)) for tensor in received], heads, initial)
-        return out.flatten(0, 1), state
-    if scan.takes_packed:
-        packed = scan.packed([tensor[None] for tensor in received], heads, *documents.offsets)
-        if packed is not None:
-            return packed[0], None
-    return _scan_in_batches(scan, received, heads, documents), None
 
 
 def _count_heads(inputs: Sequence[Tensor], layout: Layout) -> int:
@@ -154,14 +140,8 @@ def _match_groups(groups: Tensor, heads: slice, group_size: int) -> Tensor:
     return groups.repeat_interleave(group_size, dim=1).narrow(1, first, heads.stop - heads.start)
 
 
-def _all_gather_heads(layout: Layout, state: Tensor, heads: slice, head_count: int) -> Tensor:
-    """`[batch, this rank's heads, ...]` -> `[batch, heads, ...]`. The shares may be uneven, so it is a sum."""
-    padding = [0, 0] * (state.ndim - 2) + [heads.start, head_count - heads.stop]
-    return layout.sum(F.pad(state, padding))
-
-
 def _scan_no_heads(
-    scan: CheckedScan, inputs: Sequence[Tensor], received: list[Tensor], documents: _Documents
+    scan: CheckedScan, inputs: Sequence[Tensor], received: list[Tensor], documents: Documents
 ) -> tuple[Tensor, Tensor | None]:
     """The empty output and state of a rank that has no heads, because there are more ranks than heads.
 
@@ -176,78 +156,3 @@ def _scan_no_heads(
     if state is None:
         return out, None
     return out, state.new_zeros(len(documents.lengths), 0, *state.shape[2:])
-
-
-def _scan_in_batches(scan: CheckedScan, received: list[Tensor], heads: slice, documents: _Documents) -> Tensor:
-    """Documents of like length run as one padded batch. Returns `[total, this rank's heads, ...]`."""
-    batches = documents.batches
-    sizes = [count * length for count, length in batches.shapes]
-    padded = [tensor.index_select(0, batches.sources).split(sizes) for tensor in received]
-    outs = []
-    for number, shape in enumerate(batches.shapes):
-        out, _ = scan([parts[number].unflatten(0, shape) for parts in padded], heads, None)
-        outs.append(out.flatten(0, 1))
-    return torch.cat(outs).index_select(0, batches.places)
-
-
-@dataclass(frozen=True)
-class _Batches:
-    """Packed documents, rearranged as padded batches that lie one after another.
-
-    Attributes:
-        shapes: Each batch's `(documents, length)`.
-        sources: The token at each position. Padding repeats its document's last token, which is a valid input.
-        places: The position of each token.
-    """
-
-    shapes: list[tuple[int, int]]
-    sources: Tensor
-    places: Tensor
-
-
-class _Documents:
-    """The documents of one pass. All of its layers share what is worked out here."""
-
-    def __init__(self, lengths: list[int], device: torch.device) -> None:
-        self.lengths = lengths
-        self.are_equally_long = min(lengths) == max(lengths)
-        self._device = device
-
-    @cached_property
-    def offsets(self) -> tuple[Tensor, Tensor]:
-        """On the device, and on the CPU, where a kernel can read them without waiting for the device."""
-        # A kernel may remember its plan for a tensor of offsets, which it cannot do for an inference tensor.
-        with torch.inference_mode(False):
-            on_cpu = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int64, device="cpu")
-            return on_cpu.to(self._device, non_blocking=True), on_cpu
-
-    @cached_property
-    def batches(self) -> _Batches:
-        lengths = self.lengths
-        starts = [0, *accumulate(lengths)]
-        shapes, sources = [], []
-        places = np.empty(starts[-1], dtype=np.int64)
-        position = 0
-        for batch in _group_by_length(lengths):
-            longest = lengths[batch[0]]
-            shapes.append((len(batch), longest))
-            for document in batch:
-                start, length = starts[document], lengths[document]
-                sources.append(start + np.minimum(np.arange(longest), length - 1))
-                places[start : start + length] = position + np.arange(length)
-                position += longest
-        return _Batches(shapes, self._upload(np.concatenate(sources)), self._upload(places))
-
-    def _upload(self, index: np.ndarray) -> Tensor:
-        return torch.from_numpy(index).to(self._device, non_blocking=True)
-
-
-def _group_by_length(lengths: list[int]) -> list[list[int]]:
-    """The documents' numbers, longest first, in batches of like length."""
-    batches: list[list[int]] = []
-    for document in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-        if batches and lengths[document] >= _SHORTEST * lengths[batches[-1][0]]:
-            batches[-1].append(document)
-        else:
-            batches.append([document])
-    return batches

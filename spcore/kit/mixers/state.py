@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
+from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.kit.forward import Forward
 from spcore.kit.shard import Shard
@@ -55,3 +58,15 @@ class CarriedState:
     def keep(self, state: Tensor) -> None:
         """Store `state [batch, ...]`, which is equal on all ranks, for the next call."""
         self._state[self._name] = state
+
+
+def head_shares(head_count: int, ranks: int) -> list[slice]:
+    """Each rank's heads. With more ranks than heads, some have none."""
+    bounds = [head_count * rank // ranks for rank in range(ranks + 1)]
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+def all_gather_heads(layout: Layout, state: Tensor, heads: slice, head_count: int) -> Tensor:
+    """`[batch, this rank's heads, ...]` -> `[batch, heads, ...]`. The shares may be uneven, so it is a sum."""
+    padding = [0, 0] * (state.ndim - 2) + [heads.start, head_count - heads.stop]
+    return layout.sum(F.pad(state.detach(), padding))
