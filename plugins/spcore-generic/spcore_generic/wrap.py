@@ -54,7 +54,7 @@ class GenericWrap(Wrap):
 
 
 def make_wrap(tower: GenericTower) -> GenericWrap:
-    refusal = _structure_refusal(tower)
+    refusal = structure_refusal(tower)
     if refusal is not None and not tower.refuse_on_use:
         raise UnsupportedModelError(refusal)
     return GenericWrap(refusal)
@@ -65,13 +65,13 @@ def _label(tower: Tower) -> str:
     return f"`{path}` ({type(tower.module).__name__})"
 
 
-def _structure_refusal(tower: Tower) -> str | None:
+def structure_refusal(tower: Tower) -> str | None:
     """Why no batch could be split in this tower, if that shows in its modules."""
     module = tower.module
     label = _label(tower)
     layers = module.get_submodule(tower.layers)
     classes = [type(inner).__name__ for inner in layers.modules()]
-    if not attention_modules(layers):
+    if not tower.attention and not attention_modules(layers):
         mixers = [name for name in classes if _MIXER.search(name)]
         example = f", such as {mixers[0]}" if mixers else ""
         return (
@@ -111,9 +111,15 @@ def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | N
                 return f"The layers at {label} get a length x length `{name}` that the model builds itself. {_REMEDY}"
             if packed:
                 return f"The layers at {label} get a mask that ignores packed documents. Pass one document a row."
-    if packed and "position_ids" not in parameters(forward.tower.module):
+    if packed and "position_ids" not in parameters(forward.tower.module) and _may_count_positions(forward.tower):
         return (
             f"The model around {label} takes no `position_ids`, so its positions would run on from one packed "
             "document into the next. Pass one document a row."
         )
     return None
+
+
+def _may_count_positions(tower: Tower) -> bool:
+    """A purely recurrent model has no positions: no attention, and no table but that of its tokens."""
+    tables = [inner for inner in tower.module.modules() if isinstance(inner, nn.Embedding)]
+    return len(tables) > 1 or bool(attention_modules(tower.module))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import spcore_qwen2vl
+import spcore_recurrent
 
 import spcore
 from spcore import Example, Patch, Projector, Tower
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 _DECODER = Tower(
     attention=("linear_attn", "self_attn"),
     tokenwise=("norm",),
-    note="Under every strategy, the linear_attention layers use an all-to-all. The strategy is for the others.",
+    note="The linear_attention layers take an all-to-all, or hand their states from rank to rank.",
 )
 _VISION = Tower(layers="blocks", kind="vision")
 _FAMILY = spcore.Family(
@@ -27,12 +28,6 @@ _FAMILY = spcore.Family(
         "Qwen3_5VisionModel": _VISION,
         "Qwen3_5MoeVisionModel": _VISION,
     }
-)
-_MODELING = "transformers.models.{model_type}.modeling_{model_type}"
-_PATCHES = (
-    Patch(f"{_MODELING}.*GatedDeltaNet.forward", "spcore_qwen3next.layers:delta_net"),
-    Patch(f"{_MODELING}.causal_conv1d_fn", "spcore_qwen3next.layers:convolution"),
-    Patch(f"{_MODELING}.torch_chunk_gated_delta_rule", "spcore_qwen3next.layers:delta_rule"),
 )
 
 _TINY: dict[str, Any] = {
@@ -93,11 +88,11 @@ def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
     if not _FAMILY.owns(tower):
         return None
-    from spcore_qwen3next.layers import DeltaWrap
+    from spcore_recurrent.wrap import RecurrentWrap
 
-    return spcore_qwen2vl.vision_wrap() if tower.kind == "vision" else DeltaWrap()
+    return spcore_qwen2vl.vision_wrap() if tower.kind == "vision" else RecurrentWrap()
 
 
 @spcore.hookimpl
-def spcore_patch(tower: Tower) -> tuple[Patch, ...] | None:
-    return _PATCHES if tower.kind == "text" and _FAMILY.owns(tower) else None
+def spcore_patch(tower: Tower) -> list[Patch] | None:
+    return spcore_recurrent.patches(tower) if tower.kind == "text" and _FAMILY.owns(tower) else None

@@ -50,7 +50,8 @@ def fla(monkeypatch):
     ):
         module.calls.append((cu_seqlens, cu_seqlens_cpu))
         assert q.shape == k.shape and q.shape[:2] == v.shape[:2] and g.shape == beta.shape == v.shape[:3]
-        assert v.shape[2] % q.shape[2] == 0 and q.dtype == k.dtype == v.dtype and initial_state is None
+        assert v.shape[2] % q.shape[2] == 0 and q.dtype == k.dtype == v.dtype
+        assert initial_state is None or (initial_state.dtype == torch.float32 and cu_seqlens is None)
         ends = [0, q.shape[1]]
         if cu_seqlens is not None:
             assert len(q) == 1 and cu_seqlens.dtype == torch.int64 and cu_seqlens.device == q.device
@@ -60,7 +61,8 @@ def fla(monkeypatch):
         if use_qk_l2norm_in_kernel:
             q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
-        start, scale = q.new_zeros(len(q), v.shape[2], k.shape[3], v.shape[3]), scale or k.shape[3] ** -0.5
+        start = q.new_zeros(len(q), v.shape[2], k.shape[3], v.shape[3]) if initial_state is None else initial_state
+        scale = scale or k.shape[3] ** -0.5
         runs = [recurrence(*(x[:, a:b] for x in (q, k, v, g, beta)), start, scale) for a, b in pairwise(ends)]
         outs, states = zip(*runs, strict=True)
         return torch.cat(outs, dim=1), torch.cat(states) if output_final_state else None

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import spcore_qwen3next
 import torch
-from spcore_qwen3next import rule
+from spcore_recurrent import delta_rule
 from transformers.models.qwen3_next import modeling_qwen3_next
 
 import spcore
@@ -83,7 +83,7 @@ def test_generation_from_a_prompt_shorter_than_the_convolution_on_more_ranks_tha
 @pytest.mark.slow
 @pytest.mark.every_version
 def test_awkward_shapes(monkeypatch):
-    monkeypatch.setattr(rule, "_CHUNK_ON_CPU", 16)
+    monkeypatch.setattr(delta_rule._Rule, "_piece_length", lambda rule, q: 16)
     holes = torch.ones(2, 20, dtype=int)
     holes[0, :11] = holes[1, 7:10] = holes[1, 17:] = 0
     frozen = small(linear_num_key_heads=1, linear_num_value_heads=2).requires_grad_(False)
@@ -145,7 +145,7 @@ def test_transformers_own_functions_do_a_share_of_the_work_each():
 def test_a_delta_net_that_bypasses_those_functions_is_refused():
     model = small()
     model.model.layers[0].linear_attn.forward = lambda hidden_states, **_: hidden_states
-    with pytest.raises(spcore.UnsupportedModelError, match="convolution and delta rule"):
+    with pytest.raises(spcore.UnsupportedModelError, match="causal_conv1d_fn and torch_chunk_gated_delta_rule"):
         spcore.parallelize(model)(**text(1, 8))
 
 
