@@ -58,6 +58,32 @@ QWEN3_NEXT = dict(
     linear_key_head_dim=32,
     linear_value_head_dim=32,
 )
+NEMOTRON_H = dict(
+    DECODER,
+    num_hidden_layers=8,
+    layers_block_type=["linear_attention", "mlp"] * 3 + ["full_attention", "mlp"],
+    head_dim=32,
+    mamba_num_heads=16,
+    mamba_head_dim=32,
+    n_groups=2,
+    ssm_state_size=32,
+)
+KIMI_LINEAR = dict(
+    DECODER,
+    num_hidden_layers=4,
+    num_key_value_heads=8,
+    layer_types=["linear_attention"] * 3 + ["full_attention"],
+    mlp_layer_types=["dense"] * 4,
+    kv_lora_rank=64,
+    qk_nope_head_dim=32,
+    qk_rope_head_dim=16,
+    v_head_dim=32,
+    linear_num_heads=8,
+    linear_head_dim=32,
+    pad_token_id=0,
+    bos_token_id=1,
+    eos_token_id=2,
+)
 SMOLLM2_135M = dict(
     hidden_size=576,
     intermediate_size=1536,
@@ -169,6 +195,8 @@ CPU_CASES = {
     "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1, ties=True),
     "glm-dsa-64k": Case("GLM-DSA, 64K", "glm_moe_dsa", GLM_DSA, (65536,), contenders=("spcore",)),
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),
+    "nemotron-h": Case("Nemotron-H", "nemotron_h", NEMOTRON_H),
+    "kimi-linear": Case("Kimi Linear", "kimi_linear", KIMI_LINEAR, stock_rounds=1),
     "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), contenders=_PAIR_WITH_COPIES, new_tokens=33),
 }
 

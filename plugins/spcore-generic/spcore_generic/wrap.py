@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spcore import Forward, Shard, Tower, UnsupportedModelError, Wrap
+from spcore import Forward, Mask, Shard, Tower, UnsupportedModelError, Wrap
 from spcore_generic.stacks import GenericTower, attention_modules, holds_layers, parameters
 
 _REMEDY = "It needs a plugin of its own (`spcore new-plugin`)."
@@ -31,10 +31,11 @@ class GenericWrap(Wrap):
 
     refusal: str | None = None
 
-    def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> None:
+    def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
         refusal = self.refusal or _argument_refusal(forward, arguments)
         if refusal is not None:
             raise UnsupportedModelError(refusal)
+        return None
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
         batch_size, length = shard.forward.shape

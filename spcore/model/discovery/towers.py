@@ -29,13 +29,16 @@ def named_mixers(tower: Tower, layer: nn.Module) -> list[Named]:
         return [
             (path, module) for path, module in layer.named_modules() if compat.calls_attention_interface(type(module))
         ]
+    paths = [entry for entry in tower.attention if isinstance(entry, str)]
+    classes = tuple(entry for entry in tower.attention if isinstance(entry, type))
     found = []
-    for entry in tower.attention:
-        if isinstance(entry, type):
-            found += [(path, module) for path, module in layer.named_modules() if isinstance(module, entry)]
-        elif (module := submodule_at(layer, entry)) is not None:
-            found.append((entry, unwrapped(module)))
-    return list({module: (path, module) for path, module in found}.values())  # one class may derive from another
+    for path in paths:
+        module = submodule_at(layer, path)
+        if module is not None:
+            found.append((path, unwrapped(module)))
+    if classes:
+        found += [(path, module) for path, module in layer.named_modules() if isinstance(module, classes)]
+    return found
 
 
 def mixers(tower: Tower, layer: nn.Module) -> list[nn.Module]:
