@@ -206,10 +206,7 @@ class Shard:
         else:
             k, v = keys
         heads = q.shape[1]
-        if sinks is not None:
-            if sinks.numel() != heads:
-                raise SpcoreError(f"There are {sinks.numel()} attention sinks for {heads} heads. Give one for each.")
-            sinks = sinks.reshape(-1)
+        sinks = _one_for_each(sinks, heads)
         config = _attention_config(
             heads,
             q.shape[2],
@@ -227,7 +224,14 @@ class Shard:
 
     @torch.compiler.disable
     def sparse_attention(
-        self, q: Tensor, k: Tensor, v: Tensor | int, indices: Tensor, *, scale: float | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | int,
+        indices: Tensor,
+        *,
+        scale: float | None = None,
+        sinks: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Attention of each query to the keys that it names, all of which this rank holds. Nothing travels.
 
@@ -238,9 +242,10 @@ class Shard:
                 only once.
             indices: `[n, top_k]`, rows of `k` and `v`; -1 is none.
             scale: Of the scores. By default, `D ** -0.5`.
+            sinks: `[H]`, a score for each head that takes part in the softmax and has no value.
 
         Returns:
-            `out [n, H, Dv]`, and `lse [n, H]`, which takes no gradient.
+            `out [n, H, Dv]`, and `lse [n, H]`, which counts the sinks and takes no gradient.
         """
         dtype = compute_dtype(q)
         q, k = q.to(dtype), k.to(dtype)
@@ -251,7 +256,9 @@ class Shard:
         else:
             values = v.to(dtype)
         config = sparse_config(q, k, values, indices, scale)
-        return attend_sparse(self.kernel(config, q.device), config, q, k, values, indices, tied=isinstance(v, int))
+        sinks = _one_for_each(sinks, config.heads)
+        kernel = self.kernel(config, q.device)
+        return attend_sparse(kernel, config, q, k, values, indices, tied=isinstance(v, int), sinks=sinks)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -281,6 +288,15 @@ class Shard:
         q, weights, keys = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, weights, keys))
         with without_autocast(q):
             return indexer.top_keys(q, weights, keys, ranges, top_k, needs_scores)
+
+
+def _one_for_each(sinks: Tensor | None, heads: int) -> Tensor | None:
+    """The sinks as `[heads]`."""
+    if sinks is None:
+        return None
+    if sinks.numel() != heads:
+        raise SpcoreError(f"There are {sinks.numel()} attention sinks for {heads} heads. Give one for each.")
+    return sinks.reshape(-1)
 
 
 def _cast_keys(keys: Keys, dtype: torch.dtype) -> Keys:

@@ -56,6 +56,26 @@ def test_outputs_and_gradients_are_those_of_dense_attention(values, monkeypatch)
     torch.testing.assert_close(*results)
 
 
+def test_sinks_share_the_softmax_and_take_a_gradient():
+    torch.manual_seed(0)
+    q, k, v, sinks = (
+        torch.randn(*shape, dtype=torch.float64, requires_grad=True)
+        for shape in [(9, 4, 8), (13, 2, 8), (13, 2, 5), (4,)]
+    )
+    indices = draw_indices(9, 13, 6)
+    indices[4] = -1
+    found = attend_sparse(sparse_kernel, sparse_config(q, k, v, indices, 0.3), q, k, v, indices, sinks=sinks)
+
+    # A sink is one more key, of value zero, which a channel of its own gives its score.
+    wider_q = torch.cat([q, (sinks / 0.3).expand(9, 4)[..., None]], dim=-1)
+    wider_k = torch.nn.functional.pad(k, (0, 1, 0, 0, 0, 1))
+    wider_k[-1, :, -1] = 1
+    longer_v = torch.nn.functional.pad(v, (0, 0, 0, 0, 0, 1))
+    expected = dense(wider_q, wider_k, longer_v, torch.nn.functional.pad(indices, (0, 1), value=13))
+    results = [(out, lse, *torch.autograd.grad(out.sin().sum(), (q, k, v, sinks))) for out, lse in (found, expected)]
+    torch.testing.assert_close(*results)
+
+
 def test_without_keys_the_gradient_still_reaches_them():
     q, k = torch.randn(3, 2, 4, requires_grad=True), torch.randn(0, 1, 4, requires_grad=True)
     out, lse = attend(q, k, k, torch.full((3, 2), -1))

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, without_autocast, work_for
-from spcore.attention.kernels.merge import Softmax, Sum, wide
+from spcore.attention.kernels.merge import Softmax, Sum, fold_sinks, sinks_gradient, wide
 from spcore.distributed.runs import Rows
 from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
@@ -148,7 +148,15 @@ def sparse_config(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float
 
 
 def attend_sparse(
-    kernel: Kernel, config: AttentionConfig, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, *, tied: bool = False
+    kernel: Kernel,
+    config: AttentionConfig,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor,
+    *,
+    tied: bool = False,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Differentiable attention to keys given by index, all on this rank.
 
@@ -160,13 +168,14 @@ def attend_sparse(
         v: `[keys, kv_heads, value_size]`.
         indices: each query's rows of `k` and `v`, as `[queries, top_k]`. -1 marks an empty slot.
         tied: whether `v` was sliced from the front of `k`.
+        sinks: `[heads]`, a score for each head that takes part in the softmax and has no value.
 
     Returns:
         `out [queries, heads, value_size]`, and `lse [queries, heads]`, which takes no gradient.
     """
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
     with hidden_from_checkpoint(but_attention=True):
-        return _Attend.apply(q, k, v, indices, kernel, work_for(config, (), tied=tied))
+        return _Attend.apply(q, k, v, sinks, indices, kernel, work_for(config, (), tied=tied))
 
 
 class _Attend(torch.autograd.Function):
@@ -174,7 +183,7 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, indices: Tensor, kernel: Kernel, work: Work
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, indices: Tensor, kernel: Kernel, work: Work
     ) -> tuple[Tensor, Tensor]:
         softmax = Softmax(q, v.shape[2])
         if len(q) and len(k):
@@ -182,9 +191,11 @@ class _Attend(torch.autograd.Function):
                 for piece in kernel.forward(q, k, v, replace(work, indices=indices)):
                     softmax.add(*piece)
         out, lse = softmax.result()
+        if sinks is not None:
+            out, lse = fold_sinks(out, lse, sinks)
         out = out.to(q.dtype)
         # The indices are saved as a tensor, not inside `work`, so that a checkpoint can drop them.
-        ctx.save_for_backward(q, k, v, indices, out, lse)
+        ctx.save_for_backward(q, k, v, sinks, indices, out, lse)
         ctx.mark_non_differentiable(lse)
         ctx.kernel = kernel
         ctx.work = work
@@ -193,7 +204,7 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, indices, out, lse = ctx.saved_tensors
+        q, k, v, sinks, indices, out, lse = ctx.saved_tensors
         dq, dk, dv = Sum(q), Sum(k), Sum(v)
         if len(q) and len(k):
             work = replace(ctx.work, indices=indices)
@@ -204,4 +215,5 @@ class _Attend(torch.autograd.Function):
                     dq.add(queries, dq_piece)
                     dk.add(keys, dk_piece)
                     dv.add(keys, dv_piece)
-        return dq.result(), dk.result(), dv.result(), None, None, None
+        d_sinks = None if sinks is None else sinks_gradient(grad, out, lse, sinks).to(sinks.dtype)
+        return dq.result(), dk.result(), dv.result(), d_sinks, None, None, None
