@@ -30,8 +30,21 @@ class LayerCache:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        """Small tensors, equal on all ranks, each `[batch, ...]` (beam search reorders that dimension)."""
+        """Small tensors, equal on all ranks, each `[batch, ...]` (beam search reorders that dimension).
+
+        A mixer with fewer entries than tokens, such as pooled keys, may keep each `rank`'s own share of them here.
+        """
         return self._state
+
+    @property
+    def rank(self) -> int:
+        """This rank's number among those that share the cache. In a decoding step, the layout's is always 0."""
+        return self._turn.group.rank
+
+    @property
+    def ranks(self) -> int:
+        """How many ranks share the cache."""
+        return self._turn.group.size
 
     def numbers(self, tokens: Tensor) -> Tensor:
         """Turn the layout's numbers, which count only new tokens, into the mask's, which count cached ones too."""

@@ -132,6 +132,7 @@ def check_attention_to_a_cache(seed, group):
     for turn, cache in turns(group, len(q), rng):
         new, layout = slice(turn.past, turn.length), turn.layout
         keys, numbers = cache.append("keys", layout.split(k[:, new].flatten(0, 1)))
+        assert (cache.rank, cache.ranks) == (group.rank, group.size)  # whatever the layout's are
 
         def attend(tokens, queries, keys=keys, numbers=numbers, length=turn.length):
             tokens = torch.from_numpy(tokens)[:, None, None]
