@@ -111,6 +111,23 @@ def test_a_plain_attention_function_works_with_one_warning(tokens, caplog):
     run_ranks(main, 2)
 
 
+def test_a_plugins_patch_of_eager_attention_is_not_taken_for_the_users(tokens, caplog):
+    class Plugin:
+        @spcore.hookimpl
+        def spcore_patch(self, tower):
+            target = "transformers.models.llama.modeling_llama.eager_attention_forward"
+            return [spcore.Patch(target, lambda original, *args, **kwargs: original(*args, **kwargs))]
+
+    model = example_model("llama")
+    model.set_attn_implementation("eager")
+    spcore.register_plugin(Plugin(), "eager")
+    try:
+        spcore.parallelize(model)(tokens())
+    finally:
+        spcore.unregister_plugin("eager")
+    assert "attention_replaced" not in caplog.text
+
+
 def decoded(model, ids, steps=4, **first):
     output, logits = model(ids, **first), []
     for _ in range(steps):

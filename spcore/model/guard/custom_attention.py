@@ -18,6 +18,7 @@ from spcore.kit.family import Tower
 from spcore.log import get_logger
 from spcore.model.discovery.towers import label_of, layers_of, mixers
 from spcore.model.guard import sandbox
+from spcore.model.patching.patches import without_switch
 
 log = get_logger("spcore.model")
 _LENGTH = 261
@@ -38,7 +39,8 @@ def replaced_functions(tower: Tower) -> AttentionFunctions | None:
     first_mixers = mixers(tower, layers[0]) if len(layers) else []
     mixer_class = type(first_mixers[0]) if first_mixers else None
     implementation = compat.implementation_of(getattr(tower.module, "config", None))
-    functions = AttentionFunctions(*compat.attention_functions(implementation, mixer_class))
+    attend, build_mask = compat.attention_functions(implementation, mixer_class)
+    functions = AttentionFunctions(without_switch(attend), build_mask)  # a plugin's patch is not the user's function
     return None if all(compat.is_own_function(function) for function in functions) else functions
 
 

@@ -196,6 +196,15 @@ def _remove_switch(name: _FunctionName) -> None:
         setattr(sys.modules[home], attribute, _switches.pop(name).original)
 
 
+def without_switch(function: Any) -> Any:
+    """The function that this one stands in for during a call, if it is a switch; otherwise itself."""
+    with _switches_lock:
+        for name, installed in _switches.items():
+            if function is _switch(name, installed.original):
+                return installed.original
+    return function
+
+
 @functools.cache
 def _switch(name: _FunctionName, original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original, updated=())
