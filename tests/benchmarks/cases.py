@@ -84,6 +84,22 @@ KIMI_LINEAR = dict(
     bos_token_id=1,
     eos_token_id=2,
 )
+# The window of 128, the compression by 4 and 128, the top 512 and the four streams are the config's published defaults.
+DEEPSEEK_V4 = dict(
+    DECODER,
+    num_key_value_heads=1,
+    layer_types=["compressed_sparse_attention", "heavily_compressed_attention"],
+    mlp_layer_types=["moe", "moe"],
+    intermediate_size=352,  # there is no dense MLP: a token's one routed expert and the shared one add up to 704
+    n_routed_experts=4,
+    num_experts_per_tok=1,
+    head_dim=32,
+    q_lora_rank=128,
+    o_groups=2,
+    o_lora_rank=128,
+    index_n_heads=16,
+    index_head_dim=32,
+)
 SMOLLM2_135M = dict(
     hidden_size=576,
     intermediate_size=1536,
@@ -142,8 +158,9 @@ class Case:
     def model(self, device):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(self.model_type, **self.config)
+        implementation = "sdpa" if self.model_class._supports_sdpa else "eager"
         with device:
-            model = self.model_class._from_config(config, attn_implementation="sdpa", dtype=self.dtype)
+            model = self.model_class._from_config(config, attn_implementation=implementation, dtype=self.dtype)
         if self.checkpointing:
             getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
         return model.train(not self.new_tokens)
@@ -197,6 +214,7 @@ CPU_CASES = {
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),
     "nemotron-h": Case("Nemotron-H", "nemotron_h", NEMOTRON_H),
     "kimi-linear": Case("Kimi Linear", "kimi_linear", KIMI_LINEAR, stock_rounds=1),
+    "deepseek-v4": Case("DeepSeek-V4", "deepseek_v4", DEEPSEEK_V4, stock_rounds=1, ties=True),
     "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), contenders=_PAIR_WITH_COPIES, new_tokens=33),
 }
 
