@@ -216,6 +216,8 @@ def _check_on_rank(
                 _assert_split(step, expected)
             except AssertionError as error:
                 raise AssertionError(f"{name}, {strategy}, {dist.get_world_size()} ranks: {error}") from error
+        if "reentrant" in cases:  # under that kind, stock loses the gradients of keys that several layers share
+            enable_checkpointing(model)
         restore(model)
         assert _structure(model) == _structure(stock), "restore left the model changed"
         assert_same_step(run_step(model, batch_on(device, plain.batch)), plain.expected)
