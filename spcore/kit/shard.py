@@ -17,6 +17,7 @@ from spcore.attention.kernels.sparse import attend_sparse, sparse_config
 from spcore.attention.mask import Mask
 from spcore.compat.torch import in_backward
 from spcore.distributed.layout import Layout
+from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
 from spcore.kit.cache import LayerCache
 from spcore.kit.forward import Forward
@@ -170,6 +171,14 @@ class Shard:
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel:
         """The kernel that the backends offer, for a token mixer with an exchange of its own."""
         return self.tower_pass.kernel(config, device)
+
+    def hidden_from_checkpoint(self) -> AbstractContextManager[None]:
+        """The context in which to run a `kernel`'s forward pass, and to merge its pieces.
+
+        A selective checkpoint hands the results that it has kept to the recomputation. Kernels overwrite theirs, so the
+        gradients would be wrong. In this context it can keep only the results of fused attention ops, as copies.
+        """
+        return hidden_from_checkpoint(but_attention=True)
 
     @torch.compiler.disable
     def attention(

@@ -84,6 +84,27 @@ def test_selective_checkpointing(tokens, model_type, strategy, ranks):
     run_ranks(main, ranks, timeout=60)
 
 
+def test_a_patch_can_hide_results_that_it_overwrites_from_the_policy(tokens):
+    def overwriting(original, module, x):
+        with spcore.current_shard().hidden_from_checkpoint():
+            factor = torch.ones(1, 1).mm(torch.ones(1, 1)).mul_(2)
+        return original(module, x) * factor / 2
+
+    class Plugin:
+        @spcore.hookimpl
+        def spcore_patch(self, tower):
+            return [spcore.Patch("transformers.models.llama.modeling_llama.LlamaMLP.forward", overwriting)]
+
+    model, batch = example_model("llama"), labelled(tokens(1, 9))
+    expected = run_step(model, batch)
+    spcore.register_plugin(Plugin(), "overwriting")
+    try:
+        selectively_checkpointed(spcore.parallelize(model), {aten.mm.default})
+        assert_same_step(run_step(model, batch), expected)
+    finally:
+        spcore.unregister_plugin("overwriting")
+
+
 @pytest.mark.slow
 def test_a_policy_that_keeps_attention_saves_its_recomputation(tokens):
     def attention_calls(kept):
