@@ -93,5 +93,6 @@ class CompressedAttention:
         """What all layers of the pass work out alike."""
         memo = self._shard.forward.memo
         if key not in memo:
-            memo[key] = make()
+            with self._shard.hidden_from_checkpoint():  # its recomputation will not repeat this
+                memo[key] = make()
         return memo[key]

@@ -34,7 +34,8 @@ class Fetching:
     def select(self, shard: Shard, q: Tensor, weights: Tensor, keys: Tensor, k: int) -> Tensor:
         """The best `k` entries `[n, k]` for the indexer's `q [n, H, D]`, `weights [n, H]` and pooled `keys [m, D]`."""
         fetched = self._layout.fetch(keys, self._wanted)
-        rows, _ = top_keys(shard, q, weights, fetched, self._ranges, min(k, self._most_visible), None)
+        with shard.hidden_from_checkpoint():
+            rows, _ = top_keys(shard, q, weights, fetched, self._ranges, min(k, self._most_visible), None)
         return rows
 
     def fetch(self, entries: Tensor, indices: Tensor | None) -> Keys:

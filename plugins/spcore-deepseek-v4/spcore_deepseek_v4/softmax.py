@@ -52,7 +52,8 @@ def attend(shard: Shard, q: Tensor, key_sets: Sequence[Keys], sinks: Tensor, sca
     q = q.to(dtype).contiguous()
     jobs = [_job(shard, q, keys, scale) for keys in key_sets]
     states = [keys.states.to(dtype).contiguous()[:, None] for keys in key_sets]
-    return _Attend.apply(jobs, [keys.indices for keys in key_sets], q, sinks, *states)
+    with shard.hidden_from_checkpoint():
+        return _Attend.apply(jobs, [keys.indices for keys in key_sets], q, sinks, *states)
 
 
 def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tuple[Tensor, Tensor]:

@@ -164,16 +164,21 @@ def test_lora_on_all_linear_layers(stock):
 
 @pytest.mark.full
 def test_fsdp(stock):
-    def sharded(model):
+    batch = text(1, 33)
+    expected = run_step(stock, batch)
+
+    def on_rank():
         mesh = init_device_mesh("cpu", (2,))
-        for layer in spcore.parallelize(model).model.layers:
+        for layer in spcore.parallelize(stock).model.layers:
             fully_shard(layer, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
+        step = run_step(fully_shard(stock, mesh=mesh), batch)
+        step.gradients = {name: None if grad is None else grad.full_tensor() for name, grad in step.gradients.items()}
+        assert_same_step(step, expected)
 
-    assert_exact(stock, 2, {"text": text(1, 33)}, sharded)
+    run_ranks(on_rank, 2)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_selective_checkpoint_that_keeps_products(stock):
     def checkpointed(model):
         contexts = partial(
