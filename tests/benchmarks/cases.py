@@ -58,6 +58,16 @@ QWEN3_NEXT = dict(
     linear_key_head_dim=32,
     linear_value_head_dim=32,
 )
+QWEN4 = dict(  # the indexer and the residual streams keep their published sizes
+    DECODER,
+    num_hidden_layers=4,
+    layer_types=["linear_attention"] * 3 + ["full_attention"],
+    head_dim=32,
+    linear_num_key_heads=4,
+    linear_num_value_heads=8,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+)
 NEMOTRON_H = dict(
     DECODER,
     num_hidden_layers=8,
@@ -212,6 +222,7 @@ CPU_CASES = {
     "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1, ties=True),
     "glm-dsa-64k": Case("GLM-DSA, 64K", "glm_moe_dsa", GLM_DSA, (65536,), contenders=("spcore",)),
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),
+    "qwen4": Case("Qwen4", "qwen4_text", QWEN4, stock_rounds=1, ties=True),
     "nemotron-h": Case("Nemotron-H", "nemotron_h", NEMOTRON_H),
     "kimi-linear": Case("Kimi Linear", "kimi_linear", KIMI_LINEAR, stock_rounds=1),
     "deepseek-v4": Case("DeepSeek-V4", "deepseek_v4", DEEPSEEK_V4, stock_rounds=1, ties=True),
