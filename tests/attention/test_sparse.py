@@ -1,11 +1,12 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from spcore import AttentionConfig, SpcoreError
-from spcore.attention.kernels import sparse
+from spcore.attention.kernels import shared_keys, sparse
 from spcore.attention.kernels.sparse import attend_sparse, sparse_config, sparse_kernel
 from spcore.model.discovery.backends import select_kernel
 from spcore.testing import check_kernel
@@ -54,6 +55,29 @@ def test_outputs_and_gradients_are_those_of_dense_attention(values, monkeypatch)
         out, lse = function(q, k, v, indices)
         results.append((out, lse, *torch.autograd.grad(out.sin().sum(), (q, k, own), materialize_grads=True)))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_queries_that_name_the_same_keys_gather_them_together(dtype, monkeypatch):
+    monkeypatch.setattr(sparse, "BLOCK_QUERIES", 16)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(*shape, dtype=dtype, requires_grad=True) for shape in [(75, 4, 8)] + [(200, 2, 8)] * 2)
+    indices = draw_indices(75, 20, 6) * 3
+    indices[indices < 0] = indices[4] = -1
+    indices[16:32] = draw_indices(16, 200, 6)  # too many keys
+    indices[32:48] = -1  # none
+    indices[50, :2] = 3  # a key that counts twice
+
+    def step():
+        out, lse = attend(q, k, v, indices)
+        return out, lse, *torch.autograd.grad(out.sum(), (q, k, v))
+
+    expected = step()
+    monkeypatch.setattr(shared_keys, "_FEWEST_SLOTS", 1)
+    shared = shared_keys.SharedKeys
+    with mock.patch.object(shared, "forward", autospec=True, side_effect=shared.forward) as spy:
+        torch.testing.assert_close(step(), expected)
+    assert [len(call.args[1]) for call in spy.call_args_list] == [16, 11]  # the first block and the last
 
 
 def test_sinks_share_the_softmax_and_take_a_gradient():

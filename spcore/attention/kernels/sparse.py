@@ -1,7 +1,7 @@
 """Attention to keys given by index: the portable kernel, and autograd around any kernel for it.
 
 Each strip of queries gathers its own keys, and does so again in the backward pass. Work grows as queries x top_k,
-and nothing of that size is kept but the indices.
+and nothing of that size is kept but the indices. On a CPU, queries that name much the same keys gather them together.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from torch import Tensor
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, without_autocast, work_for
 from spcore.attention.kernels.merge import Softmax, Sum, fold_sinks, sinks_gradient, wide
+from spcore.attention.kernels.shared_keys import BLOCK_QUERIES, SharedKeys, may_share_keys
 from spcore.distributed.runs import Rows
 from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
@@ -80,14 +81,28 @@ class _Strip:
         return chosen.transpose(1, 2).to(self._dtype, memory_format=torch.contiguous_format)
 
 
-def _strips(q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, _Strip]]:
+def _parts(q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, _Strip | SharedKeys]]:
+    assert work.indices is not None
+    if not may_share_keys(q, v, work):
+        yield from _strips(q, k, v, work, slice(0, len(q)))
+        return
+    for start in range(0, len(q), BLOCK_QUERIES):
+        block = slice(start, min(start + BLOCK_QUERIES, len(q)))
+        shared = SharedKeys.find(q, k, work.indices[block])
+        if shared is None:
+            yield from _strips(q, k, v, work, block)
+        else:
+            yield block, shared
+
+
+def _strips(q: Tensor, k: Tensor, v: Tensor, work: Work, block: slice) -> Iterator[tuple[slice, _Strip]]:
     assert work.indices is not None
     most_elements = _CPU_ELEMENTS if q.device.type == "cpu" else _DEVICE_ELEMENTS
     top_k = work.indices.shape[1]
     elements_a_slot = max(k[0].numel(), v[0].numel(), q.shape[1])  # the largest of its key, its value and its scores
     queries_at_once = max(most_elements // (top_k * elements_a_slot), 1)
-    for start in range(0, len(q), queries_at_once):
-        rows = slice(start, min(start + queries_at_once, len(q)))
+    for start in range(block.start, block.stop, queries_at_once):
+        rows = slice(start, min(start + queries_at_once, block.stop))
         yield rows, _Strip(q, k, v, work, rows)
 
 
@@ -99,11 +114,14 @@ class SparseKernel:
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
         out = q.new_empty(*q.shape[:2], v.shape[2], dtype=wide(q.dtype))
         lse = out.new_empty(q.shape[:2])
-        for rows, strip in _strips(q, k, v, work):
-            row_max = strip.scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
-            weights = strip.scores.sub_(row_max).exp_()
+        for rows, part in _parts(q, k, v, work):
+            if isinstance(part, SharedKeys):
+                out[rows], lse[rows] = part.forward(q[rows], k, v, work.scale)
+                continue
+            row_max = part.scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
+            weights = part.scores.sub_(row_max).exp_()
             row_sum = weights.sum(-1, keepdim=True)  # at least 1, unless the query sees nothing
-            out[rows] = (weights @ strip.v).div_(row_sum.clamp_min(1)).flatten(1, 2)
+            out[rows] = (weights @ part.v).div_(row_sum.clamp_min(1)).flatten(1, 2)
             lse[rows] = row_sum.log_().add_(row_max).flatten(1)
         yield slice(None), out, lse
 
@@ -111,16 +129,23 @@ class SparseKernel:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         dq, dk, dv = (tensor.new_zeros(tensor.shape, dtype=wide(q.dtype)) for tensor in (q, k, v))
-        for rows, strip in _strips(q, k, v, work):
-            d_out = strip.grouped(grad[rows])
-            weights = strip.scores.sub_(strip.grouped(lse[rows])[..., None]).exp_()
-            strip.scatter_add(dv, weights.mT @ d_out)
-            grad_dot_out = (d_out * strip.grouped(out[rows])).sum(-1, keepdim=True)
-            d_scores = (d_out @ strip.v.mT).sub_(grad_dot_out).mul_(weights)
-            if strip.softcap_derivative is not None:
-                d_scores *= strip.softcap_derivative
-            dq[rows] = (d_scores @ strip.k).mul_(work.scale).flatten(1, 2)
-            strip.scatter_add(dk, d_scores.mT @ strip.q)
+        for rows, part in _parts(q, k, v, work):
+            if isinstance(part, SharedKeys):
+                dq[rows], dk_shared, dv_shared = part.backward(
+                    grad[rows], q[rows], k, v, out[rows], lse[rows], work.scale
+                )
+                dk.index_add_(0, part.rows, dk_shared)
+                dv.index_add_(0, part.rows, dv_shared)
+                continue
+            d_out = part.grouped(grad[rows])
+            weights = part.scores.sub_(part.grouped(lse[rows])[..., None]).exp_()
+            part.scatter_add(dv, weights.mT @ d_out)
+            grad_dot_out = (d_out * part.grouped(out[rows])).sum(-1, keepdim=True)
+            d_scores = (d_out @ part.v.mT).sub_(grad_dot_out).mul_(weights)
+            if part.softcap_derivative is not None:
+                d_scores *= part.softcap_derivative
+            dq[rows] = (d_scores @ part.k).mul_(work.scale).flatten(1, 2)
+            part.scatter_add(dk, d_scores.mT @ part.q)
         yield slice(None), slice(None), dq, dk, dv
 
 
