@@ -354,3 +354,10 @@ def test_a_pickled_cache_goes_on(tokens):
     with torch.no_grad():
         cache = pickle.loads(pickle.dumps(model(text[:, :100], use_cache=True)[CACHE]))
         assert relative_error(model(text[:, 100:], **{CACHE: cache}).logits, stock(text).logits[:, 100:]) < 1e-5
+
+
+def test_an_empty_cache_can_be_reordered():
+    """Beam search does so with the cache of a model that takes none."""
+    cache = SplitCache(transformers.LlamaConfig(num_hidden_layers=1), layers=1, rank=0, ranks=2)
+    cache.reorder_cache(torch.tensor([1, 0]))
+    assert cache.rows == cache.get_seq_length() == 0

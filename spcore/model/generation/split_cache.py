@@ -131,6 +131,8 @@ class SplitCache(Cache):
             layer.crop(tokens)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
+        if not self.rows:  # `generate` also makes a cache for a model that never fills one
+            return
         index = beam_idx.cpu() if isinstance(beam_idx, Tensor) else beam_idx
         rows = torch.arange(self.rows)[index]  # row numbers, also from a list or a bool mask
         super().reorder_cache(rows)
