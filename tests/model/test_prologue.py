@@ -105,6 +105,8 @@ def test_no_float_tensor_has_more_than_four_values_for_each_token(model_type, ad
         batch, tokens = example_batch(model, 1 << 13), 1 << 14
     if "moe" in model_type or model_type in ("mixtral", "gpt_oss"):
         batch["output_router_logits"] = True
+    if model_type == "bloom":  # without a mask, its own `forward` builds a bias with a value for each head and token
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
     if adapted:
         model = with_lora_and_checkpointing(model)
     spcore.parallelize(model, SilentGroup(1, 256), strategy="ring", gather_outputs=False)

@@ -1,4 +1,4 @@
-"""Falcon and MPT. Their ALiBi is evaluated tile by tile, and never as a length x length bias."""
+"""Falcon, MPT and Bloom. Their ALiBi is evaluated tile by tile, and never as a length x length bias."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ _FAMILY = spcore.Family(
     {
         "FalconModel": Tower(layers="h", attention=("self_attention",), tokenwise=("ln_f",)),
         "MptModel": Tower(layers="blocks", attention=("attn",), tokenwise=("norm_f",)),
+        "BloomModel": Tower(
+            layers="h", attention=("self_attention",), tokenwise=("word_embeddings_layernorm", "ln_f"), priority=-1
+        ),
     }
 )
 _MODELING = "transformers.models.{model_type}.modeling_{model_type}"
@@ -22,15 +25,17 @@ _PATCHES = spcore.PatchTable(
     {
         "falcon": [Patch(f"{_MODELING}.FalconAttention.forward", "spcore_falcon.attention:falcon_forward")],
         "mpt": [Patch(f"{_MODELING}.MptAttention.forward", "spcore_falcon.attention:mpt_forward")],
+        "bloom": [Patch(f"{_MODELING}.BloomAttention.forward", "spcore_falcon.attention:bloom_forward")],
     }
 )
 _SHORT_BIASES = spcore.PatchTable(
     {
-        "falcon": [Patch(f"{_MODELING}.build_alibi_tensor", "spcore_falcon.alibi:short_falcon_bias")],
+        "falcon": [Patch(f"{_MODELING}.build_alibi_tensor", "spcore_falcon.alibi:short_bias")],
         "mpt": [Patch(f"{_MODELING}.MptModel.build_mpt_alibi_tensor", "spcore_falcon.alibi:short_mpt_bias")],
+        "bloom": [Patch(f"{_MODELING}.build_alibi_tensor", "spcore_falcon.alibi:short_bias")],
     }
 )
-_CHECK_TARGETS = Patch(f"{_MODELING}.*ForCausalLM.forward", "spcore_falcon.alibi:check_targets")
+_CHECK_TARGETS = Patch(f"{_MODELING}.*ForCausalLM.forward", "spcore_falcon.refusals:check_targets")
 
 _TINY: dict[str, Any] = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
@@ -48,6 +53,7 @@ examples = {
         reference="sdpa",  # in transformers 5.17, eager adds the bias twice
     ),
     "mpt": Example(config={**_TINY, "d_model": 48, "n_layers": 2, "n_heads": 6, "attn_config": {"clip_qkv": 2.0}}),
+    "bloom": Example(config={**_TINY, "hidden_size": 48, "n_layer": 2, "n_head": 6}),
 }
 
 
@@ -60,9 +66,9 @@ def spcore_detect(model: nn.Module) -> list[Tower | spcore.Projector]:
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
     if not _FAMILY.owns(tower) or not _has_alibi(tower):
         return None
-    from spcore_falcon.alibi import FalconWrap, MptWrap
+    from spcore_falcon.alibi import BloomWrap, FalconWrap, MptWrap
 
-    return MptWrap() if tower.model_type == "mpt" else FalconWrap()
+    return {"falcon": FalconWrap, "mpt": MptWrap, "bloom": BloomWrap}[tower.model_type]()
 
 
 @spcore.hookimpl
@@ -78,10 +84,10 @@ def spcore_patch(tower: Tower) -> list[Patch]:
 
 
 def _has_alibi(tower: Tower) -> bool:
-    """MPT always has it. Falcon has either that or rotary embeddings."""
+    """MPT and Bloom always have it. Falcon has either that or rotary embeddings."""
     if tower.model_type == "falcon":
         return tower.module.config.alibi
-    return tower.model_type == "mpt"
+    return tower.model_type in ("mpt", "bloom")
 
 
 def _falcon_uses_the_interface() -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.models.bloom import modeling_bloom
 from transformers.models.falcon import modeling_falcon
 
 import spcore
@@ -57,7 +57,7 @@ class FalconWrap(_Biased):
         two_tokens = torch.ones(1, 2, dtype=torch.long, device=given.device)
         slopes = modeling_falcon.build_alibi_tensor(two_tokens, heads, dtype)[:, 0, 1]
 
-        positions = _positions_in_documents(forward, given.device).to(dtype)
+        positions = positions_in_documents(forward, given.device).to(dtype)
         final_dtype, divisor = given.dtype, math.sqrt(config.hidden_size // heads)
 
         def bias(slopes: Tensor, positions: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class FalconWrap(_Biased):
         return forward.masks[-1].with_bias(lambda head, query, key: table[head, columns[key]])
 
 
-def short_falcon_bias(original: Callable[..., Tensor], attention_mask: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def short_bias(original: Callable[..., Tensor], attention_mask: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """In place of `build_alibi_tensor`. No layer reads the model's own bias, and two keys show the slopes."""
     return original(attention_mask[:, :2], *args, **kwargs)
 
@@ -83,7 +83,7 @@ def short_mpt_bias(
     return original(model, num_heads, min(sequence_length, 2), **kwargs)
 
 
-def _positions_in_documents(forward: spcore.Forward, device: torch.device) -> Tensor:
+def positions_in_documents(forward: spcore.Forward, device: torch.device) -> Tensor:
     """For each token of the batch, how many real tokens of its document come before it."""
     lengths = torch.from_numpy(forward.documents).to(device)
     total = math.prod(forward.shape)
@@ -110,34 +110,16 @@ class MptWrap(_Biased):
         return mask.with_bias(lambda head, query, key: slopes[head] * (key - query))
 
 
-def check_targets(original: Callable[..., Any], model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-    """Around a causal LM's `forward`: refuses a label that is predicted from left padding.
+class BloomWrap(_Biased):
+    """Bloom's bias is the slope times the number of real tokens before the key. Here too, a distance stands for it."""
 
-    In stock, such padding attends evenly to its whole row, later tokens included.
-    """
-    names = inspect.signature(type(model).forward).parameters
-    arguments = {**dict(zip(names, (model, *args), strict=False)), **kwargs}
-    if _predicts_from_left_padding(arguments):
-        raise spcore.SpcoreError(
-            f"A label is predicted from left padding, which in {type(model).__name__} sees later tokens. "
-            "Pad on the right, or set the labels of the padding and of each row's first real token to -100."
-        )
-    return original(model, *args, **kwargs)
+    stock_bias = "alibi"
 
-
-def _predicts_from_left_padding(arguments: Mapping[str, Any]) -> bool:
-    mask = arguments.get("attention_mask")
-    labels = arguments.get("labels")
-    if labels is None or not isinstance(mask, Tensor) or mask.ndim != 2:
-        return False
-    targets = arguments.get("shift_labels")
-    if targets is None:
-        targets = labels[..., 1:]
-
-    is_left_padding = mask.bool().cumsum(1) == 0
-    is_left_padding = is_left_padding[:, -labels.shape[-1] :]  # the mask covers cached tokens too
-    is_left_padding = is_left_padding[:, : targets.shape[-1]].to(targets.device)
-    if is_left_padding.shape != targets.shape:
-        return False
-    is_scored = targets != arguments.get("ignore_index", -100)
-    return bool((is_left_padding & is_scored).any())
+    def biased_mask(self, forward: spcore.Forward, given: Tensor) -> spcore.Mask:
+        two_tokens = torch.ones(1, 2, dtype=torch.long, device=given.device)
+        slopes = modeling_bloom.build_alibi_tensor(two_tokens, forward.tower.module.num_heads, torch.float32)[:, 0, 1]
+        mask, padding = forward.masks[-1], forward.arguments.get("attention_mask")
+        if padding is None:
+            return mask.with_bias(lambda head, query, key: slopes[head] * (key - query))
+        counts = padding.to(given.device).long().cumsum(1).flatten()
+        return mask.with_bias(lambda head, query, key: slopes[head] * (counts[key] - counts[query]))

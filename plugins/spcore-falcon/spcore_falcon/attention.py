@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.models.bloom import modeling_bloom
 from transformers.models.falcon import modeling_falcon
 from transformers.models.mpt import modeling_mpt
 
 import spcore
+from spcore_falcon.refusals import refuse_dropout
 
 
 def falcon_forward(
@@ -25,7 +27,7 @@ def falcon_forward(
     repeats = k.shape[1] // self.num_kv_heads  # the model copies each KV head for all of its query heads
     k, v = k[:, ::repeats], v[:, ::repeats]
     if self.config.alibi:
-        _refuse_dropout(self, self.attention_dropout.p, "attention_dropout")
+        refuse_dropout(self, self.attention_dropout.p, "attention_dropout")
     else:
         cos, sin = position_embeddings
         q, k = modeling_falcon.apply_rotary_pos_emb(q, k, cos[0], sin[0])
@@ -37,7 +39,7 @@ def mpt_forward(
     original: Callable[..., Any], self: modeling_mpt.MptAttention, hidden_states: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     """In place of `MptAttention.forward`: `[1, n, hidden]` in and out."""
-    _refuse_dropout(self, self.attn_dropout_p, "attn_config.attn_pdrop")
+    refuse_dropout(self, self.attn_dropout_p, "attn_config.attn_pdrop")
     fused = self.Wqkv(hidden_states)
     if self.clip_qkv:
         fused = fused.clamp(-self.clip_qkv, self.clip_qkv)
@@ -46,9 +48,18 @@ def mpt_forward(
     return self.out_proj(out.flatten(1)[None]), None
 
 
-def _refuse_dropout(module: nn.Module, probability: float, setting: str) -> None:
-    if module.training and probability:
-        raise spcore.SpcoreError(
-            f"{type(module).__name__} asks for attention dropout of {probability}, which spcore does not implement. "
-            f"Load the model with `{setting}` set to 0, or call model.eval()."
-        )
+def bloom_forward(
+    original: Callable[..., Any],
+    self: modeling_bloom.BloomAttention,
+    hidden_states: Tensor,
+    residual: Tensor,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """In place of `BloomAttention.forward`, which also adds the residual: `[1, n, hidden]` in and out."""
+    refuse_dropout(self, self.attention_dropout.p, "attention_dropout")
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in self._reshape(self.query_key_value(hidden_states)))
+    out = spcore.current_shard().attention(q, (k, v), scale=self.inv_norm_factor).flatten(1)[None]
+    # Where the model imitates the sum over its pretraining's tensor-parallel ranks, it leaves the bias out.
+    skips_bias = self.pretraining_tp > 1 and self.slow_but_exact
+    out = nn.functional.linear(out, self.dense.weight) if skips_bias else self.dense(out)
+    return modeling_bloom.dropout_add(out, residual, self.hidden_dropout, self.training), None

@@ -20,6 +20,11 @@ VARIANTS = {
     "falcon-rw": ("falcon", {**CLASSIC, "multi_query": False, "parallel_attn": False, "bias": True}),
     "mpt": ("mpt", {}),
     "mpt-scaled": ("mpt", {"n_heads": 4, "attn_config": {"softmax_scale": 1.0, "clip_qkv": None}}),
+    "bloom": ("bloom", {}),
+    "bloom-sliced": (
+        "bloom",
+        {"n_head": 4, "pretraining_tp": 2, "slow_but_exact": True, "apply_residual_connection_post_layernorm": True},
+    ),
 }
 
 
@@ -39,19 +44,26 @@ def check(model, batch, expected=None, **options):
     run_ranks(run, 2)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def variants(*names, full):
+    return [
+        *(name for name in names if name not in full),
+        *(pytest.param(name, marks=pytest.mark.full) for name in full),
+    ]
+
+
+@pytest.mark.parametrize("variant", variants(*VARIANTS, full=["bloom-sliced"]))
 def test_family(variant, check_on_two_ranks):
     check_on_two_ranks(build(variant))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["falcon-grouped-alibi", "falcon-multi-query", "mpt"])
+@pytest.mark.parametrize("variant", variants("falcon-grouped-alibi", "falcon-multi-query", "mpt", full=["bloom"]))
 def test_family_everywhere(variant, check_everywhere):
     check_everywhere(build(variant))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["falcon-grouped", "falcon-rw", "mpt-scaled"])
+@pytest.mark.parametrize("variant", ["falcon-grouped", "falcon-rw", "mpt-scaled", "bloom-sliced"])
 def test_other_variants_under_hybrid(variant):
     check_family(build(variant), ranks=4, strategies=["hybrid"])
 
@@ -62,17 +74,17 @@ def test_generation(variant):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", variants(*VARIANTS, full=["bloom-sliced"]))
 def test_generation_of_every_type(variant, group_sizes):
     check_generation(build(variant), ranks=group_sizes)
 
 
 @pytest.mark.slow
 @pytest.mark.every_version
-@pytest.mark.parametrize("variant", ["falcon-rw", "mpt"])
+@pytest.mark.parametrize("variant", ["falcon-rw", "mpt", "bloom"])
 @pytest.mark.parametrize("dtype", [torch.long, torch.float32])
 def test_long_rows_with_a_hole(variant, dtype):
-    """Falcon rounds positions past 256 unless the mask is float, and does not count the hole. MPT counts it."""
+    """Falcon rounds positions past 256 unless the mask is float, and only MPT counts the hole."""
     model = build(variant)
     batch, mask = example_batch(model, 300), torch.ones(2, 300, dtype=dtype)
     mask[0, 100:130] = mask[1, 290:] = 0
@@ -80,7 +92,7 @@ def test_long_rows_with_a_hole(variant, dtype):
     check(model, {**batch, "attention_mask": mask, "labels": batch["labels"].masked_fill(~scored, -100)})
 
 
-@pytest.mark.parametrize("variant", ["falcon-grouped-alibi", "mpt"])
+@pytest.mark.parametrize("variant", ["falcon-grouped-alibi", "mpt", "bloom"])
 def test_packed_and_padded_rows_equal_separate_runs(variant):
     model = build(variant, **({"max_seq_len": 32} if variant == "mpt" else {})).eval()
     tokens, lengths = example_batch(model, 40)["input_ids"], [(3, 25, 12), (0, 9, 31)]  # padding, then two documents
@@ -97,7 +109,7 @@ def test_packed_and_padded_rows_equal_separate_runs(variant):
 
 
 def test_a_label_predicted_from_left_padding_is_refused_with_alibi_and_exact_without():
-    rotary, biased = build("falcon-grouped"), [build("falcon-rw"), build("mpt")]
+    rotary, biased = build("falcon-grouped"), [build("falcon-rw"), build("mpt"), build("bloom")]
     tokens, mask = example_batch(rotary, 12)["input_ids"], (torch.arange(12) >= torch.tensor([[0], [5]])).long()
     batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.masked_fill(mask == 0, -100)}
     expected = run_step(rotary, batch)
@@ -130,7 +142,12 @@ def test_only_the_kv_heads_travel():
 
 
 @pytest.mark.parametrize(
-    ("variant", "changes"), [("falcon-rw", {"attention_dropout": 0.1}), ("mpt", {"attn_config": {"attn_pdrop": 1}})]
+    ("variant", "changes"),
+    [
+        ("falcon-rw", {"attention_dropout": 0.1}),
+        ("mpt", {"attn_config": {"attn_pdrop": 1}}),
+        pytest.param("bloom", {"attention_dropout": 0.1}, marks=pytest.mark.slow),
+    ],
 )
 def test_attention_dropout_is_refused_in_training(variant, changes):
     model = build(variant, **changes).eval()
