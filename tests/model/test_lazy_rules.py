@@ -115,6 +115,11 @@ def repeat_and_pick(x, y, draw):
 
 
 @as_transformers
+def repeat_features(x, y, draw):
+    return (x * torch.arange(WIDTH)).repeat(1, 3)[:, 2 : 2 + WIDTH].contiguous()
+
+
+@as_transformers
 def stack_and_fold(x, y, draw):
     magnitude = torch.sqrt(torch.mean(x**2, dim=-1, keepdim=True).clamp(min=0.5))
     streams = torch.stack([x, x / magnitude, torch.ones(x.shape)])
@@ -129,7 +134,7 @@ def scale_in_place(x, y, draw):
 
 
 STAYING_SPLIT = [permute, regroup, cut, join, merge, add_where_marked, fill_zeros, compute, rank_features]
-STAYING_SPLIT += [repeat_and_pick, stack_and_fold, scale_in_place]
+STAYING_SPLIT += [repeat_and_pick, repeat_features, stack_and_fold, scale_in_place]
 
 
 @as_transformers

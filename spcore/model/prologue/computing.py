@@ -84,6 +84,19 @@ def pointwise(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> 
     return sharded.with_local(function(sharded.local, *args, **kwargs))
 
 
+def repeat(function: Function, tensor: Tensor, *counts: Any) -> Any:
+    """Of the features alone, as when one embedding starts several residual streams."""
+    if len(counts) == 1 and isinstance(counts[0], Sequence):
+        counts = tuple(counts[0])
+    if not is_split(tensor) or len(counts) != tensor.ndim:
+        return NotImplemented
+    token_dims = len(tensor.token_shape)
+    if not all(isinstance(count, int) and count > 0 for count in counts) or set(counts[:token_dims]) != {1}:
+        return NotImplemented
+    sharded = as_sharded(tensor)
+    return sharded.with_local(function(sharded.local, 1, *counts[token_dims:]))
+
+
 def scale_in_place(function: Function, tensor: Tensor, factor: Any) -> Any:
     """`tensor *= factor`, before the first layer. After it, lazy logits may depend on the tensor as it was."""
     if not (is_split(tensor) and isinstance(tensor, Sharded)) or tensor.has_views or running_shard.value is not None:

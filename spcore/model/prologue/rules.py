@@ -41,6 +41,7 @@ _COMPUTING: dict[Callable[..., Any], list[Any]] = {
     computing.cast: [Tensor.to, Tensor.type, Tensor.float],
     computing.arithmetic: [Tensor.add, Tensor.mul, Tensor.div],
     computing.pointwise: [Tensor.__pow__, torch.sqrt, Tensor.clamp],
+    computing.repeat: [Tensor.repeat],
     computing.scale_in_place: [Tensor.mul_],
     computing.stack: [torch.stack],
     computing.mean: [torch.mean, Tensor.mean],
