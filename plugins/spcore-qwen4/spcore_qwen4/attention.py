@@ -16,7 +16,8 @@ from spcore import SpcoreError, UnsupportedModelError
 
 _IMPLEMENTATION = "spcore_qwen4"
 _KEYS_AND_VALUES = "keys and values"
-_UNSUPPORTED_ARGUMENTS = ("include_tail", "position_bias")  # stock's indexer and sdpa would read them
+# Stock's indexer, sdpa or flash attention would read these.
+_UNSUPPORTED_ARGUMENTS = ("include_tail", "position_bias", "softcap", "sliding_window", "s_aux")
 
 
 class _SparseConfig:

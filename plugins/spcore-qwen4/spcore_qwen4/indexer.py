@@ -38,6 +38,13 @@ def indexer(
 ) -> Tensor:
     """In place of the indexer's `forward`: the numbers of each query's tokens, `[1, n, slots]`, or -1."""
     shard = spcore.current_shard()
+    with shard.hidden_from_checkpoint():  # scores are overwritten, and a recomputation finds the tables already made
+        return _pick_tokens(shard, module, hidden_states, position_embeddings)[None]
+
+
+def _pick_tokens(
+    shard: Shard, module: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor]
+) -> Tensor:
     cache = shard.cache
     device = hidden_states.device
     groups = Groups.of(shard, module.compress_ratio)
@@ -64,7 +71,7 @@ def indexer(
         best = best_cached_groups(shard, cache, groups, q, k)
     else:
         best = _best_fetched_groups(shard, groups, pooling, queries, q, pooled, k)
-    return _tokens_of(groups, best, queries)[None]
+    return _tokens_of(groups, best, queries)
 
 
 def _pool(module: Any, members: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers import CONFIG_MAPPING
 
 import spcore
@@ -163,6 +164,16 @@ def test_lora_on_all_linear_layers():
     assert_exact(2, {"LoRA": (model, text(1, 21))})
 
 
+@pytest.mark.slow
+def test_a_selective_checkpoint_that_keeps_all_products():
+    model, batch = sparse_only(), text(1, 21)
+    expected = run_step(model, batch)
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.mm.out, torch.ops.aten.bmm.default, torch.ops.aten.bmm.out]
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(kept)})
+    run_ranks(lambda: assert_same_step(run_step(spcore.parallelize(model), batch), expected), 2)
+
+
 @pytest.mark.full
 def test_fsdp2():
     model, batch = tiny(), text(1, 21)
@@ -227,6 +238,20 @@ def test_nothing_grows_as_the_length_squared():
     with Largest() as largest:
         model(**text(1, length)).loss.backward()
     assert largest.elements < length**2 / 6  # stock's scores alone have a third of it for each head
+
+
+@pytest.mark.slow
+def test_no_rank_holds_all_hidden_states():
+    model = tiny(hc_count=16)  # so that the streams are the widest tensor
+    batch = text(1, 256)
+
+    def on_rank():
+        spcore.parallelize(model)(**text(1, 8))  # the guard's copies are not the step's
+        with Largest() as largest:
+            model(**batch).loss.backward()
+        return largest.elements
+
+    assert max(run_ranks(on_rank, 2)) < 256 * 16 * model.config.hidden_size
 
 
 def test_only_halos_pooled_keys_and_visible_keys_travel():
