@@ -65,7 +65,7 @@ class FirstRank(Shard):
 def run_layer(length, capability=90):
     """The indexer, and both passes of attention with `kv_b_proj` folded in. Returns the ops and launches."""
     shard, queries, heads = FirstRank(length), length // RANKS, GLM.num_attention_heads
-    module = SimpleNamespace(**vars(GLM), scaling=0.1)
+    module = GLM
     index_q, index_keys = meta(queries, GLM.index_n_heads, GLM.index_head_dim), meta(queries, GLM.index_head_dim)
     weights = meta(queries, GLM.index_n_heads, dtype=torch.float32)
     q, latent = meta(queries, heads, GLM.qk_nope_head_dim + GLM.qk_rope_head_dim), meta(queries, LATENT)
@@ -74,7 +74,7 @@ def run_layer(length, capability=90):
     with recorded(capability) as launches, Ops() as ops:
         with torch.no_grad():
             indices = fetching.select(shard, index_q, weights, index_keys, GLM.index_topk)
-        out = fetching.attend(q, latent, indices, partial(layers._absorbed, shard, module, matrix))
+        out = fetching.attend(q, latent, indices, partial(layers._absorbed, shard, module, matrix, scale=0.1))
         torch.autograd.grad(out, (q, latent, matrix), torch.empty_like(out))
     return ops, launches
 

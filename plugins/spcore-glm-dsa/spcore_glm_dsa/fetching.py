@@ -28,9 +28,9 @@ class Fetching:
     def __init__(self, layout: Layout, mask: Mask, device: torch.device) -> None:
         self.layout = layout
         self.mask = mask
-        self.wanted = [_visible(mask, _token_numbers(owned)) for owned in layout.runs]
+        self.wanted = [_visible(mask, token_numbers(owned)) for owned in layout.runs]
 
-        keys = _token_numbers(self.wanted[layout.rank])
+        keys = token_numbers(self.wanted[layout.rank])
         queries = layout.tokens(torch.device("cpu")).numpy()
         lo = np.searchsorted(keys, mask.lo[queries])
         has_tokens = layout.counts[layout.rank] > 0
@@ -84,7 +84,8 @@ def allowed(mask: Mask, queries: Tensor, keys: Tensor) -> Callable[[slice, slice
     return allow_slices
 
 
-def _token_numbers(runs: Runs) -> np.ndarray:
+def token_numbers(runs: Runs) -> np.ndarray:
+    """Every number in the runs, in order."""
     if not runs:
         return np.zeros(0, dtype=np.int64)
     return np.concatenate([np.arange(start, stop) for start, stop in runs])

@@ -1,190 +1,211 @@
-"""The indexer's and the attention module's `forward`, on a shard.
+"""Runs the attention module's own `forward` on a shard, and attends to the keys that the indexer has chosen.
 
-Stock scores every pair of tokens and expands the latent for every head in the middle of these two methods, so they
-are replaced whole. The projections, the norms and the rotary functions are still the model's own.
+Stock expands the latent for every head, and calls the attention interface with a dense mask. Here `expand_kv` hands
+the latent on as it is, no mask is built, and the interface is this file's. All else is the model's own code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
-from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
+from torch.distributed.tensor import DTensor
+from transformers import AttentionInterface
 
 import spcore
-from spcore import Shard, SpcoreError
+from spcore import Shard, SpcoreError, UnsupportedModelError
 from spcore_glm_dsa.absorption import for_own_heads, matrix_of
-from spcore_glm_dsa.fetching import Attend, Fetching
+from spcore_glm_dsa.fetching import Fetching
+from spcore_glm_dsa.stock import refuse_new_code, stock_class
 from spcore_glm_dsa.visiting import Visiting
 
-Rotary = tuple[Tensor, Tensor]  # cos and sin
-Attention: TypeAlias = glm.GlmMoeDsaAttention | deepseek.DeepseekV32Attention
-Indexer: TypeAlias = glm.GlmMoeDsaIndexer | deepseek.DeepseekV32Indexer
+Attention = Any  # each modeling file has a class of its own
+_IMPLEMENTATION = "spcore_glm_dsa"
 
 
-def glm_attention(
-    original: Callable[..., Any],
-    module: Attention,
-    hidden_states: Tensor,
-    position_embeddings: Rotary,
-    *args: Any,
-    **kwargs: Any,
-) -> tuple[Tensor, None, Tensor]:
-    out, indices = _attention(glm, module, hidden_states, position_embeddings, kwargs.get("prev_topk_indices"))
-    return out, None, indices
-
-
-def deepseek_attention(
-    original: Callable[..., Any],
-    module: Attention,
-    hidden_states: Tensor,
-    position_embeddings: Rotary,
-    *args: Any,
-    **kwargs: Any,
-) -> tuple[Tensor, None]:
-    out, _ = _attention(deepseek, module, hidden_states, position_embeddings, None)
-    return out, None
-
-
-def glm_indexer(
-    original: Callable[..., Any],
-    module: Indexer,
-    hidden_states: Tensor,
-    q_resid: Tensor,
-    position_embeddings: Rotary,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    return _index(glm.apply_rotary_pos_emb_interleave, module, hidden_states, q_resid, position_embeddings)
-
-
-def deepseek_indexer(
-    original: Callable[..., Any],
-    module: Indexer,
-    hidden_states: Tensor,
-    q_resid: Tensor,
-    position_embeddings: Rotary,
-    *args: Any,
-    **kwargs: Any,
-) -> Tensor:
-    return _index(deepseek.apply_rotary_pos_emb, module, hidden_states, q_resid, position_embeddings)
+def forward(original: Callable[..., Any], module: Attention, *args: Any, **kwargs: Any) -> Any:
+    """Around the attention module's `forward`."""
+    if module.indexer is None and not getattr(module, "skip_topk", False):  # ordinary attention, which the core splits
+        return original(module, *args, **kwargs)
+    return _attention(original, module, *args, **kwargs)
 
 
 @torch.compiler.disable
-@torch.no_grad()
-def _index(rotate: Callable[..., Rotary], module: Indexer, hidden: Tensor, q_resid: Tensor, rotary: Rotary) -> Tensor:
-    """The token numbers of each query's keys, `[1, n, top_k]`."""
-    q = module.wq_b(q_resid).unflatten(2, (module.n_heads, -1))  # [1, n, H, D]
-    k = module.k_norm(module.wk(hidden)).unsqueeze(2)  # [1, n, 1, D]
-    rope_size = module.qk_rope_head_dim
-    q_rope, k_rope = rotate(q[..., :rope_size], k[..., :rope_size], *rotary, unsqueeze_dim=2)
-    q = torch.cat([q_rope, q[..., rope_size:]], dim=-1)[0]
-    k = torch.cat([k_rope, k[..., rope_size:]], dim=-1)[0, :, 0]
-    # Stock's two positive scale factors cannot change the order of the scores.
-    weights = module.weights_proj(hidden.to(module.weights_proj.weight.dtype))[0]
+def _attention(original: Callable[..., Any], module: Attention, *args: Any, **kwargs: Any) -> Any:
+    if module.indexer is None and kwargs.get("prev_topk_indices") is None:
+        raise SpcoreError("A layer's indexer type is 'shared', but it is handed no indices. Make it 'full'.")
 
-    shard = spcore.current_shard()
-    visiting = _add_to_cache(shard, "indexer keys", k)
-    if visiting is not None:
-        return visiting.select(q, weights, module.index_topk)[None]
-    return Fetching.of(shard, q.device).select(shard, q, weights, k, module.index_topk)[None]
-
-
-@torch.compiler.disable
-def _attention(
-    modeling: ModuleType, module: Attention, hidden: Tensor, rotary: Rotary, indices: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """The output `[1, n, hidden]` and the keys' token numbers `[1, n, top_k]`, which a `shared` layer is given."""
-    shard = spcore.current_shard()
-    _refuse_inexact(shard, module)
-    q_resid = module.q_a_layernorm(module.q_a_proj(hidden))
-    q, latent = _queries_and_latent(modeling, module, hidden, q_resid, rotary)
-
-    if module.indexer is not None:
-        indices = module.indexer(hidden, q_resid, rotary, None)
-    if indices is None:
-        raise SpcoreError("The first layer's indexer type is 'shared', but no layer precedes it. Make it 'full'.")
-
-    attend, latent = _choose_form(modeling, shard, module, latent)
-    visiting = _add_to_cache(shard, "latent", latent)
-    if visiting is not None:
-        out = visiting.attend(q, indices[0], attend)
-    else:
-        out = Fetching.of(shard, q.device).attend(q, latent, indices[0], attend)
-    return module.o_proj(out.flatten(1)[None]), indices
+    # Unless `original` is called, the core refuses a `forward` that is not transformers' own, and may mix tokens.
+    # Tensor parallelism has to wrap that of a module with weights of its own, such as sinks.
+    is_tensor_parallel = any(isinstance(weight, DTensor) for weight in module.parameters(recurse=False))
+    stock_forward = original if is_tensor_parallel else stock_class(module).forward
+    call = _Call(spcore.current_shard(), module, kwargs)
+    with _attributes(module, config=_Config(module.config, call), expand_kv=call.keep_latent):
+        output = stock_forward(module, *args, **kwargs)
+    if not call.has_attended:
+        raise UnsupportedModelError(
+            f"{type(module).__name__} computed its attention without transformers' attention interface, so it saw one "
+            "shard alone. Undo the change that replaced it."
+        )
+    return output
 
 
-def _queries_and_latent(
-    modeling: ModuleType, module: Attention, hidden: Tensor, q_resid: Tensor, rotary: Rotary
-) -> tuple[Tensor, Tensor]:
-    """`q [n, H, nope + rope]` and `latent [n, kv_lora_rank + rope]`, each with its rotated channels last."""
-    q = module.q_b_proj(q_resid).unflatten(2, (-1, module.qk_head_dim))
-    q_nope, q_rope = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
-    latent, k_rope = module.kv_a_proj_with_mqa(hidden).split([module.kv_lora_rank, module.qk_rope_head_dim], dim=-1)
-    q_rope, k_rope = modeling.apply_rotary_pos_emb_interleave(q_rope.transpose(1, 2), k_rope[:, None], *rotary)
-    q = torch.cat([q_nope[0], q_rope[0].transpose(0, 1)], dim=-1)
-    latent = torch.cat([module.kv_a_layernorm(latent)[0], k_rope[0, 0]], dim=-1)
-    return q, latent
+def no_dense_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """In place of `build_attention_mask_from_topk`. The attention function is given the indices too."""
 
 
-def _choose_form(modeling: ModuleType, shard: Shard, module: Attention, latent: Tensor) -> tuple[Attend, Tensor]:
-    """The absorbed form wherever it is exact, and otherwise the expanded one; and the latent to give it.
+@contextmanager
+def _attributes(module: Attention, **values: Any) -> Iterator[None]:
+    """Inside, this one module has these attributes."""
+    own = vars(module)
+    earlier = {name: own[name] for name in values if name in own}
+    own.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del own[name]
+        own.update(earlier)
 
-    Both take the same queries and give the same values, so a group's ranks need not agree: one may have a hook.
-    """
-    # The absorbed form never calls `expand_kv`, which a subclass or another library may have replaced.
-    expands_as_stock = getattr(module.expand_kv, "__globals__", None) is vars(modeling)
-    if expands_as_stock:
-        matrix = matrix_of(module.kv_b_proj, latent[:, : module.kv_lora_rank])
-        if matrix is not None:
-            return partial(_absorbed, shard, module, matrix), for_own_heads(latent, module.kv_b_proj, matrix)
-    return partial(_expanded, shard, module), latent
+
+class _Config:
+    """The module's config, but it names this file's attention function, and leads that to the running call."""
+
+    _attn_implementation = _IMPLEMENTATION
+
+    def __init__(self, config: Any, call: _Call) -> None:
+        self._config = config
+        self.call = call
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config, name)
 
 
-def _add_to_cache(shard: Shard, name: str, local: Tensor) -> Visiting | None:
-    """Add `[n, size]` to the call's cache, if it has one. Returns None unless earlier calls have left tokens there."""
-    cache = shard.cache
-    if cache is None:
-        return None
-    entries, numbers = cache.append(name, local[:, None])
-    return Visiting(shard, name, entries, numbers) if shard.forward.past else None
+def _attention_function(module: Attention, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    return module.config.call.attend(*args, **kwargs), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _attention_function)
+
+
+class _Call:
+    """One call of one attention module."""
+
+    def __init__(self, shard: Shard, module: Attention, keywords: Iterable[str]) -> None:
+        self.has_attended = False
+        self._shard = shard
+        self._module = module
+        # The module hands its own keywords on, and stock's attention reads none. Dropout is refused below.
+        self._harmless = {*keywords, "dropout"}
+        self._expand_kv = module.expand_kv
+        self._latent_parts: tuple[Tensor, Tensor] | None = None
+        self._refuse_inexact()  # before the indexer sends anything
+
+    def keep_latent(self, kv_nope: Tensor, k_rot: Tensor) -> tuple[Tensor, Tensor]:
+        """In place of `expand_kv`. The two parts, `[1, 1, n, size]`, go on as if they were the keys and the values."""
+        self._latent_parts = (kv_nope, k_rot)
+        return kv_nope, k_rot
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: object,
+        *,
+        scaling: float,
+        indices: Tensor,
+        s_aux: Tensor | None = None,
+        **others: Any,
+    ) -> Tensor:
+        """`query [1, H, n, D]` and the keys' token numbers `indices [1, n, top_k]` -> `[1, n, H, Dv]`."""
+        parts = self._latent_parts
+        if parts is None or key is not parts[0] or value is not parts[1]:
+            refuse_new_code(f"{type(self._module).__name__} attends to other keys than those from `expand_kv`")
+        for name, given in others.items():
+            if given is not None and name not in self._harmless:
+                refuse_new_code(f"{type(self._module).__name__} passes `{name}` to its attention")
+        self.has_attended = True
+        q = query[0].transpose(0, 1)
+        attend, latent = self._choose_form(torch.cat([key[0, 0], value[0, 0]], dim=-1))
+        visiting = self._add_to_cache(latent)
+        if visiting is not None:
+            return visiting.attend(q, indices[0], partial(attend, scale=scaling), sinks=s_aux)[None]
+        fetching = Fetching.of(self._shard, q.device)
+        return fetching.attend(q, latent, indices[0], partial(attend, scale=scaling, sinks=s_aux))[None]
+
+    def _choose_form(self, latent: Tensor) -> tuple[Callable[..., tuple[Tensor, Tensor]], Tensor]:
+        """The absorbed form wherever it is exact, and otherwise the expanded one; and the latent to give it.
+
+        Both take the same queries and give the same values, so a group's ranks need not agree: one may have a hook.
+        """
+        shard, module = self._shard, self._module
+        # The absorbed form never calls `expand_kv`, which a subclass or another library may have replaced.
+        modeling = stock_class(module).__module__
+        expands_as_stock = getattr(self._expand_kv, "__globals__", {}).get("__name__") == modeling
+        if expands_as_stock:
+            matrix = matrix_of(module.kv_b_proj, latent[:, : module.kv_lora_rank])
+            if matrix is not None:
+                return partial(_absorbed, shard, module, matrix), for_own_heads(latent, module.kv_b_proj, matrix)
+        return partial(_expanded, shard, self._expand_kv, module.kv_lora_rank), latent
+
+    def _add_to_cache(self, latent: Tensor) -> Visiting | None:
+        """As in stock, a layer that reuses an earlier layer's latent reads that layer's entries, and stores none."""
+        shard, module = self._shard, self._module
+        if shard.cache is None:
+            return None
+        shared = (_Call, getattr(module, "use_rope", None))  # layers with and without rotation share apart
+        if getattr(module, "is_kv_shared_layer", False):
+            stored = shard.forward.memo[shared]
+        else:
+            stored = shard.cache.append("latent", latent[:, None])
+        if getattr(module, "store_full_length_kv", False):
+            shard.forward.memo[shared] = stored
+        return Visiting(shard, "latent", *stored) if shard.forward.past else None
+
+    def _refuse_inexact(self) -> None:
+        module = self._module
+        if module.training and module.attention_dropout:
+            raise SpcoreError(
+                f"{type(module).__name__} asks for attention dropout of {module.attention_dropout}, which spcore does "
+                "not implement. Load the model with attention_dropout=0, or call model.eval()."
+            )
+        if self._shard.mask.bias is not None:
+            raise SpcoreError(
+                "The attention mask adds a bias to the scores, which spcore's sparse attention does not implement. "
+                "Pass a bool mask, or an additive one that holds only zero and minus infinity."
+            )
 
 
 def _absorbed(
-    shard: Shard, module: Attention, matrix: Tensor, q: Tensor, latent: Tensor, rows: Tensor
+    shard: Shard, module: Attention, matrix: Tensor, q: Tensor, latent: Tensor, rows: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """`kv_b_proj` is folded into the queries and the output. All heads share one key, the latent.
 
-    Its unrotated part is also the value.
+    Its unrotated part is also the value. `options` are those of `Shard.sparse_attention`.
     """
     to_keys, to_values = matrix.unflatten(0, (q.shape[1], -1)).tensor_split([module.qk_nope_head_dim], dim=1)
     q_nope, q_rope = q.split([module.qk_nope_head_dim, module.qk_rope_head_dim], dim=-1)
     q = torch.cat([torch.einsum("nhd,hdr->nhr", q_nope, to_keys), q_rope], dim=-1)
-    out, lse = shard.sparse_attention(q, latent[:, None], module.kv_lora_rank, rows, scale=module.scaling)
+    out, lse = shard.sparse_attention(q, latent[:, None], module.kv_lora_rank, rows, **options)
     return torch.einsum("nhr,hdr->nhd", out, to_values), lse
 
 
-def _expanded(shard: Shard, module: Attention, q: Tensor, latent: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The module's own `expand_kv` turns the latent into keys and values for every head."""
+def _expanded(
+    shard: Shard,
+    expand_kv: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    rank: int,
+    q: Tensor,
+    latent: Tensor,
+    rows: Tensor,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """The module's own `expand_kv` makes keys and values. The latent's first `rank` channels are unrotated."""
     # One spare row, since stock's reshapes fail on a rank that sees no keys.
     latent = torch.cat([latent, latent.new_zeros(1, latent.shape[1])])
-    k, v = module.expand_kv(*latent[None, None].tensor_split([module.kv_lora_rank], dim=-1))
-    return shard.sparse_attention(q, k[0].transpose(0, 1), v[0].transpose(0, 1), rows, scale=module.scaling)
-
-
-def _refuse_inexact(shard: Shard, module: Attention) -> None:
-    if module.training and module.attention_dropout:
-        raise SpcoreError(
-            f"{type(module).__name__} asks for attention dropout of {module.attention_dropout}, which spcore does not "
-            "implement. Load the model with attention_dropout=0, or call model.eval()."
-        )
-    if shard.mask.bias is not None:
-        raise SpcoreError(
-            "The attention mask adds a bias to the scores, which spcore's sparse attention does not implement. "
-            "Pass a bool mask, or an additive one that holds only zero and minus infinity."
-        )
+    k, v = expand_kv(*latent[None, None].tensor_split([rank], dim=-1))
+    return shard.sparse_attention(q, k[0].transpose(0, 1), v[0].transpose(0, 1), rows, **options)

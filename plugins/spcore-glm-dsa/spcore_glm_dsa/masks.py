@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from spcore import Forward, Mask, Patch, Shard, SpcoreError, Wrap
+from spcore import Forward, Mask, Shard, SpcoreError, Wrap
 
 
 class SparseWrap(Wrap):
@@ -32,7 +31,8 @@ class SparseWrap(Wrap):
         return forward.memo[SparseWrap]
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
-        local = super().split(shard, arguments)
+        # One layer leaves its latent there for later ones, so it is split already.
+        local = super().split(shard, {name: value for name, value in arguments.items() if name != "shared_kv_states"})
         # Their shape `[batch, length, top_k]` does not show where the tokens are if all three sizes are equal.
         indices = arguments.get("prev_topk_indices")
         if indices is not None:
@@ -40,15 +40,7 @@ class SparseWrap(Wrap):
         return local
 
 
-def mask_patches(model_type: str) -> list[Patch]:
-    """A check of the caller's mask, in those versions of transformers that turn it into a count."""
-    modeling = f"transformers.models.{model_type}.modeling_{model_type}"
-    if not hasattr(import_module(modeling), "create_compression_mask"):
-        return []
-    return [Patch(f"{modeling}.create_compression_mask", _refuse_dense_mask)]
-
-
-def _refuse_dense_mask(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def refuse_dense_mask(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Around `create_compression_mask`, which would fail on a dense mask with an IndexError."""
     given = kwargs.get("attention_mask")
     if isinstance(given, Tensor) and given.ndim != 2:

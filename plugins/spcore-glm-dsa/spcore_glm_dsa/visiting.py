@@ -5,6 +5,8 @@ Each rank offers its best k entries, and the best k of all offers are the top-k 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -31,17 +33,32 @@ class Visiting:
         self.entries = entries[:, 0]
         self.numbers = numbers
 
+    @classmethod
+    def after_adding(cls, shard: Shard, name: str, local: Tensor) -> Visiting | None:
+        """Add `[n, size]` to the call's cache, if it has one. None unless earlier calls have left tokens there."""
+        cache = shard.cache
+        if cache is None:
+            return None
+        entries, numbers = cache.append(name, local[:, None])
+        return cls(shard, name, entries, numbers) if shard.forward.past else None
+
+    def candidates(
+        self, queries: np.ndarray, token_of: Tensor
+    ) -> tuple[tuple[np.ndarray, np.ndarray], Callable[[slice, slice], Tensor] | None]:
+        """The entries from which these queries choose: a range for each, and the `allow` of `top_keys`."""
+        mask = self.shard.mask
+        ranges = self.cache.ranges(self.name, mask.lo[queries], mask.hi[queries])
+        return ranges, None if mask.allow is None else allowed(mask, upload(queries, token_of.device), token_of)
+
     def select(self, q: Tensor, weights: Tensor, k: int) -> Tensor:
         """The best `k` tokens `[n, k]` for the indexer's `q [n, H, D]` and `weights [n, H]`."""
-        mask = self.shard.mask
         k = min(k, self.shard.forward.shape[1])
         # The table ends in -1, so that an empty slot stays one.
         token_of = torch.cat([self.numbers, self.numbers.new_full((1,), -1)]).int()
 
         def offer(queries: np.ndarray, q: Tensor, weights: Tensor) -> Tensor:
             """`[queries, 2, k]`: the scores' bits and the tokens, both int32, so that they are one message."""
-            ranges = self.cache.ranges(self.name, mask.lo[queries], mask.hi[queries])
-            allow = None if mask.allow is None else allowed(mask, upload(queries, q.device), token_of)
+            ranges, allow = self.candidates(queries, token_of)
             rows, scores = top_keys(self.shard, q, weights, self.entries, ranges, k, allow, needs_scores=True)
             assert scores is not None
             return torch.stack([scores.view(torch.int32), token_of[rows]], dim=1)
@@ -55,8 +72,11 @@ class Visiting:
 
         return self.cache.visit(offer, choose, q, weights, chunk=_QUERIES_AT_ONCE)
 
-    def attend(self, q: Tensor, indices: Tensor, attend: Attend) -> Tensor:
-        """Attention from `q [n, H, D]` to the tokens `indices [n, k]`: `[n, H, Dv]`."""
+    def attend(self, q: Tensor, indices: Tensor, attend: Attend, *, sinks: Tensor | None = None) -> Tensor:
+        """Attention from `q [n, H, D]` to the tokens `indices [n, k]`: `[n, H, Dv]`.
+
+        `sinks [H]` count once for all ranks, so `attend` must leave them out.
+        """
         # This rank's entry for each token, or -1. Spare entries write to the last place, which empty slots read.
         row_of = indices.new_full((len(self.shard.mask) + 1,), -1)
         row_of[self.numbers] = torch.arange(len(self.numbers), dtype=indices.dtype, device=indices.device)
@@ -69,4 +89,17 @@ class Visiting:
                 rows = rows.topk(max(most_here, 1), dim=1).values
             return attend(q, self.entries, rows)
 
-        return self.cache.attend(attend_here, q, indices, chunk=_QUERIES_AT_ONCE)
+        if sinks is None:
+            return self.cache.attend(attend_here, q, indices, chunk=_QUERIES_AT_ONCE)
+
+        def answer(queries: np.ndarray, q: Tensor, indices: Tensor) -> Tensor:
+            out, lse = attend_here(queries, q, indices)
+            return torch.cat([out, lse[..., None]], dim=-1)
+
+        def merge(answers: Tensor) -> Tensor:
+            """`[ranks, queries, H, Dv + 1]` -> `[queries, H, Dv]`."""
+            out, lse = answers.tensor_split([-1], dim=-1)
+            total = torch.logaddexp(lse.logsumexp(0), sinks[:, None].to(lse.dtype))
+            return (out * (lse - total).exp()).sum(0)
+
+        return self.cache.visit(answer, merge, q, indices, chunk=_QUERIES_AT_ONCE).to(q.dtype)

@@ -2,7 +2,6 @@ import copy
 from unittest import mock
 
 import pytest
-import spcore_glm_dsa
 import torch
 import torch.distributed as dist
 from spcore_glm_dsa import visiting
@@ -24,6 +23,7 @@ from spcore.testing import (
     run_step,
 )
 
+TYPES = ["glm_moe_dsa", "deepseek_v32"]
 TAKES_4D_MASKS = hasattr(modeling_glm_moe_dsa, "create_causal_mask")
 SMALL = {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "first_k_dense_replace": 2}
 
@@ -68,7 +68,7 @@ def test_deepseek():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", spcore_glm_dsa.examples)
+@pytest.mark.parametrize("model_type", TYPES)
 def test_family_everywhere(model_type, check_everywhere):
     check_everywhere(model_type)
 
@@ -79,7 +79,7 @@ def test_generation(stock, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", spcore_glm_dsa.examples)
+@pytest.mark.parametrize("model_type", TYPES)
 def test_generation_on_every_group_size(model_type):
     check_generation(model_type, ranks=(2, 3))
 
