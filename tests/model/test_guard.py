@@ -465,3 +465,21 @@ def test_ranks_agree_with_sharded_weights_and_empty_shards():
         assert_same_step(run_step(model, batch), expected)
 
     run_ranks(rank, 3)
+
+
+def test_the_dry_run_keeps_the_weights_of_a_model_that_rescales_them_in_its_first_call():
+    model = example_model("llama")
+
+    class Rescaling(type(model.model)):
+        is_rescaled = False
+
+        def forward(self, input_ids, **kwargs):
+            if not self.is_rescaled:
+                self.norm.weight.div_(2)
+                self.is_rescaled = True
+            return super().forward(input_ids, **kwargs)
+
+    model.model.__class__ = Rescaling
+    before = model.model.norm.weight.clone()
+    spcore.parallelize(model)
+    assert torch.equal(model.model.norm.weight, before) and not model.model.is_rescaled

@@ -99,6 +99,7 @@ def _check_with_models_arguments(
         placeholders_expected.set_to(True),
         sandbox.isolated(model, hooks_to_probe(model), idle=set(layers.modules())),
         shadowed(changes),
+        sandbox.WeightsKept(model),
         suppress(_Done),
     ):
         model.forward(**batch)

@@ -19,6 +19,7 @@ from spcore.compat.torch import (
     CHECKPOINT_FUNCTION,
     FORWARD_HOOK_TABLES,
     PARAMETERS,
+    TorchDispatchMode,
     disable_current_modes,
     own_parameters,
 )
@@ -89,6 +90,23 @@ class GradientHooksIgnored(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in (Tensor.retain_grad, Tensor.register_hook):
             args = torch.empty(0, device="cpu", requires_grad=True), *args[1:]
+        return function(*args, **(kwargs or {}))
+
+
+class WeightsKept(TorchDispatchMode):
+    """Skips each write to a weight, or to a scale that hangs on one.
+
+    A model may rescale its weights in its first call, and note that in an attribute, which `isolated` puts back.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        super().__init__()
+        self._kept = {id(value) for weight in root.parameters() for value in (weight, *vars(weight).values())}
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_in_place = function.overloadpacket.__name__.endswith("_")
+        if is_in_place and id(args[0]) in self._kept:
+            return args[0]
         return function(*args, **(kwargs or {}))
 
 
