@@ -89,10 +89,11 @@ def check_family(
     stock = stock_model(model)
     if batch is None:
         batch = _default_batch(stock)
-    plain = _Case(batch, run_step(stock, batch))
+    reference = copy.deepcopy(stock)  # a model may keep tensors of a step's graph, and then cannot be copied
+    plain = _Case(batch, run_step(reference, batch))
     applicable = {}
     for name in cases:
-        case = _make_case(name, stock, plain)
+        case = _make_case(name, reference, plain)
         if case is not None:
             applicable[name] = case
     if not applicable:

@@ -28,6 +28,7 @@ _PROMPT_LENGTH = 21
 _LEFT_PADDING = 12
 _REPLY_LENGTH = 19  # what the second turn adds
 _LEFT_PADDED = "left-padded"
+_BEAMS = "beams"
 _SECOND_TURN = "second turn"
 
 
@@ -43,8 +44,8 @@ def check_generation(
     """Assert that `generate` gives the stock tokens and logits, from a cache that is really split.
 
     It starts local ranks, and tries four cases: the batch, beam search, left-padded text, and a second turn on that
-    text's cache. Some stock recurrent layers lose their state in a second turn, or raise. So that case also passes if
-    it equals the stock model's generation without a cache.
+    text's cache. Some stock recurrent layers lose their state in a second turn, mix up that of beams or batch rows, or
+    raise. So a case also passes if it equals the stock model's generation without a cache.
 
     Args:
         model: A model type that has an example, or a model on the CPU. The model is not changed.
@@ -63,11 +64,15 @@ def check_generation(
     stock = stock_model(model).eval()
     if batch is None:
         batch = example_batch(stock)
-    expected = _first_turns(stock, batch, new_tokens, "cpu")
-    with suppress(Exception):  # then the generation without a cache is the only reference
-        expected[_SECOND_TURN] = _second_turn(stock, expected[_LEFT_PADDED], new_tokens, use_cache=True)
+    prompts = _first_turns(stock, batch)
+    expected = {case: _generate(stock, prompts[case], new_tokens) for case in prompts if case != _BEAMS}
+    # Where the stock model raises, its generation without a cache is the only reference.
+    with suppress(Exception):
+        expected[_BEAMS] = _generate(stock, prompts[_BEAMS], new_tokens)
+    with suppress(Exception):
+        expected[_SECOND_TURN] = _continue(stock, expected[_LEFT_PADDED], new_tokens)
     for size in sizes:
-        run_ranks(_check_on_rank, size, stock, batch, new_tokens, expected, options, device, device=device)
+        run_ranks(_check_on_rank, size, stock, prompts, new_tokens, expected, options, device, device=device)
 
 
 def generate_step(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int) -> tuple[Tensor, Tensor]:
@@ -77,14 +82,13 @@ def generate_step(model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: 
 
 
 def _generate(
-    model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, *, use_cache: bool = True, **settings: Any
+    model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, *, use_cache: bool = True
 ) -> ModelOutput:
     if new_tokens < 1:
         raise SpcoreError(f"With new_tokens={new_tokens}, nothing would be checked. Generate at least one token.")
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     return model.generate(
         **inputs,
-        **settings,
         min_new_tokens=new_tokens,
         max_new_tokens=new_tokens,
         use_cache=use_cache,
@@ -117,42 +121,40 @@ def _left_padded(tokens: Tensor) -> dict[str, Any]:
     return {"input_ids": tokens, "attention_mask": mask}
 
 
-def _first_turns(
-    model: PreTrainedModel, batch: Mapping[str, Any], new_tokens: int, device: str
-) -> dict[str, ModelOutput]:
-    prompt, _ = _prompt_and_reply(model, device)
-    return {
-        "plain": _generate(model, batch, new_tokens),
-        "beams": _generate(model, _left_padded(prompt), new_tokens, num_beams=2),
-        _LEFT_PADDED: _generate(model, _left_padded(prompt), new_tokens),
-    }
+def _first_turns(model: PreTrainedModel, batch: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Each case's arguments to `generate`."""
+    prompt, _ = _prompt_and_reply(model, "cpu")
+    return {"plain": batch, _BEAMS: {**_left_padded(prompt), "num_beams": 2}, _LEFT_PADDED: _left_padded(prompt)}
 
 
-def _second_turn(model: PreTrainedModel, first_turn: ModelOutput, new_tokens: int, *, use_cache: bool) -> ModelOutput:
-    """With `use_cache`, it extends the first turn's cache."""
-    _, reply = _prompt_and_reply(model, first_turn.sequences.device)
-    conversation = _left_padded(torch.cat([first_turn.sequences, reply], dim=1))
-    if use_cache:
-        conversation[_cache_argument(model, first_turn)] = _cache_of(first_turn)
-    return _generate(model, conversation, new_tokens, use_cache=use_cache)
+def _second_turn(model: PreTrainedModel, text: Tensor) -> dict[str, Any]:
+    _, reply = _prompt_and_reply(model, text.device)
+    return _left_padded(torch.cat([text, reply], dim=1))
+
+
+def _continue(model: PreTrainedModel, first_turn: ModelOutput, new_tokens: int) -> ModelOutput:
+    """The second turn, which extends the first one's cache."""
+    conversation = _second_turn(model, first_turn.sequences)
+    conversation[_cache_argument(model, first_turn)] = _cache_of(first_turn)
+    return _generate(model, conversation, new_tokens)
 
 
 def _check_on_rank(
     stock: nn.Module,
-    batch: Mapping[str, Any],
+    prompts: Mapping[str, Mapping[str, Any]],
     new_tokens: int,
     expected: Mapping[str, ModelOutput],
     options: dict[str, Any],
     device: str,
 ) -> None:
     model = parallelize(copy.deepcopy(stock).to(device), **options)
-    outputs = _first_turns(model, batch_on(device, batch), new_tokens, device)
-    outputs[_SECOND_TURN] = _second_turn(model, outputs[_LEFT_PADDED], new_tokens, use_cache=True)
+    outputs = {case: _generate(model, batch_on(device, prompt), new_tokens) for case, prompt in prompts.items()}
+    outputs[_SECOND_TURN] = _continue(model, outputs[_LEFT_PADDED], new_tokens)
+    prompts = {**prompts, _SECOND_TURN: _second_turn(stock, outputs[_LEFT_PADDED].sequences.cpu())}
     for case, output in outputs.items():
         difference = _difference(output, expected[case]) if case in expected else "stock has no result"
-        if difference is not None and case == _SECOND_TURN:
-            uncached = _second_turn(stock, expected[_LEFT_PADDED], new_tokens, use_cache=False)
-            difference = _difference(output, uncached)
+        if difference is not None:
+            difference = _difference(output, _generate(stock, prompts[case], new_tokens, use_cache=False))
         assert difference is None, f"{case}, {dist.get_world_size()} ranks: {difference}"
         _assert_cache_is_split(case, _cache_of(output))
 
