@@ -28,6 +28,7 @@ class Tower:
         merge: How many consecutive tokens the `tokenwise` modules may join into one. Shards end at multiples of it.
         stream_dim: For hidden states with several residual streams, the dimension that counts those: 2 for
             `[batch, length, streams, features]`, and 0 for `[streams, batch, length, features]`.
+        cache_argument: The name under which the model takes and returns its cache, if it has one of its own.
         class_token: Whether each image has a class token. It is only reported, by `detect` and `spcore inspect`.
         replicated: Whether the stack is so small that every rank runs it whole.
         fallback: Whether this claim is a guess from the model's structure. It yields to any claim that is not.
@@ -45,6 +46,7 @@ class Tower:
     tokenwise: tuple[str, ...] = ()
     merge: int = 1
     stream_dim: Literal[0, 2] | None = None
+    cache_argument: str | None = None
     class_token: bool = False
     replicated: bool = False
     fallback: bool = False

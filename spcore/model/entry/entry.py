@@ -25,7 +25,7 @@ from spcore.model.entry.rank_check import Agreed, compare_ranks
 from spcore.model.generation.cache_choice import cache_of, choose_cache, with_cache
 from spcore.model.generation.cached_pass import CachedPass
 from spcore.model.generation.filling_pass import WHY_WHOLE, FillingPass
-from spcore.model.generation.split_cache import SplitCache
+from spcore.model.generation.split_cache import SplitCache, refuse_unsplit_use
 from spcore.model.generation.withheld import WithheldCache
 from spcore.model.loss import fused, head
 from spcore.model.patching.arguments import by_name, by_position, parameter_names
@@ -137,7 +137,7 @@ def _run_call(parallel: Parallel, entered: _MethodCall) -> Any:
 def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey | None, Agreed]:
     """Compare the ranks, and decide whether the call is split. Inside `unsplit` there is no survey."""
     module, arguments, group = entered.module, entered.arguments, parallel.group
-    cache = cache_of(arguments)
+    cache = cache_of(parallel, arguments)
     generation = None if parallel.alone else parallel.generation
     if generation is not None and generation.survey is not None and _only_decodes(module, cache):
         # The ranks have compared this generation's arguments and first call, and they share every token since.
@@ -147,6 +147,8 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
     survey = None if parallel.alone else take_survey(parallel.root, group)
     if isinstance(cache, WithheldCache):
         cache.refuse()
+    if isinstance(cache, SplitCache) and parallel.alone:
+        refuse_unsplit_use()
     device = compute_device(module, arguments.values(), [] if survey is None else survey.states)
     group.use_device(device)
     parallel.peers.use_device(device)
@@ -213,7 +215,7 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
     elif not is_forward and conventions.returns_features(parameter_names(type(module))):
         gather_features(parallel, output)
     if nesting.default_cache is not None and nesting.default_cache.cache is not None:
-        output = with_cache(output, nesting.default_cache.cache)
+        output = with_cache(parallel, output, nesting.default_cache.cache)
     return output
 
 
@@ -226,7 +228,7 @@ def _prepare_arguments(call: Call, entered: _MethodCall, tower: SplitTower | Non
 
     marks = {**call.nesting.marks, **documents.find_marks(arguments, packing=packing)}
     default_cache = choose_cache(call, module, parameters, arguments, tower, marks)
-    if "attention_mask" in parameters and cache_of(arguments) is None:
+    if "attention_mask" in parameters and cache_of(call.parallel, arguments) is None:
         withheld = tower is not None and default_cache is not None and default_cache.cache is not None
         documents.prevent_packing_at_jumps(arguments, packing=packing, cache_withheld=withheld)
     in_transformers = call.nesting.in_transformers or tower is not None or isinstance(module, PreTrainedModel)
@@ -245,7 +247,7 @@ def _refuse_attention_weights(module: nn.Module, arguments: Mapping[str, Any]) -
 
 
 def _new_pass(call: Call, tower: SplitTower, arguments: dict[str, Any]) -> TowerPass:
-    cache = cache_of(arguments)
+    cache = cache_of(call.parallel, arguments)
     if cache is None:
         return TowerPass(call, tower, arguments)
     if cache is call.filled:

@@ -52,7 +52,7 @@ def compare_ranks(
     device: torch.device,
 ) -> Agreed:
     """Raises `RankMismatchError` on every rank if they differ."""
-    cache = cache_of(arguments)
+    cache = cache_of(parallel, arguments)
     past = cache.get_seq_length() if isinstance(cache, Cache) else 0
     contents = parallel.options.check_inputs
     given = map_tensors({name: value for name, value in arguments.items() if value is not None}, _unread)

@@ -28,9 +28,9 @@ from spcore.model.split.state import Parallel
 from spcore.model.split.tower import SplitTower
 
 
-def cache_of(arguments: Mapping[str, Any]) -> Any:
+def cache_of(parallel: Parallel, arguments: Mapping[str, Any]) -> Any:
     """The cache among a call's arguments, under any of its names; or None."""
-    return next((arguments[name] for name in compat.CACHE_ARGUMENTS if arguments.get(name) is not None), None)
+    return next((arguments[name] for name in parallel.cache_names if arguments.get(name) is not None), None)
 
 
 def choose_cache(
@@ -46,7 +46,7 @@ def choose_cache(
     `tower` is the module's own, if it is one. Returns None if the caller has made the choice.
     """
     # 1. A cache that is passed in stays.
-    cache = cache_of(arguments)
+    cache = cache_of(call.parallel, arguments)
     if cache is not None:
         if not isinstance(cache, SplitCache) and cache is not call.filled:
             raise SpcoreError(
@@ -80,7 +80,7 @@ def choose_cache(
         reason = default.withheld_because or _decoders_reason_to_withhold(tower, marks)
         if reason is None and _add_split_cache(call.parallel, module, parameters, arguments):
             arguments["use_cache"] = True
-            default.cache = cache_of(arguments)
+            default.cache = cache_of(call.parallel, arguments)
         else:
             default.cache = WithheldCache(reason or "it was not asked to")
     return default
@@ -90,11 +90,11 @@ def _add_split_cache(
     parallel: Parallel, module: nn.Module, parameters: tuple[str, ...], arguments: dict[str, Any]
 ) -> bool:
     """False if the module takes no cache, or has not exactly one decoder."""
-    cache_name = next((name for name in compat.CACHE_ARGUMENTS if name in parameters), None)
+    cache_name = next((name for name in parallel.cache_names if name in parameters), None)
     if cache_name is None:
         return False
     may_be_positional = parameters[: parameters.index(cache_name) + 1]
-    for name in compat.CACHE_ARGUMENTS:
+    for name in parallel.cache_names:
         if name not in may_be_positional:
             arguments.pop(name, None)  # another version's name for it, passed as None
     arguments[cache_name] = new_cache(parallel, module)
@@ -134,14 +134,14 @@ def _decoders_reason_to_withhold(tower: SplitTower, marks: Marks) -> str | None:
     return None
 
 
-def with_cache(output: Any, cache: Cache) -> Any:
+def with_cache(parallel: Parallel, output: Any, cache: Cache) -> Any:
     """`output` with the cache, if the model has left it out. A withheld one has no slot in a tuple."""
     if type(output) is tuple:
         return tuple(item for item in output if not isinstance(item, WithheldCache))
     if not isinstance(output, ModelOutput):
         return output
     fields = [field.name for field in dataclasses.fields(output)]
-    name = next((name for name in fields if name in compat.CACHE_ARGUMENTS), None)
+    name = next((name for name in fields if name in parallel.cache_names), None)
     if name is None or not isinstance(getattr(output, name), WithheldCache | None):
         return output
     if isinstance(cache, WithheldCache):

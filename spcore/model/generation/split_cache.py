@@ -16,6 +16,13 @@ from spcore.model.patching.overrides import source_of
 from spcore.model.split.state import Parallel
 
 
+def refuse_unsplit_use() -> NoReturn:
+    raise SpcoreError(
+        "This cache holds one rank's share, so only a split call of the model that made it can extend it. "
+        "For an ordinary cache, run the model inside spcore.unsplit(model) from the first token."
+    )
+
+
 class SplitLayer(CacheLayerMixin):
     """One layer of a `SplitCache`. `keys` and `values` are this rank's entries.
 
@@ -52,10 +59,7 @@ class SplitLayer(CacheLayerMixin):
         return stores[index].live if index < len(stores) else None
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise SpcoreError(
-            "This cache holds one rank's share, so only a split call of the model that made it can extend it. "
-            "For an ordinary cache, run the model inside spcore.unsplit(model) from the first token."
-        )
+        refuse_unsplit_use()
 
     lazy_initialization = update
 
@@ -118,6 +122,11 @@ class SplitCache(Cache):
 
     def __iter__(self) -> NoReturn:
         raise SpcoreError("A split cache has no whole keys and values. `cache.layers[i].keys` are this rank's entries.")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise SpcoreError(
+            "A split cache has no items. For the model's own kind of state, call it inside spcore.unsplit(model)."
+        )
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return self.get_seq_length() > 0

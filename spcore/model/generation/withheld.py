@@ -33,6 +33,7 @@ class WithheldCache(Cache):
         )
 
     get_seq_length = get_mask_sizes = get_query_offset = update = crop = reorder_cache = __iter__ = refuse
+    __getitem__ = refuse
 
 
 def withhold(output: ModelOutput, field: str, cache: WithheldCache) -> None:
@@ -57,7 +58,7 @@ def _withholding_class(stock: Any, field: str, reason: str) -> type[ModelOutput]
                 self.__dict__[field] = WithheldCache(reason)
 
         def get(self, key: str, default: Any = None) -> Any:
-            return getattr(self, field) if key in compat.CACHE_ARGUMENTS else super().get(key, default)
+            return getattr(self, field) if key in (field, *compat.CACHE_ARGUMENTS) else super().get(key, default)
 
         def __reduce__(self) -> tuple[Any, ...]:
             """pickle cannot find this class, so a copy has the stock one, with the cache as an item."""

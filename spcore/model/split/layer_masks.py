@@ -24,6 +24,15 @@ def mask_names(arguments: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def _mask_in_dict(arguments: Mapping[str, Any]) -> object:
+    """A layer may get its mask in a dict, beside a padding mask. None unless the dict has exactly one."""
+    given = arguments.get("attention_mask")
+    if not isinstance(given, Mapping):
+        return None
+    masks = [value for value in given.values() if len(getattr(value, "shape", ())) == 4]
+    return masks[0] if len(masks) == 1 else None
+
+
 class LayerMasks:
     """The masks of one pass. Layers with the same mask get the same object, and so share their attention's plan."""
 
@@ -37,9 +46,9 @@ class LayerMasks:
         from_plugin = self._tower.wrap.mask(self._forward, arguments)
         if from_plugin is not None:
             return self.within_documents(from_plugin)
-        if not names:
+        value = self._only_mask(arguments, names) if names else _mask_in_dict(arguments)
+        if value is None:
             return None
-        value = self._only_mask(arguments, names)
         from_transformers = mask_behind(value)
         if from_transformers is not None:
             return self.within_documents(from_transformers)

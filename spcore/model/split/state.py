@@ -107,6 +107,12 @@ class Parallel:
     def group(self) -> Group:
         return self.engine.group
 
+    @property
+    def cache_names(self) -> tuple[str, ...]:
+        """Those under which the model may take or return a cache."""
+        own_names = [tower.spec.cache_argument for tower in self.towers if tower.spec.cache_argument is not None]
+        return (*compat.CACHE_ARGUMENTS, *own_names)
+
     def tower_of(self, module: nn.Module) -> SplitTower | None:
         source = source_of(module)
         for tower in self.towers:
