@@ -149,7 +149,7 @@ class Shard:
             return self.split(tensor) if shape[:1] == token_shape else assemble(tensor)
         batch_size, length = token_shape
         # Features end a float tensor, as in [3, batch, length, size]; an integer one may end at the tokens.
-        likeliest = tensor.ndim - (3 if tensor.is_floating_point() else 2)
+        likeliest = tensor.ndim - (3 if tensor.is_floating_point() or tensor.dtype.is_complex else 2)
         for dim in (likeliest, *range(tensor.ndim - 1)):
             if dim >= 0 and shape[dim] in (1, batch_size) and shape[dim + 1] == length:
                 return self.split(tensor, dim)

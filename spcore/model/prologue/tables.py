@@ -108,9 +108,13 @@ def _run_rotary(call: Call, tower: Tower, module: nn.Module, /, *args: Any, **kw
     tables = module(*share_args, **share_kwargs)
 
     expected = (1, layout.rows + 1)[-len(token_shape) :]
-    if not all(table.shape[:-1] == expected and table.is_floating_point() for table in list_tensors(tables)):
+    if not all(table.shape[:-1] == expected and _has_features(table) for table in list_tensors(tables)):
         return module(*args, **kwargs)
     return map_tensors(tables, lambda table: Sharded.of(table.flatten(0, -2)[:-1], layout, token_shape))
+
+
+def _has_features(table: Tensor) -> bool:
+    return table.is_floating_point() or table.is_complex()
 
 
 def _should_split(call: Call, token_shape: tuple[int, ...]) -> bool:
