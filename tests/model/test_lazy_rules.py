@@ -133,8 +133,14 @@ def scale_in_place(x, y, draw):
     return x
 
 
+@as_transformers
+def choose(x, y, draw):
+    is_even = torch.arange(len(x))[:, None] % 2 == 0
+    return torch.where(is_even, torch.ones(x.shape), torch.maximum(x, torch.tensor(0.3)))
+
+
 STAYING_SPLIT = [permute, regroup, cut, join, merge, add_where_marked, fill_zeros, compute, rank_features]
-STAYING_SPLIT += [repeat_and_pick, repeat_features, stack_and_fold, scale_in_place]
+STAYING_SPLIT += [repeat_and_pick, repeat_features, stack_and_fold, scale_in_place, choose]
 
 
 @as_transformers

@@ -41,13 +41,21 @@ def cast(function: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def arithmetic(function: Function, left: Any, right: Any) -> Any:
+    return _elementwise(function, (left, right))
+
+
+def where(function: Function, condition: Tensor, if_true: Any, if_false: Any, /) -> Any:
+    return _elementwise(function, (condition, if_true, if_false))
+
+
+def _elementwise(function: Function, operands: tuple[Any, ...]) -> Any:
     """It runs where the tokens of the first split operand are."""
-    leader = next((operand for operand in (left, right) if is_split(operand)), None)
-    if leader is None or not (_can_join(left, leader) and _can_join(right, leader)):
+    leader = next((operand for operand in operands if is_split(operand)), None)
+    if leader is None or not all(_can_join(operand, leader) for operand in operands):
         return NotImplemented
     sharded = as_sharded(leader)
-    operands = [sharded.local if operand is leader else _beside(operand, sharded) for operand in (left, right)]
-    return sharded.with_local(function(*operands))
+    local = [sharded.local if operand is leader else _beside(operand, sharded) for operand in operands]
+    return sharded.with_local(function(*local))
 
 
 def _can_join(operand: object, leader: Split) -> bool:

@@ -39,7 +39,8 @@ _REARRANGING: dict[Callable[..., Any], list[Any]] = {
 }
 _COMPUTING: dict[Callable[..., Any], list[Any]] = {
     computing.cast: [Tensor.to, Tensor.type, Tensor.float],
-    computing.arithmetic: [Tensor.add, Tensor.mul, Tensor.div],
+    computing.arithmetic: [Tensor.add, Tensor.mul, Tensor.div, torch.maximum],
+    computing.where: [torch.where],
     computing.pointwise: [Tensor.__pow__, torch.sqrt, Tensor.clamp],
     computing.repeat: [Tensor.repeat],
     computing.scale_in_place: [Tensor.mul_],
