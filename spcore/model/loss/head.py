@@ -34,20 +34,38 @@ def head_name(module: nn.Module) -> str | None:
     return next((name for name, child in own_modules(module).items() if child is head), None)
 
 
+def inner_language_model(module: nn.Module) -> nn.Module | None:
+    """The child that holds this model's head. Some multimodal models wrap a whole causal LM, and not its decoder."""
+    if not isinstance(module, GenerationMixin) or not compat.is_own_function(type(module).forward):
+        return None
+    return next((child for child in own_modules(module).values() if child is not None and head_name(child)), None)
+
+
+def wants_lazy_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
+    return _drops_logits(call, model, arguments) or call.parallel.reducer is not None
+
+
 def head_changes(call: Call, model: PreTrainedModel, name: str, arguments: Mapping[str, Any]) -> Changes:
     """A proxy for the head; and, if its logits stay lazy, a loss function that can take them."""
     head = own_modules(model)[name]
     if isinstance(head, nn.ModuleList):  # one for each codebook, whose logits the model joins
         return {(model, name): [ModuleProxy(each, partial(_run_head, call, False)) for each in head]}
-    lazy = _drops_logits(call, model, arguments) or call.parallel.reducer is not None
+    lazy = wants_lazy_logits(call, model, arguments) or _is_scored_outside(call, arguments)
     changes: Changes = {(model, name): ModuleProxy(head, partial(_run_head, call, lazy))}
     if lazy and arguments.get("labels") is not None:
-        if compat.has_stock_loss(model):
-            loss = partial(causal_lm_loss, model.loss_function)
-        else:
-            loss = partial(_loss_from_whole_logits, call, model.loss_function)
-        changes.update(compat.loss_changes(model, loss))
+        changes.update(loss_changes(call, model))
     return changes
+
+
+def loss_changes(call: Call, model: PreTrainedModel) -> Changes:
+    """A loss function that can take lazy logits."""
+    if compat.has_stock_loss(model):
+        return compat.loss_changes(model, partial(causal_lm_loss, model.loss_function))
+    return compat.loss_changes(model, partial(_loss_from_whole_logits, call, model.loss_function))
+
+
+def _is_scored_outside(call: Call, arguments: Mapping[str, Any]) -> bool:
+    return call.nesting.takes_lazy_logits and arguments.get("labels") is None
 
 
 def _drops_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
@@ -83,6 +101,8 @@ def _loss_from_whole_logits(call: Call, loss_function: Callable[..., Tensor], /,
 
 def finish_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[str, Any]) -> Any:
     """Put None, or what the caller's reducer makes of them, in the place of the logits."""
+    if _is_scored_outside(call, arguments):
+        return output
     if call.split and not call.ran_head and arguments.get("labels") is not None:
         why = f"{type(model).__name__}.forward computes it without calling the head, as a fused loss does."
         remedy = "Leave that patch out: spcore's loss is chunked and split. So is Liger's, without class weights."
@@ -97,6 +117,12 @@ def finish_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[
         if logits is not None and logits is not output:  # a model that returns nothing else keeps them
             return _with_replaced(output, logits, None)
     return output
+
+
+def finish_inner_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[str, Any]) -> Any:
+    """`finish_logits` for a model around the language model, unless that one has had the labels, and so has done it."""
+    is_unfinished = isinstance(_find_logits(output, by_shape_too=False), LazyLogits)
+    return finish_logits(call, model, output, arguments) if is_unfinished else output
 
 
 def _find_logits(output: object, *, by_shape_too: bool) -> Tensor | None:

@@ -45,12 +45,14 @@ class Nesting:
         default_cache: None if the caller has chosen whether there is a cache.
         in_transformers: Whether one of them is transformers' own code, through which lazy tensors may pass.
         compiler: That of a `torch.compile` around one of them. It compiles the layers.
+        takes_lazy_logits: Whether one of them scores the logits of the language model inside it, and can do so lazily.
     """
 
     marks: Marks = field(default_factory=dict)
     default_cache: DefaultCache | None = None
     in_transformers: bool = False
     compiler: Compiler | None = None
+    takes_lazy_logits: bool = False
 
 
 class Call:
