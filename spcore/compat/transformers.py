@@ -48,6 +48,17 @@ def check_can_generate(module: nn.Module) -> None:
         step(type(module))  # raises if it is gone
 
 
+def key_sources(config: PreTrainedConfig) -> dict[int, int]:
+    """For each of the last `num_kv_shared_layers` layers, the earlier one of its type whose keys it should reuse."""
+    shared = getattr(config, "num_kv_shared_layers", None)
+    types = getattr(config, "layer_types", None)
+    if not shared or not types:
+        return {}
+    first = max(len(types) - shared, 0)
+    last_of_type = {kind: index for index, kind in enumerate(types[:first])}
+    return {index: last_of_type[types[index]] for index in range(first, len(types)) if types[index] in last_of_type}
+
+
 def builder(cls: Any) -> Callable[..., Any]:
     """The function that makes a model of this class, or Auto class, from a config."""
     return _from_config(cls) if issubclass(cls, PreTrainedModel) else cls.from_config

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -41,6 +41,17 @@ from spcore.nested import map_tensors
 _FEW_TOKENS = 8  # new tokens a batch row, up to which reading the weights costs more than computing with them
 
 
+class _SharedKeys(NamedTuple):
+    """The new keys and values of a layer that later ones reuse. The `stores` keep their old entries until the end."""
+
+    new: tuple[Tensor, ...]
+    stores: list[Store]
+    keep_from: int
+
+    def are(self, tensors: tuple[Tensor, ...]) -> bool:
+        return len(tensors) == len(self.new) and all(map(Tensor.is_set_to, tensors, self.new))
+
+
 class CachedPass(TowerPass):
     """A `TowerPass` whose layout counts only the new tokens, while its masks count the cached ones too."""
 
@@ -55,11 +66,18 @@ class CachedPass(TowerPass):
         self._cache = cache
         self._attention_calls: Counter[int] = Counter()  # by layer, since one may attend several times
         self._step_masks: dict[Mask, Mask] = {}  # transformers' masks that `run_layer` has seen, and the layers' own
+        self._shared: dict[int, _SharedKeys] = {}  # by the layer that has stored them
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with super().running():
-            yield
+        try:
+            with super().running():
+                yield
+            for shared in self._shared.values():
+                for store in shared.stores:
+                    store.forget(shared.keep_from)
+        finally:
+            self._shared.clear()
         if self.started:
             batch_size, length = self.forward.shape
             self._cache.rows = batch_size
@@ -169,10 +187,20 @@ class CachedPass(TowerPass):
         keep_from = max(length - layer.window + 1, 0) if layer.window else 0
 
         to_store = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
+        source = self._shared.get(self._cache.key_sources.get(shard.index, -1))
+        if source is not None and source.are(to_store):
+            if not self.past:
+                return super().attend(shard, q, keys, mask, config, sinks)
+            return self._attend_to_stores(q, keys, source.stores, mask, config, sinks)
+
         appends = [
             self._turn.append(layer.stores, (number, part), tensor, 0 if self.past else keep_from)
             for part, tensor in enumerate(to_store)
         ]
+        stores = [store for store, _ in appends]
+        is_shared = number == 0 and shard.index in self._cache.key_sources.values()
+        if is_shared:
+            self._shared[shard.index] = _SharedKeys(to_store, stores, keep_from)
         try:
             if not self.past:  # a prompt attends as in training, while its keys travel to their stores
                 return super().attend(shard, q, keys, mask, config, sinks)
@@ -180,9 +208,8 @@ class CachedPass(TowerPass):
             for _, finish in appends:
                 finish()
 
-        stores = [store for store, _ in appends]
         out = self._attend_to_stores(q, keys, stores, mask, config, sinks)
-        if keep_from:
+        if keep_from and not is_shared:
             for store in stores:
                 store.forget(keep_from)
         return out

@@ -112,6 +112,7 @@ class SplitCache(Cache):
     def __init__(self, config: PreTrainedConfig, layers: int, rank: int, ranks: int) -> None:
         windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
         super().__init__(layers=[SplitLayer(windows[i] if i < len(windows) else None) for i in range(layers)])
+        self.key_sources = compat.key_sources(config)
         self.rank, self.ranks = rank, ranks
         self.rows = 0  # the batch size
         self.intact = True  # false while a call extends it, and so for good if that call fails
