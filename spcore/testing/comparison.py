@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from spcore.errors import SpcoreError
 from spcore.model.discovery.detect import detect
-from spcore.model.patching.arguments import parameter_names
+from spcore.model.patching.arguments import hidden_states_name, parameter_names
 
 TOLERANCE = 1e-4
 # A gradient that is zero in theory (a key's bias) is rounding noise in both models. Errors are therefore relative to
@@ -154,7 +154,7 @@ def _counting_tokens(model: nn.Module) -> Iterator[dict[str, int]]:
     tokens: dict[str, int] = {}
 
     def count(tower_name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        hidden_states = args[0] if args else kwargs["hidden_states"]
+        hidden_states = args[0] if args else kwargs[hidden_states_name(kwargs)]
         tokens[tower_name] += math.prod(hidden_states.shape[:-1])
 
     with ExitStack() as hooks:
