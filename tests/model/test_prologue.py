@@ -36,6 +36,8 @@ SAMPLE = {
 # A delta net uses an all-to-all under every strategy, so these models get attention in its place.
 ONLY_ATTENTION = {"layer_types": ["full_attention"] * 3}
 CHANGES = {"mpt": {"max_seq_len": 1 << 15}, "qwen3_next": ONLY_ATTENTION, "qwen3_5": {"text_config": ONLY_ATTENTION}}
+# Otherwise the bucket of their gradients, or the sample of their weights, would be the largest tensor.
+CHANGES |= {"gemma3n_text": {"intermediate_size": 8}, "llama4": {"vision_config": {"num_hidden_layers": 1}}}
 
 
 class LargestFloats(TorchDispatchMode):
@@ -86,7 +88,10 @@ def video_batch(config, frames, side):
 def with_lora_and_checkpointing(model):
     model.gradient_checkpointing_enable({"use_reentrant": True})
     model.enable_input_require_grads()
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    if model.config.model_type.startswith("llama4"):
+        config.exclude_modules = ["router"]  # a `Linear` that returns a tuple, which PEFT cannot adapt
+    return peft.get_peft_model(model, config)
 
 
 def floor_cases():

@@ -1,11 +1,12 @@
-"""Dense decoders whose layers mix tokens only through transformers' attention interface."""
+"""Llama, Gemma and their kin, whose layers mix tokens only through transformers' attention interface."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import spcore
-from spcore import Example, Tower
+from spcore import Patch, Projector, Tower
+from spcore_llama._examples import examples
 from spcore_llama.internlm2 import load_internlm2, refuse_internlm2
 
 if TYPE_CHECKING:
@@ -25,41 +26,50 @@ _FAMILY = spcore.Family(
         "Gemma3TextModel": _DECODER,
         "Phi3Model": _DECODER,
         "GPTNeoXModel": Tower(tokenwise=("final_layer_norm",)),
+        # These yield to any other plugin that knows them.
+        "Llama4TextModel": Tower(tokenwise=("norm",), priority=-1),
+        "Llama4VisionModel": Tower(
+            layers="model.layers", kind="vision", tokenwise=("layernorm_post",), class_token=True, priority=-1
+        ),
+        "Llama4VisionPixelShuffleMLP": Projector(path="mlp", tokenwise=True),
+        "Llama4ForConditionalGeneration": Projector(path="multi_modal_projector", tokenwise=True),
+        "Gemma3nTextModel": Tower(
+            tokenwise=(
+                "per_layer_model_projection",
+                "per_layer_projection_norm",
+                "altup_projections",
+                "altup_unembed_projections",
+                "norm",
+            ),
+            stream_dim=0,
+            priority=-1,
+        ),
     }
 )
 
-_TINY: dict[str, Any] = {
-    "vocab_size": 128,
-    "hidden_size": 48,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-_GROUPED = {**_TINY, "num_key_value_heads": 2, "head_dim": 8}
-_ALTERNATING = {**_GROUPED, "sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
-_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
-_GEMMA = {**_ALTERNATING, "query_pre_attn_scalar": 12}
 
-examples = {
-    "llama": Example(config=_GROUPED),
-    "mistral": Example(config={**_GROUPED, "sliding_window": 6}),
-    "qwen2": Example(config={**_ALTERNATING, "use_sliding_window": True}),
-    "qwen3": Example(config=_GROUPED),
-    "gemma": Example(config={**_GROUPED, "num_key_value_heads": 1}),
-    # sdpa drops the soft cap
-    "gemma2": Example(
-        config={**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, reference="eager"
-    ),
-    "gemma3_text": Example(config=_GEMMA),
-    "phi3": Example(config={**_GROUPED, "original_max_position_embeddings": 24, "rope_parameters": _LONGROPE}),
-    "gpt_neox": Example(config=_TINY),
-}
+@spcore.hookimpl
+def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
+    refuse_internlm2(model)
+    return _FAMILY.detect(model)
 
 
 @spcore.hookimpl
-def spcore_detect(model: nn.Module) -> list[Tower | spcore.Projector]:
-    refuse_internlm2(model)
-    return _FAMILY.detect(model)
+def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
+    if not _FAMILY.owns(tower):
+        return None
+    from spcore_llama.gemma3n import SharedKeysWrap
+    from spcore_llama.llama4 import DecoderWrap, VisionWrap
+
+    wraps = {"llama4_text": DecoderWrap, "llama4_vision_model": VisionWrap, "gemma3n_text": SharedKeysWrap}
+    return wraps[tower.model_type]() if tower.model_type in wraps else None
+
+
+@spcore.hookimpl
+def spcore_patch(tower: Tower) -> list[Patch] | None:
+    if not _FAMILY.owns(tower):
+        return None
+    from spcore_llama.gemma3n import EMBEDDER
+    from spcore_llama.llama4 import ATTENTION
+
+    return {"llama4_text": [ATTENTION], "gemma3n_text": [EMBEDDER]}.get(tower.model_type)
