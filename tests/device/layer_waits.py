@@ -9,8 +9,9 @@ from simulated import DEVICE, count_waits
 from spcore.testing import run_step
 from spcore.testing.comparison import batch_on
 
-# A kernel's trial, and learning the ranks' nodes and kernel rates, happen on first use and never again.
-DONE_ONCE = {"passes_trial", "nodes", "_shared_rates"}
+# These happen on first use and never again: a kernel's trial, learning the ranks' nodes and kernel rates, and comparing
+# the shapes of a scan whose heads are shared unevenly.
+DONE_ONCE = {"passes_trial", "nodes", "_shared_rates", "failing_together"}
 
 
 @contextlib.contextmanager

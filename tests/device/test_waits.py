@@ -53,3 +53,18 @@ def test_a_layer_that_waits_is_found(monkeypatch):
     monkeypatch.setattr(Engine, "attend", waiting)
     with pytest.raises(AssertionError, match=r"_local_scalar_dense': 2, .* download': 2"):
         simulated.run_ranks(on_rank, 1)
+
+
+def test_a_scan_with_uneven_heads_waits_only_in_the_first_step():
+    stock = example_model("mamba2", num_heads=3, head_dim=32, n_groups=1)
+
+    def on_rank():
+        model, batch = spcore.parallelize(stock.to(DEVICE), strategy="ulysses"), batch_on(DEVICE, example_batch(stock))
+        waited = []
+        for _ in range(2):
+            with simulated.count_waits() as waits:
+                run_step(model, batch)
+            waited.append(any("call_layer" in wait.callers for wait in waits))
+        return waited
+
+    assert simulated.run_ranks(on_rank, 2) == [[True, False]] * 2

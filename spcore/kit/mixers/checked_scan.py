@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from spcore.distributed.agreement import describe
+from spcore.distributed.group import Group
 from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
 from spcore.kit.shard import Shard
@@ -27,6 +29,7 @@ class ScanRunner(Protocol):
 
 
 scan_runner: ThreadValue[ScanRunner | None] = ThreadValue(None)
+_compared: WeakKeyDictionary[Group, set[Hashable]] = WeakKeyDictionary()  # the scans whose shapes the ranks agree on
 
 
 class CheckedScan:
@@ -79,14 +82,16 @@ class CheckedScan:
         """Around this rank's scans: if a result is refused on one rank, all raise.
 
         Ranks with equally many heads see the same shapes, and so need no message. Otherwise a wrong shape can look
-        right on some. They then compare, but only in the first such layer of a pass, since it may wait for the device.
+        right on some. They then compare, but only the first time that a model runs such a scan, since it waits for
+        the device.
         """
         if len({share.stop - share.start for share in shares}) == 1:
             yield
             return
         code = getattr(self._scan, "__code__", type(self._scan))  # each layer makes a closure of its own
-        key = (CheckedScan, code, *(tensor.shape[1:] for tensor in inputs))
-        if key in shard.forward.memo:
+        key = (code, self._needs_state, *(tensor.shape[1:] for tensor in inputs))
+        compared = _compared.setdefault(shard.layout.group, set())
+        if key in compared:
             yield
             return
 
@@ -107,4 +112,4 @@ class CheckedScan:
                     f"For one head, `scan` returned the shapes {first_shapes} on rank 0, but {shapes} on rank {rank}. "
                     "Only the dimension of the heads may depend on how many it is given."
                 )
-        shard.forward.memo[key] = True
+        compared.add(key)
