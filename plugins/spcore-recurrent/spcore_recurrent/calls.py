@@ -57,13 +57,19 @@ def split_mixer(original: Callable[..., Any], module: nn.Module, *args: Any, **k
     """Around a mixer's `forward`: makes sure that each function that mixes its tokens was reached."""
     call = MixerCall(module, spcore.current_shard())
     out = _run(call, original, args, kwargs)
-    missed = called_functions(stock_class(type(module))) - call.reached
+    _check_all_were_reached(call)
+    return out
+
+
+@torch.compiler.disable
+def _check_all_were_reached(call: MixerCall) -> None:
+    cls = type(call.module)
+    missed = called_functions(stock_class(cls)) - call.reached
     if missed:
         raise UnsupportedModelError(
-            f"{type(module).__name__} ran without transformers' own {' and '.join(sorted(missed))}, so it saw one "
-            "shard alone. Load the model without use_kernels, or undo the patch that replaced it."
+            f"{cls.__name__} ran without transformers' own {' and '.join(sorted(missed))}, so it saw one shard "
+            "alone. Load the model without use_kernels, or undo the patch that replaced it."
         )
-    return out
 
 
 def try_mixer(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
