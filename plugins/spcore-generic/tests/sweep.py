@@ -35,12 +35,12 @@ sys.path.insert(0, str(Path(__file__).parent))
 import sweep_page
 import sweep_twins
 
-RANKS, SECONDS, BYTES, MOST_PARAMETERS, GOAL = 2, 120, 2 << 30, 10**7, 110
+RANKS, SECONDS, BYTES, MOST_PARAMETERS, GOAL = 2, 120, 2 << 30, 10**7, 180
 DOCUMENTS = (5, 9, 2, 7)
 FAILURES = ("wrong", "crashed", "hung")
 SAMPLE = {
-    "exact": "olmo2 gpt2 opt bert granitemoe gemma4_text deepseek_v2 bart",
-    "refused": "bloom rwkv mamba lfm2 llama4_text minimax",
+    "exact": "olmo2 gpt2 opt bert granitemoe gemma4_text deepseek_v2 bart falcon_h1",
+    "refused": "blt doge xlnet",
 }
 
 

@@ -122,10 +122,8 @@ def test_it_claims_only_transformers_models():
 @pytest.mark.parametrize(
     ("model_type", "model_class", "settings", "reason"),
     [
-        ("cpmant", "AutoModelForCausalLM", {}, "code of their own, such as CpmAntAttention"),
-        ("rwkv", "AutoModelForCausalLM", {}, "code of their own"),
-        ("mamba", "AutoModelForCausalLM", {}, "such as MambaMixer"),
-        ("lfm2", "AutoModelForCausalLM", {"full_attn_idxs": [1]}, r"`model\.layers\.0\.conv.*mixes tokens"),
+        ("cpmant", "AutoModelForCausalLM", {}, "code of their own, such as CpmAnt"),
+        ("fnet", "AutoModelForMaskedLM", {}, "code of their own"),
         ("bart", "AutoModelForSeq2SeqLM", {}, "cross-attention"),
     ],
 )
