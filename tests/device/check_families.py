@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from covering import DECODERS, VISION, tiny_model
+from covering import DECODERS, OTHER_DECODERS, VISION, tiny_model
 from device_under_test import BACKENDS, DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
 from layer_waits import layers_must_not_wait
 
@@ -97,3 +97,15 @@ def test_generation(model_type, backend, monkeypatch):
     monkeypatch.setattr(generation, "run_ranks", launcher(backend))
     extent = {"ranks": 2, "new_tokens": 3} if IS_SMALL else {"ranks": 3}
     generation.check_generation(tiny_model(model_type), device=DEVICE, **extent)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("model_type", OTHER_DECODERS)
+def test_every_other_type(model_type, monkeypatch):
+    """With `--full`: each decoder that a plugin names and the covering set leaves out."""
+    backend = BACKENDS[0]
+    stock = tiny_model(model_type)
+    check_family(model_type, backend, monkeypatch, ranks=2, strategies=["ring"], cases=["padded"])
+    check_family(model_type, backend, monkeypatch, ranks=3, strategies=["ulysses"], cases=["packed", "checkpointed"])
+    monkeypatch.setattr(generation, "run_ranks", launcher(backend))
+    generation.check_generation(stock, device=DEVICE, ranks=2, new_tokens=3)

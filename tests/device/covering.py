@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from spcore.host import catalog
 from spcore.testing import enlarge_weights, example_model, shrink_config
@@ -13,10 +14,20 @@ DECODERS = (
     "deepseek_v3",  # latent attention
     "mpt",  # ALiBi
     "qwen3_next",  # the delta rule
+    "nemotron_h",  # a state space
     "glm_moe_dsa",  # sparse attention
+    "deepseek_v4",  # compressed attention, and several residual streams
+    "qwen4_text",  # sparse attention over pooled keys
+    "minimax_m3_vl_text",  # sparse attention by blocks
+    "gpt_neo",  # inline attention
     "olmo2",  # the generic plugin
 )
 VISION = ("qwen2_5_vl", "llava", "gemma3", "internvl")
+OTHER_DECODERS = [
+    model_type
+    for model_type in catalog.PLUGINS
+    if model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and model_type not in (*DECODERS, *VISION)
+]
 
 
 def tiny_model(model_type):
