@@ -111,19 +111,23 @@ class DecayNet(nn.Module):
 
 
 class DecayPlugin:
+    def __init__(self, file):
+        self.file = file
+
     @spcore.hookimpl
     def spcore_detect(self, model):
         return [spcore.Tower(module=model, attention=("0",))]
 
     @spcore.hookimpl
     def spcore_patch(self, tower):
-        return [spcore.Patch((DecayingSum, "forward"), "split_decay:forward")]
+        return [spcore.Patch((DecayingSum, "forward"), f"{self.file}:forward")]
 
 
-def test_the_example_of_a_recurrence(scratch):
+@pytest.mark.parametrize("file", ["split_decay", "hand_over_decay"])
+def test_the_examples_of_a_recurrence(file, scratch):
     write_files(DOCS / "plugins/token-mixers.md", scratch)
     importlib.invalidate_caches()
-    spcore.register_plugin(DecayPlugin(), "decay")
+    spcore.register_plugin(DecayPlugin(file), "decay")
     spcore.testing.check_family(DecayNet(), {"tokens": torch.randint(20, (1, 17))}, ranks=2, strategies=["ring"])
 
 
