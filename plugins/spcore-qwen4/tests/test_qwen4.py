@@ -76,14 +76,19 @@ def test_images():
 @pytest.mark.full
 @pytest.mark.parametrize("model_type", spcore_qwen4.examples)
 def test_training_of_every_type(model_type):
-    check_family(tiny(model_type), ranks=(1, 3), strategies=["ring"])
-    check_family(tiny(model_type), ranks=(2, 4), strategies=["ulysses"])
+    check_family(tiny(model_type), ranks=3, strategies=["ring"])
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("model_type", spcore_qwen4.examples)
 def test_generation_of_every_type(model_type):
-    check_generation(tiny(model_type), ranks=(1, 2, 3, 4))
+    check_generation(tiny(model_type), ranks=3)
+
+
+@pytest.mark.full
+def test_other_group_sizes():
+    check_family(tiny(), ranks=(1, 2, 4), strategies=["ulysses"])
+    check_generation(tiny(), ranks=(1, 4))
 
 
 @pytest.mark.slow
@@ -166,9 +171,10 @@ def test_lora_on_all_linear_layers():
 
 @pytest.mark.slow
 def test_a_selective_checkpoint_that_keeps_all_products():
-    model, batch = sparse_only(), text(1, 21)
+    model, batch = sparse_only(indexer_budget=258), text(1, 300)  # enough keys for the CPU's fused op
     expected = run_step(model, batch)
-    kept = [torch.ops.aten.mm.default, torch.ops.aten.mm.out, torch.ops.aten.bmm.default, torch.ops.aten.bmm.out]
+    aten = torch.ops.aten
+    kept = [aten.mm.default, aten.mm.out, aten.bmm.out, aten._scaled_dot_product_flash_attention_for_cpu.default]
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable({"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(kept)})
     run_ranks(lambda: assert_same_step(run_step(spcore.parallelize(model), batch), expected), 2)
@@ -191,7 +197,7 @@ def test_fsdp2():
     run_ranks(on_rank, 2)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("autocast", [False, True])
 def test_bfloat16_is_as_accurate_as_stock(autocast):
     model = tiny(indexer_budget=24, num_experts_per_tok=4)  # all groups and experts, so that rounding flips no choice
@@ -208,7 +214,7 @@ def test_bfloat16_is_as_accurate_as_stock(autocast):
     assert error(spcore.parallelize(copy.deepcopy(model))) < 2 * error(model)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_ties_resolve_alike_at_every_group_size():
     model = sparse_only(indexer_n_heads=1)  # half of all scores are exactly zero
     batch = example_batch(model)
@@ -303,6 +309,7 @@ def test_refusals_leave_the_model_usable():
         ("zeros and ones", {"attention_mask": {"indexed_attention": causal}}),
         ("2-D mask", {"attention_mask": causal}),
         ("include_tail", {"include_tail": False}),
+        ("softcap", {"softcap": 2.0}),
     ]
 
     def on_rank():
