@@ -83,11 +83,9 @@ def _attend(
         k, v = entries.unflatten(1, (2, key.shape[1], key.shape[3])).unbind(1)
         return shard.sparse_attention(q, k, v, rows, scale=scaling)
 
-    cache = shard.cache
-    if cache is not None:
-        stored, numbers = cache.append(_KEYS_AND_VALUES, entries[:, None])
-        if shard.forward.past:
-            return Visiting(shard, _KEYS_AND_VALUES, stored, numbers).attend(q, indices[0], attend_here)[None], None
+    visiting = Visiting.after_adding(shard, _KEYS_AND_VALUES, entries)
+    if visiting is not None:
+        return visiting.attend(q, indices[0], attend_here)[None], None
     return Fetching.of(shard, q.device).attend(q, entries, indices[0], attend_here)[None], None
 
 

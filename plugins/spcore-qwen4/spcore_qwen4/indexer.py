@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from spcore_glm_dsa.fetching import Fetching, upload
+from spcore_glm_dsa.fetching import Fetching, token_numbers, upload
 from spcore_glm_dsa.selection import top_keys
 from torch import Tensor
 
@@ -21,7 +21,7 @@ import spcore
 from spcore import Shard
 from spcore_qwen4.cached_keys import best_cached_groups, store_keys
 from spcore_qwen4.groups import Groups
-from spcore_qwen4.pooling import Pooling, numbers_in
+from spcore_qwen4.pooling import Pooling
 
 _UNFINISHED = "unfinished group"
 
@@ -88,7 +88,7 @@ def _best_fetched_groups(
     """With nothing cached, a rank fetches the pooled keys that its queries see: their best groups `[n, k]`, or -1."""
     wanted = [pooling.ending_in(tokens) for tokens in Fetching.of(shard, q.device).wanted]
     keys = pooling.layout.fetch(pooled, wanted)
-    fetched = numbers_in(wanted[shard.layout.rank])
+    fetched = token_numbers(wanted[shard.layout.rank])
 
     documents, complete = groups.seen_by(queries)
     first = groups.first[documents]

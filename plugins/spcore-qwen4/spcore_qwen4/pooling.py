@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from spcore_glm_dsa.fetching import upload
+from spcore_glm_dsa.fetching import token_numbers, upload
 from torch import Tensor
 
 from spcore import Layout, Runs, Shard
@@ -32,7 +32,7 @@ class Pooling:
         self.layout = Layout(self._tokens.group, [self.ending_in(runs) for runs in self._tokens.runs])
 
         # Every rank works out what every rank fetches, so that no request has to be sent.
-        members = [groups.members[self.new_groups[numbers_in(runs)]] for runs in self.layout.runs]
+        members = [groups.members[self.new_groups[token_numbers(runs)]] for runs in self.layout.runs]
         self._wanted = [self._new_runs(theirs) for theirs in members]
         self._rows = self._source_rows(members[self.layout.rank])
 
@@ -88,10 +88,6 @@ class Pooling:
     def _new_runs(self, members: np.ndarray) -> Runs:
         new = self._among_new(members)
         return _runs_of(new[new >= 0])
-
-
-def numbers_in(runs: Runs) -> np.ndarray:
-    return np.concatenate([np.arange(start, stop) for start, stop in runs or ((0, 0),)])
 
 
 def _runs_of(ascending: np.ndarray) -> Runs:
