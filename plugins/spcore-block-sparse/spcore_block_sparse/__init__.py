@@ -26,7 +26,7 @@ _FAMILY = spcore.Family(
     }
 )
 _MODELING = "transformers.models.{model_type}.modeling_{model_type}"
-_CHECK_MASK = Patch(f"{_MODELING}.create_compression_mask", "spcore_block_sparse.masks:refuse_dense_mask")
+_CHECK_MASK = Patch(f"{_MODELING}.create_compression_mask", "spcore_glm_dsa.masks:refuse_dense_mask")
 _PATCHES = spcore.PatchTable(
     {
         "minimax_m3_vl_text": [

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from spcore_glm_dsa.fetching import Fetching, upload
+from spcore_glm_dsa.fetching import Fetching, token_numbers, upload
 from spcore_glm_dsa.selection import top_k
 from spcore_glm_dsa.visiting import Visiting
 from torch import Tensor
@@ -40,8 +40,7 @@ class Fetched:
         self._layout = shard.layout
         self._fetching = Fetching(shard.layout, reach, device)
         self._queries = shard.layout.tokens(torch.device("cpu")).numpy()
-        runs = self._fetching.wanted[shard.layout.rank]
-        self._tokens = np.concatenate([np.arange(0), *(np.arange(start, stop) for start, stop in runs)])
+        self._tokens = token_numbers(self._fetching.wanted[shard.layout.rank])
         self.token_of = self._fetching.token_of
 
     def fetch(self, local: Tensor) -> Tensor:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
+from spcore_glm_dsa.masks import SparseWrap
 from torch import Tensor
 
-from spcore import Forward, Mask, Shard, SpcoreError, Tower, UnsupportedModelError, Wrap
+from spcore import Forward, Mask, Shard, SpcoreError, Tower, UnsupportedModelError
 
 
-class IndexedWrap(Wrap):
+class IndexedWrap(SparseWrap):
     """Reads the counts, and keeps what one layer hands to another from being split twice."""
 
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
@@ -28,13 +29,16 @@ class IndexedWrap(Wrap):
         if not isinstance(counts, Tensor) or counts.ndim != 2:
             return None
         if IndexedWrap not in forward.memo:
-            real = _read_counts(forward, counts)
-            forward.memo[real_tokens] = real.numpy()
-            forward.memo[IndexedWrap] = forward.default_mask(causal=True).with_keys(real)
+            # Under GLM's mask, padding alone attends to nothing. In these models it sees the real tokens before it.
+            glm_mask = super().mask(forward, arguments)
+            assert glm_mask is not None
+            real = glm_mask.widths > 0
+            forward.memo[real_tokens] = real
+            forward.memo[IndexedWrap] = forward.default_mask(causal=True).with_keys(torch.from_numpy(real))
         return forward.memo[IndexedWrap]
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
-        special = ("attention_mask", "shared_kv_states", "index_pool")
+        special = ("attention_mask", "index_pool")  # the counts describe the whole batch
         local = super().split(shard, {name: value for name, value in arguments.items() if name not in special})
         # The pool's shape, `[batch, length, groups]`, does not show where the tokens are if all three sizes are equal.
         pool = arguments.get("index_pool")
@@ -51,29 +55,6 @@ def real_tokens(forward: Forward) -> np.ndarray:
             "Pass the model a 2-D attention mask, [batch, length]."
         )
     return forward.memo[real_tokens]
-
-
-def _read_counts(forward: Forward, counts: Tensor) -> Tensor:
-    """`counts [batch, length + 1]`, which rise by one at each real token -> a bool for each token, on the CPU."""
-    batch_size, length = forward.shape
-    steps = counts[:, -length - 1 :].diff(dim=1).cpu()  # the one wait of a pass, outside the layers
-    if steps.shape != (batch_size, length) or ((steps != 0) & (steps != 1)).any():
-        raise SpcoreError(
-            f"Sparse attention needs an attention mask of zeros and ones, of shape [{batch_size}, {length}]. "
-            "Mark packed documents with position_ids or cu_seq_lens_q."
-        )
-    return steps.to(torch.bool).flatten()
-
-
-def refuse_dense_mask(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Around `create_compression_mask`, which would fail on a dense mask with an IndexError."""
-    given = kwargs.get("attention_mask")
-    if isinstance(given, Tensor) and given.ndim != 2:
-        raise SpcoreError(
-            f"The attention mask has shape {list(given.shape)}, but transformers takes only a 2-D mask for sparse "
-            "attention. Pass [batch, length], and mark packed documents with position_ids."
-        )
-    return original(*args, **kwargs)
 
 
 def has_count_masks(tower: Tower) -> bool:
