@@ -6,15 +6,14 @@ the norms and the rotary function are still the model's own.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from spcore_glm_dsa.fetching import Fetching, token_numbers, upload
 from spcore_glm_dsa.selection import top_keys
+from spcore_glm_dsa.stock import modeling_of
 from torch import Tensor
 
 import spcore
@@ -53,7 +52,7 @@ def _pick_tokens(
     cos, sin = position_embeddings
     by_head = module.index_qk_proj(hidden_states).unflatten(2, (-1, module.index_head_dim))
     q, keys = by_head.split([module.index_n_heads, 1], dim=2)
-    q = _modeling(module).apply_rotary_pos_emb(module.q_layernorm(q), cos=cos, sin=sin, unsqueeze_dim=2)[0]
+    q = modeling_of(module).apply_rotary_pos_emb(module.q_layernorm(q), cos=cos, sin=sin, unsqueeze_dim=2)[0]
 
     # A group is rotated as its first token is, so the rotary tables travel with the keys.
     states = torch.cat([keys[0, :, 0], cos[0], sin[0]], dim=1)
@@ -79,7 +78,7 @@ def _pool(module: Any, members: Tensor, dtype: torch.dtype) -> Tensor:
     keys, tables = members[None].tensor_split([module.index_head_dim], dim=-1)
     cos, sin = tables[:, :, 0].chunk(2, dim=-1)
     pooled = module.k_layernorm(keys.float().mean(dim=2).to(dtype))
-    return _modeling(module).apply_rotary_pos_emb(pooled[:, :, None], cos=cos, sin=sin, unsqueeze_dim=2)[0, :, 0]
+    return modeling_of(module).apply_rotary_pos_emb(pooled[:, :, None], cos=cos, sin=sin, unsqueeze_dim=2)[0, :, 0]
 
 
 def _best_fetched_groups(
@@ -104,9 +103,3 @@ def _tokens_of(groups: Groups, best: Tensor, queries: np.ndarray) -> Tensor:
     members = upload(np.concatenate([groups.members, no_group]).astype(np.int32), best.device)
     unfinished = upload(groups.unfinished_at(queries).astype(np.int32), best.device)
     return torch.cat([members[best].flatten(1), unfinished], dim=1)
-
-
-def _modeling(module: Any) -> ModuleType:
-    """The file of transformers that defines this indexer, or its base class."""
-    stock_class = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
-    return sys.modules[stock_class.__module__]
