@@ -137,7 +137,7 @@ def decoded(model, ids, steps=4, **first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", "mpt", "qwen2_vl", "idefics3", "gpt_neox"])
+@pytest.mark.parametrize("model_type", ["llama", "mpt", "qwen2_vl", "idefics3", "gpt_neox", "gpt_neox_japanese"])
 def test_a_decoding_loop_without_use_cache(tokens, model_type):
     stock = example_model(model_type).eval()
     stock.config.get_text_config().use_cache = True

@@ -121,9 +121,14 @@ def _models_reason_to_withhold(parallel: Parallel, model: PreTrainedModel, argum
 def _stock_returns_one(tower: SplitTower) -> bool:
     config = tower.spec.module.config
     # Some decoders never read `is_decoder`, and leave it False.
-    is_causal = any(getattr(mixer, "is_causal", False) for mixer in mixers(tower.spec, tower.layers[0]))
+    is_causal = any(map(_is_always_causal, mixers(tower.spec, tower.layers[0])))
     decodes = tower.spec.kind == "text" and (is_causal or getattr(config, "is_decoder", True))
     return decodes and getattr(config, "use_cache", False) and not _checkpointing_drops_it(tower.spec.module)
+
+
+def _is_always_causal(mixer: nn.Module) -> bool:
+    """A module that can also attend in both directions has one of these two settings."""
+    return getattr(mixer, "is_causal", not hasattr(mixer, "is_decoder"))
 
 
 def _decoders_reason_to_withhold(tower: SplitTower, marks: Marks) -> str | None:
