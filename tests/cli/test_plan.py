@@ -175,3 +175,8 @@ def test_sizes():
 )
 def test_bad_input(refusal, options, message):
     assert message in refusal(f"plan {options}")
+
+
+def test_a_plugin_finds_a_layers_positional_arguments_by_name(report):
+    """The first GPT passes its layers the mask by position."""
+    assert report("plan openai-gpt --length 64 --ranks 2")

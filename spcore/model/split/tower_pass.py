@@ -117,7 +117,8 @@ class TowerPass:
     def run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What the layer's proxy does: takes the whole batch's arguments, and returns what looks like whole results."""
         placeholders_expected.value = True
-        arguments = by_name(parameter_names(type(unwrapped(layer))), args, kwargs)
+        layer_class = unwrapped(layer).__class__  # not `type`: in `spcore plan`, the layer is a proxy
+        arguments = by_name(parameter_names(layer_class), args, kwargs)
         hidden_name = hidden_states_name(arguments)
         hidden = arguments[hidden_name]
 
