@@ -1,6 +1,7 @@
 """Each type against the stock model. `full` has the whole matrix; the other tests put many checks in one launch."""
 
 import copy
+import inspect
 
 import pytest
 import spcore_gpt
@@ -13,6 +14,7 @@ from transformers.models.rembert import modeling_rembert
 
 import spcore
 from spcore.testing import (
+    Step,
     assert_same_step,
     check_family,
     check_generation,
@@ -100,6 +102,9 @@ def test_generation_that_the_kit_cannot_check():
         (git, text),
         (git, {**example_batch(git, 19), **padded, "num_beams": 2}),
     ]
+    misplaces_padding = "image_patch_tokens" in inspect.getsource(type(git.git).forward)  # not in transformers 5.17
+    if not misplaces_padding:
+        cases.append((git, padded))
     expected = [generated_logits(model, batch) for model, batch in cases]
 
     def run():
@@ -107,8 +112,9 @@ def test_generation_that_the_kit_cannot_check():
         spcore.parallelize(git)
         for (model, batch), logits in zip(cases, expected, strict=True):
             torch.testing.assert_close(generated_logits(model, batch), logits, atol=1e-4, rtol=1e-4)
-        with pytest.raises(spcore.SpcoreError, match="wrong tokens for padding"):
-            generated_logits(git, padded)
+        if misplaces_padding:
+            with pytest.raises(spcore.SpcoreError, match="wrong tokens for padding"):
+                generated_logits(git, padded)
 
     run_ranks(run, 2)
 
@@ -135,6 +141,39 @@ def test_other_settings():
     check_steps([(model, padded_batch(model)) for model in models])
 
 
+@pytest.mark.slow
+@pytest.mark.every_version
+def test_packed_documents_where_the_kit_has_no_such_case():
+    """`check_family` packs only for a head of one module, and for a loss on text alone."""
+    models = [example_model(name, is_decoder=HAS_CAUSAL_BERTS) for name in BERT_TYPES] + [example_model("git")]
+    models.append(example_model("roformer", is_decoder=False, rotary_value=True))  # needs absolute positions
+    lengths = (5, 9, 2, 7)
+    tokens = example_batch(models[0], sum(lengths))["input_ids"][:1]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None]
+
+    def step(model, logits):
+        model.zero_grad(set_to_none=True)
+        logits.sin().sum().backward()
+        return Step({"logits": logits.detach()}, {name: weight.grad for name, weight in model.named_parameters()})
+
+    def separately(model):
+        return step(model, torch.cat([model(document).logits for document in tokens.split(lengths, 1)], 1))
+
+    expected = list(map(separately, models))
+
+    def run():
+        for model, stock_step in zip(map(spcore.parallelize, models), expected, strict=True):
+            assert_same_step(step(model, model(tokens, position_ids=positions).logits), stock_step)
+
+    run_ranks(run, 2)
+
+
+@pytest.mark.slow
+def test_feed_forward_chunks_need_not_divide_a_shard():
+    model = example_model("rembert", is_decoder=False, chunk_size_feed_forward=4)
+    check_steps([(model, {name: value[:1] for name, value in example_batch(model, 28).items()})])
+
+
 def test_a_four_dimensional_mask():
     """GPT-Neo stays causal and keeps its window. Here XGLM also sees later keys."""
     hidden = (torch.rand(2, 1, 15, 15, generator=torch.Generator().manual_seed(0)) > 0.5) & ~torch.eye(15).bool()
@@ -159,7 +198,7 @@ def test_nothing_has_an_entry_for_each_pair_of_tokens(model_type):
     batch = {name: value[:1] for name, value in example_batch(model, length).items()}
 
     def run():
-        spcore.parallelize(model, check_weights=False)
+        spcore.parallelize(model, check_weights=False)  # that check reads GPT-Neo's own square buffers
         with LargestTensor() as largest:
             model(**batch).loss.backward()
         return largest.size
