@@ -77,7 +77,7 @@ def add_media(model: PreTrainedModel, text: dict[str, Any], media: Media, dtype:
         start = stretch.stop
     batch.update(input_ids=tokens, labels=tokens.masked_fill(token_types > 0, IGNORED_LABEL))
     batch.update({key: token_types for key in ("mm_token_type_ids", "token_type_ids") if key in example})
-    if "image_grid_thw" in example:
+    if any(hasattr(module, "get_rope_index") for module in model.modules()):
         # The model would work out each frame's coordinates in Python, which takes long and changes no size.
         batch["position_ids"] = torch.arange(tokens.shape[1]).expand(3, len(tokens), -1)
     return batch

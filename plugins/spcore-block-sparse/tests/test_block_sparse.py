@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.models.minimax_m3_vl import modeling_minimax_m3_vl
 
 import spcore
+from spcore.cli.media import Media, add_media
 from spcore.testing import (
     assert_same_step,
     check_family,
@@ -280,3 +281,11 @@ def test_refusals_leave_the_model_usable(model_type):
         assert_same_step(run_step(model, batch), expected)
 
     run_ranks(on_rank, 2)
+
+
+@recent
+def test_planned_images_get_plain_positions():
+    """Unlike Qwen's, this model has grids, but no position for each axis."""
+    model = example_model("minimax_m3_vl")
+    batch = add_media(model, text(1, 24), Media(images=1, resolution=(16, 16)), torch.float32)
+    assert model(**batch).loss.isfinite()
