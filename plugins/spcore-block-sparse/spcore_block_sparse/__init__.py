@@ -54,10 +54,10 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
         return None
     if tower.kind == "vision":  # its layers take the edges of the images as Qwen's do
         return spcore_qwen2vl.vision_wrap()
-    from spcore_block_sparse.masks import IndexedWrap, check_version
+    from spcore_block_sparse.masks import IndexedWrap, KolibriWrap, check_version
 
     check_version(tower)
-    return IndexedWrap()
+    return KolibriWrap(tower.module.config) if tower.model_type == "kolibri1_1" else IndexedWrap()
 
 
 @spcore.hookimpl

@@ -47,6 +47,28 @@ class IndexedWrap(SparseWrap):
         return local
 
 
+class KolibriWrap(IndexedWrap):
+    """Stock's indexer reads the keys of any padding that follows a real token, so padding's hidden states matter.
+
+    Eager attention gives a query without keys the mean of all values, where sdpa and spcore give it zero.
+    """
+
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
+        self._config = config  # during a call, the model's own names spcore's attention
+
+    def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
+        mask = super().mask(forward, arguments)
+        is_packed = len(forward.documents) > forward.shape[0]  # then each document runs without its padding
+        if mask is not None and self._config._attn_implementation == "eager" and not is_packed:
+            real = real_tokens(forward).reshape(forward.shape)
+            if (real[:, :-1] & ~real[:, 1:]).any():
+                raise SpcoreError(
+                    "Under eager attention, Kolibri's result depends on the padding that follows real tokens, which "
+                    'spcore does not reproduce. Pad on the left, or load the model with attn_implementation="sdpa".'
+                )
+        return mask
+
+
 def real_tokens(forward: Forward) -> np.ndarray:
     """Bool for each token, false at padding."""
     if real_tokens not in forward.memo:

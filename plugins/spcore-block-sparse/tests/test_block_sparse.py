@@ -289,3 +289,16 @@ def test_planned_images_get_plain_positions():
     model = example_model("minimax_m3_vl")
     batch = add_media(model, text(1, 24), Media(images=1, resolution=(16, 16)), torch.float32)
     assert model(**batch).loss.isfinite()
+
+
+@recent
+def test_eager_kolibri_takes_padding_only_on_the_left():
+    stock = example_model(KOLIBRI)
+    stock.set_attn_implementation("eager")
+    batch = text(1, 12, attention_mask=mask_of("000111111111"))
+    batch["labels"] = batch["labels"].masked_fill(torch.arange(12) < 4, -100)
+    expected = run_step(stock, batch)
+    model = spcore.parallelize(stock)
+    with pytest.raises(spcore.SpcoreError, match="Pad on the left"):
+        model(**text(1, 12, attention_mask=mask_of("111111111000")))
+    assert_same_step(run_step(model, batch), expected)
