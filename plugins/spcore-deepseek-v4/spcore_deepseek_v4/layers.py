@@ -6,6 +6,7 @@ So the patch of the attention module adds a keyword, `split_attention`, in which
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Atten
 import spcore
 from spcore import SpcoreError
 from spcore_deepseek_v4.attention import CompressedAttention
+from spcore_deepseek_v4.withholding import choice_withheld
 
 
 class _Unscored(NamedTuple):
@@ -44,7 +46,9 @@ def attention(
     config = module.config
     module.config = _eager_config(config.o_groups)
     try:
-        output = original(module, hidden_states, split_attention=split, **kwargs)
+        indexer = module.compressor.indexer
+        with choice_withheld(module.compressor), nullcontext() if indexer is None else choice_withheld(indexer):
+            output = original(module, hidden_states, split_attention=split, **kwargs)
     finally:
         module.config = config
     split.check_done()

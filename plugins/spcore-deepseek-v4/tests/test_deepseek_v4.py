@@ -96,6 +96,7 @@ def test_awkward_batches(stock):
         "ranks that hold only padding": text(1, 24, attention_mask=left),
         "holes, and a row of padding": text(3, 24, attention_mask=holes),
         "as many rows as tokens and streams": text(4, 4),
+        "a window on both sides": text(2, 24, is_causal=False),
         "positions that start late": text(1, 24, position_ids=torch.arange(50, 74)[None]),
     }
     assert_exact(stock, 3, batches)
@@ -277,7 +278,15 @@ def test_refusals_leave_the_model_usable(stock):
         attention = model.model.layers[1].self_attn
         with mock.patch.object(attention, "attention_dropout", 0.1), pytest.raises(spcore.SpcoreError, match="dropout"):
             model(**batch)
-        assert_same_step(run_step(model, batch), expected)
+        for module, hook in [
+            (attention.compressor.indexer, lambda module, args, indices: indices.clamp(max=0)),
+            (attention.compressor.indexer, lambda module, args, indices: torch.zeros(1, 6, 2, dtype=int)),
+            (attention.compressor, lambda module, args, output: (output[0], output[1].logical_not())),
+        ]:
+            with module.register_forward_hook(hook), pytest.raises(spcore.SpcoreError, match="choice of entries"):
+                model(**batch)
+        with attention.compressor.register_forward_hook(lambda module, args, output: (output[0] * 1, output[1])):
+            assert_same_step(run_step(model, batch), expected)
 
     run_ranks(on_rank, 2)
 
