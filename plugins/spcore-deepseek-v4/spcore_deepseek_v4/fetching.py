@@ -6,13 +6,14 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from spcore_glm_dsa.fetching import token_numbers
 from spcore_glm_dsa.selection import top_keys
 from torch import Tensor
 
 from spcore import Shard, Tile
 from spcore_deepseek_v4.pooling import Pooling
 from spcore_deepseek_v4.softmax import Keys
-from spcore_deepseek_v4.tokens import RealTokens, local_ranges, numbers_in, tokens_of, union
+from spcore_deepseek_v4.tokens import RealTokens, local_ranges, tokens_of, union
 
 
 class Fetching:
@@ -26,7 +27,7 @@ class Fetching:
         by_rank = [tokens_of(shard, rank) for rank in range(shard.layout.size)]
         self._wanted = [union(lo[queries], hi[queries]) for queries in by_rank]
 
-        queries, fetched = by_rank[shard.layout.rank], numbers_in(self._wanted[shard.layout.rank])
+        queries, fetched = by_rank[shard.layout.rank], token_numbers(self._wanted[shard.layout.rank])
         self._ranges = local_ranges(lo[queries], hi[queries], fetched)
         self._kernel_cache: dict[Any, Any] = {}
         self._tiles: tuple[Tile, ...] | None = None

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from spcore_glm_dsa.fetching import upload
+from spcore_glm_dsa.fetching import token_numbers, upload
 from torch import Tensor
 
 from spcore import Layout, Shard
 from spcore_deepseek_v4.halos import Halo
-from spcore_deepseek_v4.tokens import RealTokens, numbers_in, row_ends, with_cached
+from spcore_deepseek_v4.tokens import RealTokens, row_ends, with_cached
 
 
 class Pooling:
@@ -43,7 +43,7 @@ class Pooling:
         self.layout = Layout(shard.layout.group, owned)
 
         width = (1 + overlap) * rate
-        by_rank = [self.last_tokens[numbers_in(runs)] for runs in owned]
+        by_rank = [self.last_tokens[token_numbers(runs)] for runs in owned]
         members = [real.latest(tokens, width) if len(tokens) else np.full((1, width), -1) for tokens in by_rank]
         self._halo = Halo(shard, members, lambda length: real.latest(row_ends(forward, length), width), device)
 

@@ -6,6 +6,7 @@ A token's number is the mask's, which counts cached tokens too. The number -1 st
 from __future__ import annotations
 
 import numpy as np
+from spcore_glm_dsa.fetching import token_numbers
 
 from spcore import Forward, Runs, Shard
 
@@ -42,7 +43,7 @@ class RealTokens:
 
 def tokens_of(shard: Shard, rank: int) -> np.ndarray:
     """The tokens that a rank of the layout runs. A dummy row is left out."""
-    return with_cached(shard.forward, numbers_in(shard.layout.runs[rank]))
+    return with_cached(shard.forward, token_numbers(shard.layout.runs[rank]))
 
 
 def with_cached(forward: Forward, new: np.ndarray) -> np.ndarray:
@@ -61,10 +62,6 @@ def row_ends(forward: Forward, length: int) -> np.ndarray:
     """The last of the first `length` tokens of each batch row."""
     batch_size, row_length = forward.shape
     return np.arange(batch_size) * row_length + length - 1
-
-
-def numbers_in(runs: Runs) -> np.ndarray:
-    return np.concatenate([np.zeros(0, dtype=np.int64), *(np.arange(start, stop) for start, stop in runs)])
 
 
 def union(lo: np.ndarray, hi: np.ndarray) -> Runs:

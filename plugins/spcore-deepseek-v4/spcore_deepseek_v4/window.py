@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from spcore_glm_dsa.fetching import upload
+from spcore_glm_dsa.fetching import token_numbers, upload
 from torch import Tensor
 
 from spcore import Mask, Shard
 from spcore_deepseek_v4.halos import Halo
 from spcore_deepseek_v4.softmax import Keys
-from spcore_deepseek_v4.tokens import local_ranges, numbers_in, row_ends, tokens_of, union
+from spcore_deepseek_v4.tokens import local_ranges, row_ends, tokens_of, union
 
 
 class Window:
@@ -23,7 +23,7 @@ class Window:
         self._forward = shard.forward
         self._width = width
         by_rank = [tokens_of(shard, rank) for rank in range(layout.size)]
-        needed = [numbers_in(union(mask.lo[queries], mask.hi[queries])) for queries in by_rank]
+        needed = [token_numbers(union(mask.lo[queries], mask.hi[queries])) for queries in by_rank]
         self._halo = Halo(shard, needed, self._tail_tokens, device)
 
         queries, keys = by_rank[layout.rank], needed[layout.rank]
