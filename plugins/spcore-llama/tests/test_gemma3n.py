@@ -36,6 +36,7 @@ def test_few_tokens_and_keys_that_are_cached_once():
         output = model.eval().generate(tokens, max_new_tokens=2, return_dict_in_generate=True)
         cache = next(value for value in output.values() if isinstance(value, transformers.Cache))
         assert [layer.keys is None for layer in cache.layers] == [False, False, True, True]
+        assert cache.is_initialized
 
     run_ranks(main, 3)
 

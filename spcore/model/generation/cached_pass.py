@@ -187,11 +187,12 @@ class CachedPass(TowerPass):
         keep_from = max(length - layer.window + 1, 0) if layer.window else 0
 
         to_store = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
-        source = self._shared.get(self._cache.key_sources.get(shard.index, -1))
-        if source is not None and source.are(to_store):
-            if not self.past:
+        source = self._shared.get(self._cache.key_sources.get(shard.index, -1)) if number == 0 else None
+        if source is not None and (0, 0) not in layer.stores:  # the prompt shows whether they really are the same
+            if self.past:
+                return self._attend_to_stores(q, keys, source.stores, mask, config, sinks)
+            if source.are(to_store):
                 return super().attend(shard, q, keys, mask, config, sinks)
-            return self._attend_to_stores(q, keys, source.stores, mask, config, sinks)
 
         appends = [
             self._turn.append(layer.stores, (number, part), tensor, 0 if self.past else keep_from)

@@ -113,6 +113,9 @@ class SplitCache(Cache):
         windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=config).layers]
         super().__init__(layers=[SplitLayer(windows[i] if i < len(windows) else None) for i in range(layers)])
         self.key_sources = compat.key_sources(config)
+        for index, layer in enumerate(self.layers):
+            if index in self.key_sources:
+                layer.supports_early_init = False  # it may stay empty, so `is_initialized` has to skip it
         self.rank, self.ranks = rank, ranks
         self.rows = 0  # the batch size
         self.intact = True  # false while a call extends it, and so for good if that call fails
