@@ -193,7 +193,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("model_type", by_cost([*TYPES, "bloom"], slow=["gpt_neo"]))
 def test_nothing_has_an_entry_for_each_pair_of_tokens(model_type):
-    length = 2048
+    length = 4096 if model_type == "bloom" else 2048  # its bias is built in tiles of a few million entries
     model = example_model(model_type, max_position_embeddings=length)
     batch = {name: value[:1] for name, value in example_batch(model, length).items()}
 
