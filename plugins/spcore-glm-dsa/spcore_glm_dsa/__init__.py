@@ -43,6 +43,14 @@ _ENCODERS = spcore.Family(
         "HYV4VLVisionModel": replace(_VISION, layers="layers"),
     }
 )
+_PROJECTORS = spcore.Family(
+    {
+        "Dots3NoteVisionModel": Projector(path="merger"),
+        "Glm5NextVisionModel": Projector(path="merger", tokenwise=True),
+        "HYV4VLVisionModel": Projector(path="patch_merger"),
+        "MistralLarge4Model": Projector(path="multi_modal_projector"),
+    }
+)
 _PIXTRAL = spcore.Family({"PixtralVisionModel": replace(_VISION, layers="transformer.layers")})  # Mistral's tower
 _PIXTRAL_MASK = "transformers.models.pixtral.modeling_pixtral.generate_block_attention_mask"
 
@@ -54,7 +62,7 @@ def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
         if isinstance(tower, Tower) and "merger" in tower.tokenwise:
             tower = replace(tower, merge=tower.module.spatial_merge_size**2)
         claims.append(tower)
-    return claims
+    return claims + _PROJECTORS.detect(model)
 
 
 @spcore.hookimpl

@@ -163,7 +163,8 @@ class Groups:
 
     def _ending_in(self, runs: Runs) -> Runs:
         """The groups whose last token is one of these."""
-        return _runs(np.flatnonzero(np.isin(self.last_tokens, token_numbers(runs))))
+        edges = np.searchsorted(self.last_tokens, runs)
+        return _runs(token_numbers(edges.tolist()))
 
     def _in_mask(self, tokens: np.ndarray) -> np.ndarray:
         """From the layout's token numbers, which count only new tokens, to the mask's."""
