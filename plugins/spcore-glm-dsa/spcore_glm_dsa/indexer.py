@@ -106,7 +106,6 @@ class _Cache:
         """`pooling` keeps the unfinished groups itself."""
 
 
-@torch.compiler.disable
 def forward(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """The token numbers of each query's keys, `[1, n, top_k]`.
 

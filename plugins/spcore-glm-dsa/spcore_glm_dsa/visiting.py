@@ -53,8 +53,7 @@ class Visiting:
     def select(self, q: Tensor, weights: Tensor, k: int) -> Tensor:
         """The best `k` tokens `[n, k]` for the indexer's `q [n, H, D]` and `weights [n, H]`."""
         k = min(k, self.shard.forward.shape[1])
-        # The table ends in -1, so that an empty slot stays one.
-        token_of = torch.cat([self.numbers, self.numbers.new_full((1,), -1)]).int()
+        token_of = self._for_all_layers(self._tokens_of_entries)
 
         def offer(queries: np.ndarray, q: Tensor, weights: Tensor) -> Tensor:
             """`[queries, 2, k]`: the scores' bits and the tokens, both int32, so that they are one message."""
@@ -77,10 +76,7 @@ class Visiting:
 
         `sinks [H]` count once for all ranks, so `attend` must leave them out.
         """
-        # This rank's entry for each token, or -1. Spare entries write to the last place, which empty slots read.
-        row_of = indices.new_full((len(self.shard.mask) + 1,), -1)
-        row_of[self.numbers] = torch.arange(len(self.numbers), dtype=indices.dtype, device=indices.device)
-        row_of[-1:].fill_(-1)
+        row_of = self._for_all_layers(self._entries_of_tokens)
 
         def attend_here(queries: np.ndarray, q: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
             rows = row_of[indices]
@@ -103,3 +99,22 @@ class Visiting:
             return (out * (lse - total).exp()).sum(0)
 
         return self.cache.visit(answer, merge, q, indices, chunk=_QUERIES_AT_ONCE).to(q.dtype)
+
+    def _for_all_layers(self, make_table: Callable[[], Tensor]) -> Tensor:
+        """Stores of one name and size number their entries alike, so a pass makes each table once."""
+        memo = self.shard.forward.memo
+        key = (make_table.__qualname__, self.name, len(self.numbers), self.numbers.device)
+        if key not in memo:
+            memo[key] = make_table()
+        return memo[key]
+
+    def _tokens_of_entries(self) -> Tensor:
+        """It ends in -1, so that an empty slot stays one."""
+        return torch.cat([self.numbers, self.numbers.new_full((1,), -1)]).int()
+
+    def _entries_of_tokens(self) -> Tensor:
+        """This rank's entry for each token, or -1. Spare entries write to the last place, which empty slots read."""
+        row_of = self.numbers.new_full((len(self.shard.mask) + 1,), -1, dtype=torch.int32)
+        row_of[self.numbers] = torch.arange(len(self.numbers), dtype=torch.int32, device=row_of.device)
+        row_of[-1:].fill_(-1)
+        return row_of
