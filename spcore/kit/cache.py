@@ -55,11 +55,11 @@ class LayerCache:
 
         Returns:
             This rank's entries `[m, heads, size]`, earlier ones included, and their token numbers `[m]`. An entry
-                whose number is -1 is spare room, and holds no token.
+                whose number is -1 is spare room, and holds no token. Layers share the numbers: do not change them.
         """
         store, finish = self._turn.append(self._stores, name, local)
         finish()
-        return store.flat, store.numbers(self._turn.length)
+        return store.flat, self._turn.slot_numbers(store)
 
     def ranges(self, name: str, lo: np.ndarray, hi: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Turn ranges of tokens into ranges of this rank's entries in the store `name`, without the device.

@@ -133,6 +133,7 @@ def check_attention_to_a_cache(seed, group):
         new, layout = slice(turn.past, turn.length), turn.layout
         keys, numbers = cache.append("keys", layout.split(k[:, new].flatten(0, 1)))
         assert (cache.rank, cache.ranks) == (group.rank, group.size)  # whatever the layout's are
+        assert cache.append("other keys", layout.split(k[:, new].flatten(0, 1)))[1] is numbers
 
         def attend(tokens, queries, keys=keys, numbers=numbers, length=turn.length):
             tokens = torch.from_numpy(tokens)[:, None, None]

@@ -85,6 +85,7 @@ class Turn:
     past: int
     count: int
     _plans: dict[Hashable, _Plan] = field(default_factory=dict)
+    _slot_numbers: dict[Hashable, Tensor] = field(default_factory=dict)
 
     @property
     def length(self) -> int:
@@ -109,6 +110,13 @@ class Turn:
         """Token numbers among all tokens, from numbers among the new ones."""
         row = new // self.count
         return new + (row + 1) * self.past
+
+    def slot_numbers(self, store: Store) -> Tensor:
+        """`store.numbers`, which most layers have in common, and so share."""
+        numbering = store.numbering
+        if numbering not in self._slot_numbers:
+            self._slot_numbers[numbering] = store.numbers(self.length)
+        return self._slot_numbers[numbering]
 
     def visit(
         self, answer: Callable[..., Tensor], combine: Callable[[Tensor], Tensor], inputs: Sequence[Tensor], chunk: int

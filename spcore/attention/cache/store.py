@@ -64,6 +64,11 @@ class Store:
         """Where in `flat` this rank's first entry at or after a position of a batch row is."""
         return row * self.capacity + self.before(position) - self._base
 
+    @property
+    def numbering(self) -> tuple[object, ...]:
+        """Stores on one rank that agree in this have the same `numbers`."""
+        return self.buffer.shape[1:3], self.buffer.device, self._base, self.start, self.stop
+
     def numbers(self, length: int) -> Tensor:
         """The token number of each slot of `flat`, if batch rows have `length` tokens; -1 for a spare slot."""
         _, batch_size, capacity, _ = self.buffer.shape
