@@ -36,11 +36,15 @@ def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
 
 @spcore.hookimpl
 def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
+    from spcore_generic.chunking import chunking_patches
     from spcore_generic.stacks import GenericTower
 
-    if isinstance(tower, GenericTower) and hasattr(tower.module, _DROP_TOKENS):
-        return [spcore.Patch((type(tower.module), _DROP_TOKENS), _keep_tokens)]
-    return None
+    if not isinstance(tower, GenericTower):
+        return None
+    patches = chunking_patches(tower)
+    if hasattr(tower.module, _DROP_TOKENS):
+        patches.append(spcore.Patch((type(tower.module), _DROP_TOKENS), _keep_tokens))
+    return patches
 
 
 def _keep_tokens(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

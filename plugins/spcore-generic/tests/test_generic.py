@@ -114,6 +114,11 @@ def test_it_yields_to_other_plugins():
         assert [tower.fallback for tower in spcore.detect(model).towers] == [False]
 
 
+def test_feed_forward_chunks_need_not_divide_a_shard():
+    model = tiny("bert", "AutoModelForMaskedLM", chunk_size_feed_forward=4)
+    assert_exact_and_split({"bert": (model, text(length=20))})
+
+
 def test_it_claims_only_transformers_models():
     with pytest.raises(spcore.UnsupportedModelError, match="No plugin knows"):
         spcore.parallelize(nn.Sequential(tiny("olmo2").model.layers))

@@ -41,14 +41,6 @@ def _attend_to_itself(
     return q * k + v, None
 
 
-def _in_uneven_chunks(original: Any, forward_fn: Any, chunk_size: int, chunk_dim: int, *inputs: Tensor) -> Tensor:
-    """In place of `apply_chunking_to_forward`, which raises on a rank whose tokens are no multiple of the size."""
-    import torch
-
-    (hidden,) = inputs
-    return torch.cat([forward_fn(chunk) for chunk in hidden.split(chunk_size, chunk_dim)], chunk_dim)
-
-
 def _attention(method: str, replacement: str, **options: Any) -> list[Patch]:
     return [Patch(f"{_MODELING}.{method}", f"spcore_gpt.attention:{replacement}", **options)]
 
@@ -90,9 +82,9 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 def spcore_patch(tower: Tower) -> list[Patch]:
     if not _FAMILY.owns(tower):
         return []
-    patches = _PATCHES.patches(tower)
-    if getattr(tower.module.get_submodule(tower.layers)[0], "chunk_size_feed_forward", 0):
-        patches.append(Patch(f"{_MODELING}.apply_chunking_to_forward", _in_uneven_chunks))
+    from spcore_generic.chunking import chunking_patches
+
+    patches = [*_PATCHES.patches(tower), *chunking_patches(tower)]
     if tower.model_type == "git":  # its labels need no check: the loss needs an image, which all padding sees
         return [*patches, Patch(f"{_MODELING}.create_causal_mask", "spcore_gpt.wraps:git_mask")]
     causal_lm = "OpenAIGPT*Head*Model" if tower.model_type == "openai-gpt" else "*ForCausalLM"
