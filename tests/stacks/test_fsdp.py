@@ -382,3 +382,16 @@ def test_generation_between_training_steps(kit):
             kit.check(model, expected)
 
     run_ranks(rank, 2)
+
+
+def test_a_module_shared_with_a_sharded_model_is_not_taken_for_fsdp1(kit):
+    """Some families have one activation module for all their models."""
+    sharded, other = example_model("llama"), example_model("llama")
+    other.model.layers[0].mlp.act_fn = sharded.model.layers[0].mlp.act_fn
+    expected = kit.loss(other).detach()
+
+    def rank():
+        kit.shard(sharded, kit.world())
+        torch.testing.assert_close(kit.loss(spcore.parallelize(other)), expected)
+
+    run_ranks(rank, 2)

@@ -80,11 +80,16 @@ def take_survey(root: nn.Module, group: Group) -> Survey:
 
 
 def _refuse_fsdp1(survey: Survey, modules: list[nn.Module]) -> None:
-    if not survey.states and any(map(is_managed, modules)):
+    # An activation may be one module that all models share, and so be marked by another model's sharding.
+    if not survey.states and any(is_managed(module) and _has_members(module) for module in modules):
         raise SpcoreError(
             "The model is wrapped in FullyShardedDataParallel (FSDP1), which spcore does not support. "
             "Use torch.distributed.fsdp.fully_shard (FSDP2; fsdp_version 2 in accelerate and Trainer)."
         )
+
+
+def _has_members(module: nn.Module) -> bool:
+    return bool([*module.children(), *module.parameters(recurse=False)])
 
 
 def _refuse_unknown_sharding(survey: Survey) -> None:
