@@ -7,6 +7,7 @@ import subprocess
 import sys
 import warnings
 import zipfile
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,10 @@ def install(plugin, site):
         archive.extractall(site)
 
 
+def released_entry_points(site):
+    return [entry for found in distributions(path=[str(site)]) for entry in found.entry_points.select(group="spcore")]
+
+
 @pytest.mark.slow
 def test_the_released_plugins_pass_on_todays_core(tmp_path):
     export_release(tmp_path)
@@ -60,6 +65,8 @@ def test_the_released_plugins_pass_on_todays_core(tmp_path):
 
     path = [str(site), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     variables = {"PYTHONPATH": os.pathsep.join(path), "RELEASED_PLUGINS": str(site), "TODAYS_CORE": spcore.__file__}
+    # Plugins that came later stay out: they need later versions of these.
+    variables["SPCORE_PLUGINS"] = ",".join(entry.name for entry in released_entry_points(site))
     command = [sys.executable, "-m", "pytest", "-q", "-rs", *RELEASED_TESTS, "test_sample.py"]
     run = subprocess.run(command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True)
     assert run.returncode == 0 and "SKIPPED" not in run.stdout, run.stdout + run.stderr

@@ -22,6 +22,7 @@ NO_LOSS_ON_TEXT = ("git",)
 # Arguments of the full-size config.
 _DEFAULTS = {
     "bamba": {"attn_layer_indices": [9]},
+    "big_bird": {"attention_type": "original_full"},  # as a decoder must be: the sparse kind is not causal
     "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {**_EXPERTS, "first_k_dense_replace": 1},
