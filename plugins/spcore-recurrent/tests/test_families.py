@@ -1,6 +1,7 @@
 """The types that are known by name equal stock, also where they keep their state in a way of their own."""
 
 import copy
+import inspect
 import sys
 from types import SimpleNamespace
 
@@ -57,7 +58,10 @@ def test_a_packed_batch(model_type):
 @pytest.mark.every_version
 @pytest.mark.parametrize("model_type", TYPES)
 def test_generation(model_type):
-    check_generation(slowly_fading(model_type), ranks=2, new_tokens=2, strategy="ring")
+    stock = slowly_fading(model_type)
+    if "cache_params" in inspect.signature(stock.forward).parameters:
+        pytest.skip("this version of generate takes all tokens for new ones beside `cache_params`")
+    check_generation(stock, ranks=2, new_tokens=2, strategy="ring")
 
 
 @pytest.mark.slow
@@ -162,6 +166,18 @@ def test_a_models_own_state(model_type):
         model(rest, **{name: getattr(model(prompt, labels=prompt), name)})
 
 
+@pytest.mark.parametrize("model_type", ["rwkv", "xlstm"])
+def test_generate_continues_a_cache_under_the_name_that_it_returned(model_type):
+    stock = slowly_fading(model_type).eval()
+    model = parallel(stock)
+    settings = {"min_new_tokens": 2, "max_new_tokens": 2, "return_dict_in_generate": True, "output_logits": True}
+    first = model.generate(text(5)["input_ids"], **settings)
+    *_, name = first.keys()
+    tokens = torch.cat([first.sequences, text(3)["input_ids"]], dim=1)
+    second = model.generate(tokens, attention_mask=torch.ones_like(tokens), **{name: first[name]}, **settings)
+    assert_close(second.logits, stock.generate(tokens, use_cache=False, **settings).logits)
+
+
 @torch.no_grad()
 def test_xlstm_evaluates_a_long_input_in_one_pass():
     stock = slowly_fading("xlstm", max_inference_chunksize=4).eval()
@@ -234,8 +250,8 @@ def test_xlstms_fused_backend_gets_whole_documents(monkeypatch):
         model(**text(9))
 
 
-def test_a_shift_that_escapes_its_patch_is_refused():
+def test_a_shift_beyond_the_halo_is_refused():
     stock = slowly_fading("rwkv")
-    stock.rwkv.blocks[1].feed_forward.time_shift = nn.ConstantPad2d((0, 0, 1, -1), 0)
+    stock.rwkv.blocks[1].feed_forward.time_shift = nn.ZeroPad2d((0, 0, 2, -2))
     with pytest.raises(spcore.UnsupportedModelError, match="mixes tokens"):
         spcore.parallelize(stock)

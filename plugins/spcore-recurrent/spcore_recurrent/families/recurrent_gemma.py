@@ -21,6 +21,8 @@ _SUMMARY_WORK = 0.02  # a few operations in all, where the scan has a few for ea
 
 
 def patches(tower: Tower) -> list[Patch]:
+    if not any(isinstance(module, modeling.RecurrentGemmaRecurrentBlock) for module in tower.module.modules()):
+        return []  # or the patch of `nn.Conv1d` would go to those in the rest of the model
     return [
         Patch((modeling.RecurrentGemmaRecurrentBlock, "forward"), _without_own_state),
         Patch((nn.Conv1d, "forward"), _convolve, stand_in=_convolve_each_token),

@@ -21,6 +21,7 @@ from spcore_recurrent.pieces import in_pieces
 
 log = logging.getLogger("spcore.recurrent")
 
+_ONE_TOKEN_LATER = (0, 0, 1, -1)
 _PIECE = 64
 _SUMMARY_WORK = 0.02  # a few operations in all, where the scan has twenty for each token
 _KERNEL_CHANNELS = 32  # the CUDA kernel takes channels in multiples of this
@@ -37,8 +38,10 @@ def patches(tower: Tower) -> list[Patch]:
     ]
 
 
-def _shift(original: Callable[..., Tensor], time_shift: nn.Module, input: Tensor) -> Tensor:
+def _shift(original: Callable[..., Tensor], time_shift: nn.ZeroPad2d, input: Tensor) -> Tensor:
     """`[1, n, channels]` in and out."""
+    if time_shift.padding != _ONE_TOKEN_LATER:
+        return original(time_shift, input)
 
     def shifted(sequence: Tensor) -> Tensor:
         return original(time_shift, sequence.mT).mT
@@ -46,8 +49,9 @@ def _shift(original: Callable[..., Tensor], time_shift: nn.Module, input: Tensor
     return spcore.causal_convolution(spcore.current_shard(), shifted, input[0], halo=1)[None]
 
 
-def _no_shift(original: Callable[..., Tensor], time_shift: nn.Module, input: Tensor) -> Tensor:
-    return input
+def _no_shift(original: Callable[..., Tensor], time_shift: nn.ZeroPad2d, input: Tensor) -> Tensor:
+    """For the guard, which thus refuses any other padding that moves tokens."""
+    return input if time_shift.padding == _ONE_TOKEN_LATER else original(time_shift, input)
 
 
 def _split_average(
