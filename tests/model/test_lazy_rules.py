@@ -243,6 +243,21 @@ def test_random_programs(operations):
     run_ranks(main, 3)
 
 
+def test_a_weight_for_all_tokens_joins_them_on_the_shard():
+    def main():
+        install_rules()
+        group = Group.of(None)
+        whole = torch.arange(8.0 * WIDTH).view(8, WIDTH)
+        weight = torch.nn.Parameter(torch.ones(WIDTH))
+        scale = as_transformers(lambda x, factor: x * factor)
+        scaled = scale(scattered(whole, group, random.Random(0)), weight)
+        assert is_split(scaled) and not is_split(scale(scaled, weight * 2))
+        assemble(scaled).sum().backward()
+        torch.testing.assert_close(mean_over_ranks(weight.grad, group), whole.sum(0))
+
+    run_ranks(main, 3)
+
+
 def test_other_code_gets_the_whole_tensor_and_may_differ_between_ranks():
     def main():
         install_rules()

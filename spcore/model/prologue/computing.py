@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from spcore.kit.lazy import Lazy, Sharded, enter_shard, graph_recorder
 from spcore.kit.selected import Split, as_sharded, features_of, group_of, is_split, local_of
@@ -67,7 +67,8 @@ def _can_join(operand: object, leader: Split) -> bool:
     if isinstance(operand, Lazy):
         return False
     if _is_for_all_tokens(operand, leader):
-        return not operand.requires_grad  # it would get only this rank's part of its gradient
+        # It gets only this rank's part of its gradient, and only a weight's is averaged afterwards.
+        return not operand.requires_grad or isinstance(operand, nn.Parameter)
     return operand.ndim == leader.ndim and operand.shape[: len(leader.token_shape)] == leader.token_shape
 
 
