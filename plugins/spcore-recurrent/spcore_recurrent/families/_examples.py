@@ -2,18 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from spcore import Example
+from spcore_recurrent._examples import _TINY
 
-_TINY: dict[str, Any] = {
-    "vocab_size": 128,
-    "hidden_size": 48,
-    "num_hidden_layers": 2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
 _HEADS = {**_TINY, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12}
 
 _CONFIGS = {
