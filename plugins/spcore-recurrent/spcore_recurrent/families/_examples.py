@@ -28,6 +28,7 @@ _CONFIGS = {
     "xlstm": {**_TINY, "hidden_size": 128, "num_heads": 4, "chunk_size": 4, "ffn_proj_factor": 0.5},
     "zaya": {
         **_HEADS,
+        "num_attention_heads": 6,
         "layer_types": ["hybrid", "hybrid_sliding"],
         "sliding_window": 8,
         "num_experts": 4,
