@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import AttentionInterface
 
@@ -59,7 +59,7 @@ def no_dense_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> No
 
 
 @contextmanager
-def _attributes(module: Attention, **values: Any) -> Iterator[None]:
+def _attributes(module: nn.Module, **values: Any) -> Iterator[None]:
     """Inside, this one module has these attributes."""
     own = vars(module)
     earlier = {name: own[name] for name in values if name in own}

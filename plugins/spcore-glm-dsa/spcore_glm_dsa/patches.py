@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
 from spcore import Patch, Tower
 from spcore_glm_dsa import indexer, layers, masks, pooling
 from spcore_glm_dsa.stock import modeling_of, stock_class
@@ -36,5 +34,5 @@ def sparse_patches(tower: Tower) -> list[Patch]:
     return found
 
 
-def _sparse_attentions(tower: Tower) -> list[nn.Module]:
+def _sparse_attentions(tower: Tower) -> list[layers.Attention]:
     return [module for module in tower.module.modules() if hasattr(module, "expand_kv") and hasattr(module, "indexer")]

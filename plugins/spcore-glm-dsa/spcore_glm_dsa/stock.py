@@ -1,9 +1,8 @@
-"""Finds transformers' own class behind a module, which may be of a subclass, as under FSDP2."""
+"""transformers' own code behind a module, which may be of a subclass, as under FSDP2."""
 
 from __future__ import annotations
 
 import sys
-from functools import lru_cache
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -14,7 +13,8 @@ from spcore import UnsupportedModelError
 
 def stock_class(module: nn.Module) -> Any:
     """The first of the module's classes that a modeling file defines; its own class if there is none."""
-    return _stock_base(type(module))
+    cls = type(module)
+    return next((base for base in cls.__mro__ if base.__module__.startswith("transformers.models.")), cls)
 
 
 def modeling_of(module: nn.Module) -> ModuleType:
@@ -28,8 +28,3 @@ def refuse_new_code(what: str) -> NoReturn:
         f"{what}, which spcore's sparse attention does not follow. "
         "Upgrade spcore-glm-dsa, or install a version of transformers that it supports."
     )
-
-
-@lru_cache(maxsize=256)
-def _stock_base(cls: type) -> type:
-    return next((base for base in cls.__mro__ if base.__module__.startswith("transformers.models.")), cls)

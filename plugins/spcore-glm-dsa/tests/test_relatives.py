@@ -1,6 +1,6 @@
 """The models that add something to GLM-DSA's attention: gates, windows, sinks, shared latents and pooled keys."""
 
-import copy
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -19,6 +19,7 @@ from spcore.testing import (
     assert_same_step,
     check_family,
     check_generation,
+    example_batch,
     example_model,
     run_ranks,
     run_step,
@@ -107,8 +108,6 @@ def test_awkward_batches(model_type):
 def test_groups_are_finished_across_calls(with_tail):
     """Each call ends at another place in a group, and so does each row. The first ones finish none."""
     stock = tiny("glm5_next", text_config={"index_kpool_always_select_tail": with_tail}).eval()
-    if not with_tail:  # a query before the first group's end then has no key, and stock's result depends on its kernel
-        stock.set_attn_implementation("sdpa")
     tokens = text(2, 31)["input_ids"]
     mask = torch.ones_like(tokens)
     mask[0, 0] = mask[1, 4:6] = 0
@@ -134,6 +133,17 @@ def test_audio_reaches_the_decoder():
     batch = text(1, 20, input_features=torch.randn(2, 16, 48), chunk_sample_lengths=torch.tensor([6, 4]) * per_token)
     batch["input_ids"][0, 4:14] = config.audio_token_id
     check_family(stock, batch, ranks=2, strategies=["ring"], cases=["plain"])
+
+
+@slow
+@pytest.mark.every_version
+def test_pixtral_is_split_before_another_decoder():
+    large = spcore_glm_dsa.examples["mistral_large4"]
+    sizes = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 4}
+    config = {"text_config": sizes, "vision_config": large.config["vision_config"], "image_token_index": 126}
+    example = dataclasses.replace(large, config=config)
+    stock = example_model("mistral3", example=example)
+    check_family(stock, example_batch(stock, example=example), ranks=2, strategies=["ring"], cases=["checkpointed"])
 
 
 class Largest(TorchDispatchMode):
@@ -201,4 +211,4 @@ def test_a_forward_that_is_not_stock_is_refused():
 
     attention.__class__ = Smoothed
     with pytest.raises(spcore.UnsupportedModelError, match="Smoothed"):
-        spcore.parallelize(copy.deepcopy(stock))(**text(1, 8))
+        spcore.parallelize(stock)(**text(1, 8))
