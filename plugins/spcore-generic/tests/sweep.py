@@ -37,6 +37,7 @@ import sweep_twins
 
 RANKS, SECONDS, BYTES, MOST_PARAMETERS, GOAL = 2, 120, 2 << 30, 10**7, 180
 DOCUMENTS = (5, 9, 2, 7)
+FAULTY_CACHE = ("rwkv",)  # a stock decoding step mixes up the rows of a batch, so the reference has no cache
 FAILURES = ("wrong", "crashed", "hung")
 SAMPLE = {
     "exact": "olmo2 gpt2 opt bert granitemoe gemma4_text deepseek_v2 bart falcon_h1",
@@ -110,12 +111,12 @@ def logits_step(model, logits):
     return step
 
 
-def conversation(model):
+def conversation(model, use_cache=True):
     """The logits of greedy decoding from left-padded prompts that are longer than any window."""
     prompt = torch.randint(3, 100, (2, 17), generator=torch.Generator().manual_seed(2))
     mask = torch.ones_like(prompt)
     mask[0, :9] = 0
-    settings = {"min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False, "use_cache": True, "pad_token_id": 0}
+    settings = {"min_new_tokens": 5, "max_new_tokens": 5, "do_sample": False, "use_cache": use_cache, "pad_token_id": 0}
     output = model.eval().generate(
         prompt, attention_mask=mask, return_dict_in_generate=True, output_logits=True, **settings
     )
@@ -175,7 +176,7 @@ def check(model_type):
     except Exception as error:
         return Result("not shrinkable", describe(error))
     try:
-        generated = conversation(copy.deepcopy(stock))
+        generated = conversation(copy.deepcopy(stock), use_cache=model_type not in FAULTY_CACHE)
     except Exception:
         generated = None
     try:

@@ -31,8 +31,9 @@ A type stands for its `AutoModelForCausalLM` class. Where the table says "decode
 encoder-decoder model by itself. The whole model has cross-attention, and is refused.
 
 The sweep builds a tiny model from each type's default config, with one layer of each kind, short windows and large
-random weights. It runs that on 2 CPU ranks, in float32, with torch {torch} and all the bundled plugins. A checkpoint
-whose config turns on other features may still be refused. Composite types run on text alone.
+random weights. Where that config lacks a kind of layer that checkpoints have, such as MiniMax-M3's indexer, it takes the
+plugin's example. It runs the model on 2 CPU ranks, in float32, with torch {torch} and all the bundled plugins. A
+checkpoint whose config turns on other features may still be refused. Composite types run on text alone.
 
 ### Exact
 
