@@ -64,9 +64,8 @@ class SharedKeys:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """`out [queries, heads, size]` and `lse [queries, heads]`."""
-        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-            *self._batched(q, k[self.rows], v[self.rows]), attn_mask=self.mask, scale=scale
-        )
+        q, k, v = self._batched(q, k[self.rows], v[self.rows])
+        out, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=self.mask, scale=scale)
         sees_nothing = self.mask.amax(1, keepdim=True).isneginf()  # the op's lse is 0 there
         out = out[0].transpose(0, 1).masked_fill(sees_nothing[..., None], 0.0)
         return out, lse[0].T.masked_fill(sees_nothing, -math.inf)

@@ -88,8 +88,8 @@ class CheckedScan:
         if len({share.stop - share.start for share in shares}) == 1:
             yield
             return
-        code = getattr(self._scan, "__code__", type(self._scan))  # each layer makes a closure of its own
-        key = (code, self._needs_state, *(tensor.shape[1:] for tensor in inputs))
+        code: Any = getattr(self._scan, "__code__", type(self._scan))  # each layer makes a closure of its own
+        key: Hashable = (code, self._needs_state, *(tensor.shape[1:] for tensor in inputs))
         compared = _compared.setdefault(shard.layout.group, set())
         if key in compared:
             yield

@@ -30,7 +30,7 @@ def named_mixers(tower: Tower, layer: nn.Module) -> list[Named]:
             (path, module) for path, module in layer.named_modules() if compat.calls_attention_interface(type(module))
         ]
     paths = [entry for entry in tower.attention if isinstance(entry, str)]
-    classes = tuple(entry for entry in tower.attention if isinstance(entry, type))
+    classes: tuple[type[nn.Module], ...] = tuple(entry for entry in tower.attention if isinstance(entry, type))
     found = []
     for path in paths:
         module = submodule_at(layer, path)
