@@ -56,7 +56,8 @@ nav:
       - using/expert-and-tensor-parallelism.md
       - using/generation.md
       - using/vision.md
-      - using/sparse-and-linear-attention.md
+      - using/recurrent-layers.md
+      - using/sparse-attention.md
       - using/long-sequences.md
       - using/accelerators.md
       - using/attention.md
