@@ -29,16 +29,29 @@ class RealTokens:
         self._numbers = np.append(np.flatnonzero(is_real), -1)
         self.counts = self._real_before[1:] - self._real_before[self.document_starts]
 
-        self.position_offsets = np.zeros_like(self.counts)
-        if forward.arguments.get("position_ids") is None:  # the model then counts on through packed documents
-            row_starts = self.document_starts - self.document_starts % forward.shape[1]
-            self.position_offsets = self._real_before[self.document_starts] - self._real_before[row_starts]
+        # Entries are rotated by their count. Where the queries' positions run on into a document, so must theirs.
+        restarts = (self.counts == 1) & self._position_restarts(forward)
+        row_starts = self.document_starts - self.document_starts % forward.shape[1]
+        origins = np.maximum.accumulate(np.where(restarts, self.document_starts, row_starts))
+        self.position_offsets = self._real_before[self.document_starts] - self._real_before[origins]
 
     def latest(self, tokens: np.ndarray, width: int) -> np.ndarray:
         """For each of `tokens`, the last real tokens of its document up to and including it: `[tokens, width]`."""
         steps_back = np.arange(width, 0, -1)
         exists = steps_back <= self.counts[tokens, None]
         return self._numbers[np.where(exists, self._real_before[tokens + 1, None] - steps_back, -1)]
+
+    def _position_restarts(self, forward: Forward) -> np.ndarray:
+        """Whether the positions start afresh. It holds only for the first real token of each document."""
+        positions = forward.arguments.get("position_ids")
+        if positions is None:  # the model then counts through each batch row
+            return np.zeros_like(self.is_real)
+        if forward.past or forward.arguments.get("cu_seq_lens_q") is None:  # then only a restart marks a document
+            return np.ones_like(self.is_real)
+        real = self._numbers[:-1]
+        restarts = np.zeros_like(self.is_real)
+        restarts[real[1:]] = np.diff(positions.expand(forward.shape).cpu().numpy().ravel()[real]) <= 0
+        return restarts
 
 
 def tokens_of(shard: Shard, rank: int) -> np.ndarray:

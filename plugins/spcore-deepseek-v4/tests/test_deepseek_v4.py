@@ -113,12 +113,15 @@ def test_window_only_layers():
 
 
 @torch.no_grad()
-def test_documents_marked_only_by_offsets(stock):
+def test_documents_marked_by_offsets(stock):
     tokens = text(1, 30)["input_ids"]
     expected = torch.cat([stock(document).logits for document in tokens.split([13, 1, 16], dim=1)], dim=1)
     offsets = torch.tensor([0, 13, 14, 30], dtype=torch.int32)
-    logits = spcore.parallelize(stock)(tokens, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
-    assert (logits - expected).norm() < 1e-4 * expected.norm()
+    model = spcore.parallelize(stock)
+    running_on, restarting_once = torch.arange(30)[None], torch.cat([torch.arange(13), torch.arange(17)])[None]
+    for positions in (None, running_on, restarting_once):
+        logits = model(tokens, position_ids=positions, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits
+        assert (logits - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.slow
