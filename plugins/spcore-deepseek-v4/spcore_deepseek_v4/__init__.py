@@ -24,7 +24,7 @@ _FAMILY = spcore.Family(
 )
 _MODELING = "transformers.models.deepseek_v4.modeling_deepseek_v4"
 _PATCHES = [
-    Patch(f"{_MODELING}.create_compression_mask", "spcore_deepseek_v4.wrap:refuse_dense_mask"),
+    Patch(f"{_MODELING}.create_compression_mask", "spcore_glm_dsa.masks:refuse_dense_mask"),
     Patch(f"{_MODELING}.DeepseekV4Attention.forward", "spcore_deepseek_v4.layers:attention"),
     Patch(f"{_MODELING}.compress_kv", "spcore_deepseek_v4.layers:compress_kv"),
     Patch(f"{_MODELING}.DeepseekV4Indexer.forward", "spcore_deepseek_v4.layers:indexer"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,6 @@ from torch import Tensor
 from spcore import Forward, Mask, Shard, SpcoreError, UnsupportedModelError, Wrap
 from spcore_deepseek_v4.tokens import RealTokens
 
-_DENSE_MASK = (
-    "DeepSeek-V4 is split only with a 2-D attention mask, from which it builds its own. "
-    "Pass [batch, length], and mark packed documents with position_ids."
-)
-
 
 class CompressedWrap(Wrap):
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask:
@@ -23,7 +18,10 @@ class CompressedWrap(Wrap):
         if CompressedWrap not in forward.memo:
             given = forward.arguments.get("attention_mask")
             if len(forward.masks) != 1 or (given is not None and getattr(given, "ndim", None) != 2):
-                raise SpcoreError(_DENSE_MASK)
+                raise SpcoreError(
+                    "DeepSeek-V4 is split only with a 2-D attention mask, from which it builds its own. "
+                    "Pass [batch, length], and mark packed documents with position_ids."
+                )
             (forward.memo[CompressedWrap],) = forward.masks
             counts = arguments["attention_mask"].get("compression")
             if counts is not None:
@@ -35,14 +33,6 @@ class CompressedWrap(Wrap):
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
         return super().split(shard, {**arguments, "attention_mask": None})
-
-
-def refuse_dense_mask(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Around `create_compression_mask`, which would fail on a dense mask with an IndexError."""
-    given = kwargs.get("attention_mask")
-    if isinstance(given, Tensor) and given.ndim != 2:
-        raise SpcoreError(_DENSE_MASK)
-    return original(*args, **kwargs)
 
 
 def _is_real(forward: Forward, counts: Tensor) -> np.ndarray:

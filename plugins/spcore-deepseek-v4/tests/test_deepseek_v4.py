@@ -269,7 +269,7 @@ def test_refusals_leave_the_model_usable(stock):
     expected = run_step(stock, batch)
     masks = [
         ("zeros and ones", torch.tensor([[1] * 6 + [2] * 6])),
-        ("2-D attention mask", causal),
+        ("2-D mask", causal),
         ("2-D attention mask", {"sliding_attention": causal, "compression": torch.arange(13)[None]}),
     ]
 
