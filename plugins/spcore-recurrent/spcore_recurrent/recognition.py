@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 from functools import cache
+from types import CodeType
 
 from spcore_generic.stacks import attention_modules
 from torch import nn
@@ -47,11 +48,22 @@ def called_functions(cls: type) -> frozenset[str]:
     """The shared functions that a stock class calls. Remote code may mean other functions by the same names."""
     if not _is_stock(cls):
         return frozenset()
-    names: set[str] = set()
-    for method in vars(cls).values():
-        if inspect.isfunction(method):
-            names.update(inspect.unwrap(method).__code__.co_names)
-    return frozenset(_LEADS_TO[name] for name in names if name in _LEADS_TO)
+    methods = _methods_as_written(cls.__module__).get(cls.__name__, [])
+    return frozenset(_LEADS_TO[name] for method in methods for name in method.co_names if name in _LEADS_TO)
+
+
+@cache
+def _methods_as_written(module_name: str) -> dict[str, list[CodeType]]:
+    """For each class of a file with shared functions. The class itself may have a library's wrapper for a method."""
+    module = sys.modules.get(module_name)
+    if not any(hasattr(module, name) for name in _LEADS_TO):
+        return {}
+    code = module.__loader__.get_code(module_name)  # type: ignore[union-attr]
+    return {definition.co_name: _definitions_in(definition) for definition in _definitions_in(code)}
+
+
+def _definitions_in(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
 def _is_stock(cls: type) -> bool:

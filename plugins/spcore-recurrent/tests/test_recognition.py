@@ -8,6 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 from recurrent_models import slowly_fading, text
+from spcore_recurrent import recognition
 from transformers.integrations import hub_kernels
 
 import spcore
@@ -27,6 +28,16 @@ def test_the_plugin_names_no_class_of_these_models():
     assert tower.plugin == "spcore-recurrent" and tower.fallback
     # The MLPs and the experts are called `mixer` too.
     assert [name for name, _ in found.attention_modules(tower)] == ["model.layers.0.mixer", "model.layers.2.mixer"]
+
+
+def test_a_mixer_is_recognised_behind_a_librarys_wrapper(monkeypatch):
+    stock = slowly_fading("lfm2")
+    mixer = modeling_of(stock).Lfm2ShortConv
+    forward = mixer.forward
+    monkeypatch.setattr(mixer, "forward", lambda *args, **kwargs: forward(*args, **kwargs))
+    recognition.called_functions.cache_clear()
+    model = spcore.parallelize(copy.deepcopy(stock), keep_logits=True)
+    assert_same_step(run_step(model, text(9)), run_step(stock, text(9)))
 
 
 def test_a_mixer_that_also_mixes_in_another_way_is_refused(monkeypatch):
