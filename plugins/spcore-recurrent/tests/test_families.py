@@ -135,6 +135,14 @@ def test_a_state_is_carried_from_piece_to_piece(model_type, length):
     assert_same_step(run_step(parallel(stock), text(length)), stock_step(stock, text(length)))
 
 
+def test_recurrent_gemma_restarts_at_documents_that_only_offsets_mark():
+    stock = slowly_fading("recurrent_gemma")
+    tokens = text(9)["input_ids"]
+    expected = torch.cat([stock(part, use_cache=False).logits for part in tokens.split([4, 1, 4], dim=1)], dim=1)
+    model = parallel(slowly_fading("recurrent_gemma"))
+    assert_close(model(tokens, cu_seq_lens_q=torch.tensor([0, 4, 5, 9])).logits, expected)
+
+
 def test_zaya_pads_after_its_biases():
     stock = slowly_fading("zaya", attention_bias=True, cca_time0=3, num_hidden_layers=1, layer_types=["hybrid"])
     assert_same_step(run_step(parallel(stock), text(9)), stock_step(stock, text(9)))

@@ -13,7 +13,7 @@ __all__ = ["FAMILY", "examples", "patches", "wrap"]
 
 _SCAN = "recurrences take an all-to-all, or hand their states from rank to rank"
 
-# Each `model_type` is the name of the module here that has its patches.
+# Each `model_type` is the name of the module here that has its patches, and its `LayerWrap` if it needs one.
 FAMILY = spcore.Family(
     {
         "MiniMaxModel": Tower(
@@ -49,7 +49,8 @@ FAMILY = spcore.Family(
 
 
 def wrap(tower: Tower) -> spcore.Wrap | None:
-    return _module_for(tower).ZayaWrap() if tower.model_type == "zaya" else None
+    wrap_class = getattr(_module_for(tower), "LayerWrap", None)
+    return None if wrap_class is None else wrap_class()
 
 
 def patches(tower: Tower) -> list[spcore.Patch]:

@@ -12,12 +12,26 @@ from torch import Tensor, nn
 from transformers.models.recurrent_gemma import modeling_recurrent_gemma as modeling
 
 import spcore
-from spcore import Patch, Tower
+from spcore import Patch, Shard, Tower
 from spcore_recurrent.calls import without_mixing
 from spcore_recurrent.pieces import in_pieces
 
 _PIECE = 64
 _SUMMARY_WORK = 0.02  # a few operations in all, where the scan has a few for each token
+
+
+class LayerWrap(spcore.Wrap):
+    """The recurrence weighs a token at position 0 apart, so the default positions restart at each packed document."""
+
+    def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
+        forward = shard.forward
+        if forward.arguments.get("position_ids") is None and len(forward.documents) > forward.shape[0]:
+            if LayerWrap not in forward.memo:
+                positions = torch.cat([torch.arange(length, device="cpu") for length in forward.documents])
+                device = arguments["position_ids"].device
+                forward.memo[LayerWrap] = positions.view(forward.shape).to(device, non_blocking=True)
+            arguments = {**arguments, "position_ids": forward.memo[LayerWrap]}
+        return super().split(shard, arguments)
 
 
 def patches(tower: Tower) -> list[Patch]:

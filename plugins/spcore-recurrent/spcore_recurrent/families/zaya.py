@@ -17,7 +17,7 @@ from spcore import Patch, Shard, Tower
 _Project = Callable[..., tuple[Tensor, ...]]
 
 
-class ZayaWrap(spcore.Wrap):
+class LayerWrap(spcore.Wrap):
     """A layer gets its two masks in a dict. The shard has attention's, so only the convolution's is left."""
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
