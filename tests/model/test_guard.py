@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 import spcore
 from spcore.model.guard.probe import Probe
+from spcore.model.guard.sandbox import WeightsKept
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
 
 WIDTH = 48
@@ -465,6 +466,12 @@ def test_ranks_agree_with_sharded_weights_and_empty_shards():
         assert_same_step(run_step(model, batch), expected)
 
     run_ranks(rank, 3)
+
+
+def test_the_dry_run_can_unpack_a_quantised_weight():
+    packed = nn.ParameterList([nn.Parameter(torch.tensor([0x21], dtype=torch.uint8), requires_grad=False)])
+    with WeightsKept(packed):
+        assert (packed[0] >> 4).tolist() == [2]
 
 
 def test_the_dry_run_keeps_the_weights_of_a_model_that_rescales_them_in_its_first_call():

@@ -21,6 +21,7 @@ from spcore.compat.torch import (
     PARAMETERS,
     TorchDispatchMode,
     disable_current_modes,
+    mutates,
     own_parameters,
 )
 from spcore.model.replicas.randomness import host_draws_undone
@@ -104,7 +105,7 @@ class WeightsKept(TorchDispatchMode):
         self._kept = {id(value) for weight in root.parameters() for value in (weight, *vars(weight).values())}
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_in_place = function.overloadpacket.__name__.endswith("_")
+        is_in_place = mutates(function) and function.overloadpacket.__name__.endswith("_")  # `__rshift__` only reads
         if is_in_place and id(args[0]) in self._kept:
             return args[0]
         return function(*args, **(kwargs or {}))
