@@ -62,8 +62,8 @@ def check_family(
         strategies: The values of `strategy` to try.
         cases: `"plain"` runs the batch. `"padded"` and `"packed"` apply to causal LMs, and run text of their own;
             packed input must equal separate runs of its documents. `"checkpointed"` and `"reentrant"` run the batch
-            under the two kinds of activation checkpointing, where the model supports it. A case that does not apply
-            is skipped.
+            under the two kinds of activation checkpointing, where the model supports it. If the stock model loses
+            gradients under `"reentrant"`, the parallel one may lose the same. A case that does not apply is skipped.
         device: The type of device that the ranks compute on. The stock results are computed on the CPU, so the
             device's float32 must not be a reduced one, such as TF32.
         **options: Passed to `spcore.parallelize`.
@@ -213,7 +213,10 @@ def _check_on_rank(
             with keep_logits(model) if name in _CASES_WITH_LOGITS else contextlib.nullcontext():
                 step = run_step(model, batch_on(device, batch))
             try:
-                assert_same_step(step, expected)
+                if name == "reentrant":
+                    _assert_same_reentrant_step(step, stock, cases[name])
+                else:
+                    assert_same_step(step, expected)
                 _assert_split(step, expected)
             except AssertionError as error:
                 raise AssertionError(f"{name}, {strategy}, {dist.get_world_size()} ranks: {error}") from error
@@ -222,6 +225,16 @@ def _check_on_rank(
         restore(model)
         assert _structure(model) == _structure(stock), "restore left the model changed"
         assert_same_step(run_step(model, batch_on(device, plain.batch)), plain.expected)
+
+
+def _assert_same_reentrant_step(step: Step, stock: nn.Module, case: _Case) -> None:
+    """Under that kind of checkpointing some stock models lose gradients. The split one may lose exactly those."""
+    try:
+        assert_same_step(step, case.expected)
+    except AssertionError:
+        checkpointed = copy.deepcopy(stock)
+        enable_checkpointing(checkpointed, reentrant=True)
+        assert_same_step(step, run_step(checkpointed, case.batch))
 
 
 def _assert_split(step: Step, stock_step: Step) -> None:

@@ -13,10 +13,7 @@ from spcore.testing import (
     run_step,
 )
 
-# Re-entrant checkpointing loses some of their gradients in the stock model: of the image tower, and of shared keys.
-NOT_REENTRANT = ("llama4", "gemma3n_text")
-OTHER_CASES = ("plain", "padded", "packed", "checkpointed")
-FAMILIES = [name for name in spcore_llama.examples if name not in NOT_REENTRANT]
+FAMILIES = list(spcore_llama.examples)
 
 
 @pytest.mark.parametrize("model_type", FAMILIES)
@@ -28,31 +25,6 @@ def test_family(model_type, check_on_two_ranks):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_family_everywhere(model_type, check_everywhere):
     check_everywhere(model_type)
-
-
-@pytest.mark.parametrize("model_type", NOT_REENTRANT)
-def test_family_without_reentrant_checkpointing(model_type):
-    check_family(model_type, ranks=2, strategies=["ring"], cases=OTHER_CASES)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("model_type", NOT_REENTRANT)
-def test_family_without_reentrant_checkpointing_everywhere(model_type):
-    check_family(model_type, ranks=(2, 3, 4), cases=OTHER_CASES)
-    check_family(model_type, ranks=4, strategies=["hybrid"], cases=OTHER_CASES)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("model_type", NOT_REENTRANT)
-def test_reentrant_checkpointing_loses_what_it_does_in_the_stock_model(model_type):
-    model = example_model(model_type)
-    batch = example_batch(model)
-    plain = run_step(model, batch)
-    model.gradient_checkpointing_enable({"use_reentrant": True})
-    expected = run_step(model, batch)
-    with pytest.raises(AssertionError):
-        assert_same_step(expected, plain)
-    run_ranks(lambda: assert_same_step(run_step(spcore.parallelize(model), batch), expected), 2)
 
 
 @pytest.mark.parametrize("model_type", ("llama", "gemma2"))
