@@ -31,7 +31,7 @@ WHY_WHOLE = (
 
 def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether a call with this cache is sure to work split. One that is not runs whole, and is never refused."""
-    if type(cache) is not DynamicCache or any(cache.get_seq_length(index) for index in range(len(cache.layers))):
+    if type(cache) is not DynamicCache or _has_tokens(cache):
         return False
     if torch.is_grad_enabled() or list(user_hooks(module)):
         return False
@@ -42,6 +42,11 @@ def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mappi
         return False
     patched = {inner for target in targets for inner in target.instances}
     return all(_tower_can_fill(tower, patched, training=module.training) for tower in parallel.towers)
+
+
+def _has_tokens(cache: DynamicCache) -> bool:
+    """A layer that stores no keys, such as one that reuses another's, may have no length."""
+    return any(layer.get_seq_length() for layer in cache.layers if hasattr(layer, "get_seq_length"))
 
 
 def _tower_can_fill(tower: SplitTower, patched: set[nn.Module], *, training: bool) -> bool:
