@@ -75,6 +75,14 @@ def has_stock_loss(module: PreTrainedModel) -> bool:
     return module.loss_function is ForCausalLMLoss
 
 
+def only_scores_inner_logits(model: nn.Module) -> bool:
+    """Whether a model around a causal LM just hands that one's logits to its `loss_function`, and returns them.
+
+    Others of that form may slice them or return them twice, and callers count on getting theirs beside the loss.
+    """
+    return getattr(getattr(model, "config", None), "model_type", None) == "llama4"
+
+
 def is_layer(module: nn.Module) -> bool:
     return isinstance(module, GradientCheckpointingLayer)
 

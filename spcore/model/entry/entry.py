@@ -197,8 +197,7 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
     if head_name is not None:
         changes.update(head.head_changes(call, module, head_name, arguments))
     language_model = head.inner_language_model(module) if is_forward and head_name is None else None
-    has_labels = arguments.get("labels") is not None
-    scores_inner_logits = language_model is not None and has_labels and head.wants_lazy_logits(call, module, arguments)
+    scores_inner_logits = language_model is not None and head.scores_inner_logits(call, module, arguments)
     if scores_inner_logits:
         changes.update(head.loss_changes(call, module))
         nesting = replace(nesting, takes_lazy_logits=True)
@@ -216,10 +215,8 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
             with _new_pass(call, tower, dict(arguments)).running():
                 output = entered.run_stock()
 
-    if head_name is not None:
+    if head_name is not None or scores_inner_logits:
         output = head.finish_logits(call, module, output, arguments)
-    elif scores_inner_logits:
-        output = head.finish_inner_logits(call, module, output, arguments)
     if nesting.in_transformers and not call.nesting.in_transformers:
         output = for_the_caller(parallel, output)
     elif not is_forward and conventions.returns_features(parameter_names(type(module))):

@@ -41,7 +41,13 @@ def inner_language_model(module: nn.Module) -> nn.Module | None:
     return next((child for child in own_modules(module).values() if child is not None and head_name(child)), None)
 
 
-def wants_lazy_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
+def scores_inner_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
+    """Whether a model around an `inner_language_model` takes the loss of this call from lazy logits."""
+    is_known = compat.only_scores_inner_logits(model)
+    return is_known and arguments.get("labels") is not None and _wants_lazy_logits(call, model, arguments)
+
+
+def _wants_lazy_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) -> bool:
     return _drops_logits(call, model, arguments) or call.parallel.reducer is not None
 
 
@@ -50,7 +56,7 @@ def head_changes(call: Call, model: PreTrainedModel, name: str, arguments: Mappi
     head = own_modules(model)[name]
     if isinstance(head, nn.ModuleList):  # one for each codebook, whose logits the model joins
         return {(model, name): [ModuleProxy(each, partial(_run_head, call, False)) for each in head]}
-    lazy = wants_lazy_logits(call, model, arguments) or _is_scored_outside(call, arguments)
+    lazy = _wants_lazy_logits(call, model, arguments) or _is_scored_outside(call, arguments)
     changes: Changes = {(model, name): ModuleProxy(head, partial(_run_head, call, lazy))}
     if lazy and arguments.get("labels") is not None:
         changes.update(loss_changes(call, model))
@@ -117,12 +123,6 @@ def finish_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[
         if logits is not None and logits is not output:  # a model that returns nothing else keeps them
             return _with_replaced(output, logits, None)
     return output
-
-
-def finish_inner_logits(call: Call, model: nn.Module, output: Any, arguments: Mapping[str, Any]) -> Any:
-    """`finish_logits` for a model around the language model, unless that one has had the labels, and so has done it."""
-    is_unfinished = isinstance(_find_logits(output, by_shape_too=False), LazyLogits)
-    return finish_logits(call, model, output, arguments) if is_unfinished else output
 
 
 def _find_logits(output: object, *, by_shape_too: bool) -> Tensor | None:
