@@ -23,6 +23,23 @@ def embedding_size(module: nn.Module) -> int | None:
     return module.num_embeddings if is_plain or is_word_embedding(module) else None
 
 
+def valid_indices(module: Any) -> range:
+    """Those that an embedding, or an embedder of a modality's tokens, can look up."""
+    if is_modality_embedder(module):
+        return range(module.vocab_offset, module.vocab_offset + module.vocab_size)
+    return range(embedding_size(module) or 0)
+
+
+def is_modality_embedder(module: nn.Module) -> bool:
+    """Whether it is one of Gemma 3n's, which embed each of their `input_ids` by itself, and get the whole text's."""
+    return _is_stock_class(module, "Gemma3nMultimodalEmbedder") and is_own_function(type(module).forward)
+
+
+def is_whole_patch_embedding(module: nn.Module) -> bool:
+    """Whether it is Llama 4's, which first copies the pixels of all tiles."""
+    return _is_stock_class(module, "Llama4UnfoldConvolution")
+
+
 def is_word_embedding(module: nn.Module) -> bool:
     """Whether it is one of transformers' scaled tables of tokens. A decoder may have a second, for its layers."""
     forward = _forward_name(module)
@@ -49,6 +66,11 @@ def only_requires_gradient(hook: Callable[..., Any]) -> bool:
     """Whether it is the hook of `enable_input_require_grads`, or PEFT's copy of that."""
     is_library = (getattr(hook, "__module__", None) or "").startswith(("transformers.", "peft."))
     return is_library and getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+
+
+def _is_stock_class(module: nn.Module, name: str) -> bool:
+    bases = type(module).__mro__  # FSDP2 derives a class from the module's
+    return any(base.__name__ == name and base.__module__.startswith("transformers.") for base in bases)
 
 
 def _forward_name(module: nn.Module) -> str:

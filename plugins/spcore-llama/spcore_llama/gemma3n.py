@@ -21,7 +21,7 @@ class SharedKeysWrap(Wrap):
 def _embed_by_table(
     original: Callable[..., Tensor], self: Any, input_ids: Tensor | None = None, inputs_embeds: Tensor | None = None
 ) -> Tensor:
-    """The model embeds the whole text as if it were image tokens, and again as audio tokens, on every rank.
+    """The model embeds the whole text as if it were image tokens, and again as audio tokens.
 
     There are only 128 of each. Embedding those and looking them up keeps no activations for each token of the text.
     """

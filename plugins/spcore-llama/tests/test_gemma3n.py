@@ -90,6 +90,40 @@ def test_images_and_audio(multimodal):
     check_family(*multimodal, ranks=2, strategies=["ulysses"], cases=["plain", "checkpointed"])
 
 
+@pytest.mark.slow
+def test_the_embedders_get_a_share_of_the_text(multimodal, monkeypatch):
+    stock, batch = multimodal
+    lengths = []
+
+    def embedding(indices, *args, lookup=nn.functional.embedding, **kwargs):
+        lengths.append(indices.numel())
+        return lookup(indices, *args, **kwargs)
+
+    def main():
+        model = spcore.parallelize(copy.deepcopy(stock))
+        monkeypatch.setattr(nn.functional, "embedding", embedding)
+        model(**batch)
+        assert max(lengths) == batch["input_ids"].numel() // 2
+
+    run_ranks(main, 2)
+
+
+@pytest.mark.slow
+def test_the_callers_own_cache_has_layers_without_keys(multimodal):
+    stock, batch = multimodal
+
+    def logits_of(model):
+        cache = transformers.DynamicCache(config=model.config.text_config)
+        options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+        return model.eval().generate(batch["input_ids"][:, 8:], past_key_values=cache, **options).logits
+
+    def main():
+        actual = logits_of(spcore.parallelize(copy.deepcopy(stock)))
+        torch.testing.assert_close(actual, logits_of(stock), atol=1e-4, rtol=1e-4)
+
+    run_ranks(main, 2)
+
+
 @pytest.mark.full
 def test_generation_from_images_and_audio(multimodal):
     check_generation(*multimodal, ranks=3)

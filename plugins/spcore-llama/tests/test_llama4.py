@@ -52,6 +52,18 @@ def test_every_way_of_packing_equals_separate_runs(rotary):
     run_ranks(main, 3)
 
 
+def test_other_models_around_a_causal_lm_keep_their_logits():
+    stock = example_model("llama4")
+    stock.config.model_type = "another"
+    tokens = example_batch(stock)["input_ids"][:1, 10:26]
+
+    def main():
+        logits = spcore.parallelize(copy.deepcopy(stock))(input_ids=tokens, labels=tokens).logits
+        torch.testing.assert_close(logits, stock(input_ids=tokens).logits, atol=1e-4, rtol=1e-4)
+
+    run_ranks(main, 2)
+
+
 def test_shapes_logits_and_the_guard():
     stock = example_model("llama4")
     tokens = example_batch(stock)["input_ids"][0, 10:26]
@@ -71,6 +83,7 @@ def test_shapes_logits_and_the_guard():
         expected = stock(**batch)
         assert model(**batch).logits is None
         assert max(rows) <= 8
+        assert any("patch_embedding" in part.what for part in spcore.explain(model).whole)
         with spcore.reduce_logits(model, lambda logits, tokens: logits.amax(-1)):
             output = model(**batch)
         torch.testing.assert_close((output.loss, output.logits), (expected.loss, expected.logits.amax(-1)))

@@ -35,7 +35,11 @@ def table_changes(call: Call, module: nn.Module) -> Changes:
 
     A multimodal model calls its decoder's embedding before it enters the decoder.
     """
-    changes: Changes = {}
+    changes: Changes = {
+        (module, name): ModuleProxy(child, partial(_run_modality_embedder, call))
+        for name, child in own_modules(module).items()
+        if child is not None and compat.is_modality_embedder(unwrapped(child))
+    }
     for owner in (module, *own_modules(module).values()):
         tower = None if owner is None else call.parallel.tower_of(unwrapped(owner))
         if tower is None:
@@ -65,11 +69,22 @@ def _run_embedding(call: Call, tower: Tower, module: nn.Module, /, *args: Any, *
     indices = args[0] if len(args) == 1 and not kwargs else None
     if not isinstance(indices, Tensor) or indices.ndim != 2 or indices.is_floating_point():
         return module(*args, **kwargs)
-    token_shape = tuple(indices.shape if tower.kind == "text" else indices.shape[:1])
+    return _look_up(call, module, indices, token_dims=2 if tower.kind == "text" else 1)
+
+
+def _run_modality_embedder(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """It also takes an encoder's features, under another name."""
+    if args or set(kwargs) != {"input_ids"} or kwargs["input_ids"].ndim != 2:
+        return module(*args, **kwargs)
+    return _look_up(call, module, kwargs["input_ids"], token_dims=2)
+
+
+def _look_up(call: Call, module: nn.Module, indices: Tensor, *, token_dims: int) -> Any:
+    token_shape = tuple(indices.shape[:token_dims])
     if not _should_split(call, token_shape) or not _are_in_range(indices, module):
         return module(indices)
 
-    tokens = indices.flatten(0, len(token_shape) - 1)
+    tokens = indices.flatten(0, token_dims - 1)
     layout = Layout.contiguous(call.parallel.group, len(tokens))
     with call.running_on_shard(), call.randomness.own():
         embedded = module(layout.split(tokens)[None])
@@ -80,7 +95,8 @@ def _run_embedding(call: Call, tower: Tower, module: nn.Module, /, *args: Any, *
 def _are_in_range(indices: Tensor, module: nn.Module) -> bool:
     """An index that is not must fail on every rank, as it does when they all look it up."""
     lowest, highest = torch.stack(indices.aminmax()).tolist()
-    return lowest >= 0 and highest < compat.embedding_size(unwrapped(module))
+    valid = compat.valid_indices(unwrapped(module))
+    return lowest in valid and highest in valid
 
 
 def _run_rotary(call: Call, tower: Tower, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from spcore.compat import transformers as compat
+from spcore.compat.tables import is_whole_patch_embedding
 from spcore.model.discovery.detect import Detection
 from spcore.model.discovery.towers import Named
 from spcore.model.patching.modules import unwrapped
@@ -45,6 +46,10 @@ def watch_unsplit_modules(root: nn.Module, found: Detection) -> Iterator[Overrid
             f"`{name}` ({type(module).__name__})", "It is not part of a tower that a plugin splits."
         )
         yield Override(module, "forward", report)
+    for name, module in root.named_modules():
+        if is_whole_patch_embedding(module):
+            why = "Its tower splits the patches only from the first layer to the last."
+            yield Override(module, "forward", _ReportingForward(f"`{name}` ({type(module).__name__})", why))
 
 
 def _unclaimed_mixers(module: nn.Module, name: str, claimed_layers: set[nn.Module]) -> Iterator[Named]:
