@@ -32,7 +32,8 @@ class Operands(NamedTuple):
 class Scores:
     """Takes the place of the keys `[1, m, D]`, and of each result on the way from them to the scores.
 
-    It follows `weights @ relu(q @ keys)`, with positive factors anywhere, which keep the order. All else is refused.
+    It follows `weights @ relu(q @ keys)`, or a plain sum over the heads, with positive factors anywhere, which
+    keep the order. All else is refused.
     """
 
     def __init__(self, keys: Tensor) -> None:
@@ -62,10 +63,21 @@ class Scores:
             _refuse(function.__name__)
         return scores
 
+    def relu(self) -> Scores:
+        return self.__torch_function__(F.relu, (), (self,))
+
+    def sum(self, dim: int) -> Scores:
+        if self._q is None or dim != -2:
+            _refuse("a sum that is not over the heads")
+        ones = self._q.new_ones(self._q.shape[:3]).unsqueeze(-2)
+        return self.__torch_function__(torch.matmul, (), (ones, self))
+
     def __mul__(self, factor: object) -> Scores:
         if not isinstance(factor, float) or factor <= 0:
             _refuse("a factor that may change their order")
         return self
+
+    __truediv__ = __mul__
 
     def _unchanged(self, *args: Any) -> Scores:
         return self
@@ -103,16 +115,19 @@ class _Cache:
     update_indexer = update_compressed_states
 
     def get_compression_tail(self, layer_idx: int) -> None:
-        """`pooling` keeps the unfinished groups itself."""
+        """`pooled` keeps the unfinished groups itself."""
 
 
+@torch.no_grad()
 def forward(original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """The token numbers of each query's keys, `[1, n, top_k]`.
 
     It does not call `original`, so the core refuses a `forward` that is not transformers' own, and may mix tokens.
     """
     kwargs["cache" if "cache" in kwargs else "past_key_values"] = _Cache()
-    return stock_class(module).forward(module, *args, **kwargs)
+    # Scores are overwritten, and a recomputation finds the tables already made.
+    with spcore.current_shard().hidden_from_checkpoint():
+        return stock_class(module).forward(module, *args, **kwargs)
 
 
 def keep_keys(original: Callable[..., Any], keys: Tensor, *args: Any, **kwargs: Any) -> Tensor:

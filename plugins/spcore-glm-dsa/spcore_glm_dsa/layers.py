@@ -1,30 +1,28 @@
 """Runs the attention module's own `forward` on a shard, and attends to the keys that the indexer has chosen.
 
 Stock expands the latent for every head, and calls the attention interface with a dense mask. Here `expand_kv` hands
-the latent on as it is, no mask is built, and the interface is this file's. All else is the model's own code.
+the latent on as it is, no mask is built, and the attention function is this file's. All else is the model's own code.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import AttentionInterface
 
 import spcore
-from spcore import Shard, SpcoreError, UnsupportedModelError
+from spcore import Shard, SpcoreError
 from spcore_glm_dsa.absorption import for_own_heads, matrix_of
 from spcore_glm_dsa.fetching import Fetching
+from spcore_glm_dsa.interface import attending_with
 from spcore_glm_dsa.stock import refuse_new_code, stock_class
 from spcore_glm_dsa.visiting import Visiting
 
 Attention = Any  # each modeling file has a class of its own
-_IMPLEMENTATION = "spcore_glm_dsa"
 
 
 def forward(original: Callable[..., Any], module: Attention, *args: Any, **kwargs: Any) -> Any:
@@ -38,72 +36,32 @@ def forward(original: Callable[..., Any], module: Attention, *args: Any, **kwarg
 def _attention(original: Callable[..., Any], module: Attention, *args: Any, **kwargs: Any) -> Any:
     if module.indexer is None and kwargs.get("prev_topk_indices") is None:
         raise SpcoreError("A layer's indexer type is 'shared', but it is handed no indices. Make it 'full'.")
+    shard = spcore.current_shard()
+    if shard.mask.bias is not None:
+        raise SpcoreError(
+            "The attention mask adds a bias to the scores, which spcore's sparse attention does not implement. "
+            "Pass a bool mask, or an additive one that holds only zero and minus infinity."
+        )
 
     # Unless `original` is called, the core refuses a `forward` that is not transformers' own, and may mix tokens.
     # Tensor parallelism has to wrap that of a module with weights of its own, such as sinks.
     is_tensor_parallel = any(isinstance(weight, DTensor) for weight in module.parameters(recurse=False))
     stock_forward = original if is_tensor_parallel else stock_class(module).forward
-    call = _Call(spcore.current_shard(), module, kwargs)
-    with _attributes(module, config=_Config(module.config, call), expand_kv=call.keep_latent):
-        output = stock_forward(module, *args, **kwargs)
-    if not call.has_attended:
-        raise UnsupportedModelError(
-            f"{type(module).__name__} computed its attention without transformers' attention interface, so it saw one "
-            "shard alone. Undo the change that replaced it."
-        )
-    return output
-
-
-def no_dense_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """In place of `build_attention_mask_from_topk`. The attention function is given the indices too."""
-
-
-@contextmanager
-def _attributes(module: nn.Module, **values: Any) -> Iterator[None]:
-    """Inside, this one module has these attributes."""
-    own = vars(module)
-    earlier = {name: own[name] for name in values if name in own}
-    own.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del own[name]
-        own.update(earlier)
-
-
-class _Config:
-    """The module's config, but it names this file's attention function, and leads that to the running call."""
-
-    _attn_implementation = _IMPLEMENTATION
-
-    def __init__(self, config: Any, call: _Call) -> None:
-        self._config = config
-        self.call = call
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._config, name)
-
-
-def _attention_function(module: Attention, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    return module.config.call.attend(*args, **kwargs), None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attention_function)
+    call = _Call(shard, module, kwargs)
+    with attending_with(module, call.attend, expand_kv=call.keep_latent):
+        return stock_forward(module, *args, **kwargs)
 
 
 class _Call:
     """One call of one attention module."""
 
     def __init__(self, shard: Shard, module: Attention, keywords: Iterable[str]) -> None:
-        self.has_attended = False
         self._shard = shard
         self._module = module
-        # The module hands its own keywords on, and stock's attention reads none. Dropout is refused below.
+        # The module hands its own keywords on, and stock's attention reads none. Dropout has been refused.
         self._harmless = {*keywords, "dropout"}
         self._expand_kv = module.expand_kv
         self._latent_parts: tuple[Tensor, Tensor] | None = None
-        self._refuse_inexact()  # before the indexer sends anything
 
     def keep_latent(self, kv_nope: Tensor, k_rot: Tensor) -> tuple[Tensor, Tensor]:
         """In place of `expand_kv`. The two parts, `[1, 1, n, size]`, go on as if they were the keys and the values."""
@@ -129,7 +87,6 @@ class _Call:
         for name, given in others.items():
             if given is not None and name not in self._harmless:
                 refuse_new_code(f"{type(self._module).__name__} passes `{name}` to its attention")
-        self.has_attended = True
         q = query[0].transpose(0, 1)
         attend, latent = self._choose_form(torch.cat([key[0, 0], value[0, 0]], dim=-1))
         visiting = self._add_to_cache(latent)
@@ -166,19 +123,6 @@ class _Call:
         if getattr(module, "store_full_length_kv", False):
             shard.forward.memo[shared] = stored
         return Visiting(shard, "latent", *stored) if shard.forward.past else None
-
-    def _refuse_inexact(self) -> None:
-        module = self._module
-        if module.training and module.attention_dropout:
-            raise SpcoreError(
-                f"{type(module).__name__} asks for attention dropout of {module.attention_dropout}, which spcore does "
-                "not implement. Load the model with attention_dropout=0, or call model.eval()."
-            )
-        if self._shard.mask.bias is not None:
-            raise SpcoreError(
-                "The attention mask adds a bias to the scores, which spcore's sparse attention does not implement. "
-                "Pass a bool mask, or an additive one that holds only zero and minus infinity."
-            )
 
 
 def _absorbed(

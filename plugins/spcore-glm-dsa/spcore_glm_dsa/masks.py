@@ -26,9 +26,7 @@ class SparseWrap(Wrap):
             )
         if given.ndim > 2:
             return None
-        if SparseWrap not in forward.memo:
-            forward.memo[SparseWrap] = _from_counts(forward, given)
-        return forward.memo[SparseWrap]
+        return mask_from_counts(forward, given)
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
         # One layer leaves its latent there for later ones, so it is split already.
@@ -51,8 +49,14 @@ def refuse_dense_mask(original: Callable[..., Tensor], *args: Any, **kwargs: Any
     return original(*args, **kwargs)
 
 
-def _from_counts(forward: Forward, counts: Tensor) -> Mask:
-    """The mask for `counts [batch, length + 1]`, which rise by one at each real token."""
+def mask_from_counts(forward: Forward, counts: Tensor) -> Mask:
+    """The mask for `counts [batch, length + 1]`, which rise by one at each real token. All layers share it."""
+    if mask_from_counts not in forward.memo:
+        forward.memo[mask_from_counts] = _read_counts(forward, counts)
+    return forward.memo[mask_from_counts]
+
+
+def _read_counts(forward: Forward, counts: Tensor) -> Mask:
     mask = forward.default_mask(causal=True)
     if counts.ndim == 1:  # made from `cu_seq_lens_q`, which the core has read too
         return mask

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from spcore import Patch, Tower
-from spcore_glm_dsa import indexer, layers, masks, pooling
+from spcore_glm_dsa import indexer, interface, layers, masks
+from spcore_glm_dsa.pooled import selecting
 from spcore_glm_dsa.stock import modeling_of, stock_class
 
 # Each is patched if the modeling file has it. That of transformers 5.17 has none.
@@ -14,19 +15,24 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "create_compression_mask": masks.refuse_dense_mask,
     "prepare_indexer_keys": indexer.keep_keys,
     "select_indexer_tokens": indexer.select_tokens,
-    "prepare_compression_groups": pooling.prepare_groups,
-    "select_compression_indices": pooling.select_groups,
-    "build_attention_mask_from_topk": layers.no_dense_mask,
+    "prepare_compression_groups": selecting.prepare_groups,
+    "select_compression_indices": selecting.select_groups,
+    "build_attention_mask_from_topk": interface.no_dense_mask,
 }
 
 
-def sparse_patches(tower: Tower) -> list[Patch]:
+def function_patches(tower: Tower) -> list[Patch]:
+    """For the functions of transformers that a sparse attention module and its indexer call."""
     modeling = modeling_of(tower.module)
-    found = [
+    return [
         Patch(f"{modeling.__name__}.{name}", replacement)
         for name, replacement in _FUNCTIONS.items()
         if hasattr(modeling, name)
     ]
+
+
+def sparse_patches(tower: Tower) -> list[Patch]:
+    found = function_patches(tower)
     attentions = _sparse_attentions(tower)
     indexers = [module.indexer for module in attentions if module.indexer is not None]
     for modules, forward in ((attentions, layers.forward), (indexers, indexer.forward)):

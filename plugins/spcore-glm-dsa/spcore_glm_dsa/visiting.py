@@ -11,11 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcore import Shard
+from spcore import LayerCache, Shard
 from spcore_glm_dsa.fetching import Attend, allowed, upload
 from spcore_glm_dsa.selection import top_k, top_keys
 
 _QUERIES_AT_ONCE = 1024  # from all ranks together
+
+
+def best_of_offers(cache: LayerCache, offer: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor) -> Tensor:
+    """Each query's best `k` among all ranks' offers: `[n, k]`, or -1. A collective.
+
+    `offer(queries, *inputs)` gives this rank's best `k`: float32 scores and int32 numbers, each `[queries, k]`.
+    """
+
+    def answer(queries: np.ndarray, *inputs: Tensor) -> Tensor:
+        """`[queries, 2, k]`. The scores go as their bits, so that both are one message."""
+        scores, numbers = offer(queries, *inputs)
+        return torch.stack([scores.view(torch.int32), numbers], dim=1)
+
+    def choose(answers: Tensor) -> Tensor:
+        """`[ranks, queries, 2, k]` -> `[queries, k]`."""
+        score_bits, numbers = answers.permute(2, 1, 0, 3).flatten(2).unbind()
+        numbers, order = numbers.sort(dim=1)  # so that ties go to the earliest
+        _, places = top_k(score_bits.gather(1, order).view(torch.float32), answers.shape[-1])
+        return numbers.gather(1, places.clamp_min(0)).masked_fill_(places < 0, -1)
+
+    return cache.visit(answer, choose, *inputs, chunk=_QUERIES_AT_ONCE)
 
 
 class Visiting:
@@ -42,34 +63,20 @@ class Visiting:
         entries, numbers = cache.append(name, local[:, None])
         return cls(shard, name, entries, numbers) if shard.forward.past else None
 
-    def candidates(
-        self, queries: np.ndarray, token_of: Tensor
-    ) -> tuple[tuple[np.ndarray, np.ndarray], Callable[[slice, slice], Tensor] | None]:
-        """The entries from which these queries choose: a range for each, and the `allow` of `top_keys`."""
-        mask = self.shard.mask
-        ranges = self.cache.ranges(self.name, mask.lo[queries], mask.hi[queries])
-        return ranges, None if mask.allow is None else allowed(mask, upload(queries, token_of.device), token_of)
-
     def select(self, q: Tensor, weights: Tensor, k: int) -> Tensor:
         """The best `k` tokens `[n, k]` for the indexer's `q [n, H, D]` and `weights [n, H]`."""
         k = min(k, self.shard.forward.shape[1])
         token_of = self._for_all_layers(self._tokens_of_entries)
+        mask = self.shard.mask
 
-        def offer(queries: np.ndarray, q: Tensor, weights: Tensor) -> Tensor:
-            """`[queries, 2, k]`: the scores' bits and the tokens, both int32, so that they are one message."""
-            ranges, allow = self.candidates(queries, token_of)
+        def offer(queries: np.ndarray, q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+            ranges = self.cache.ranges(self.name, mask.lo[queries], mask.hi[queries])
+            allow = None if mask.allow is None else allowed(mask, upload(queries, q.device), token_of)
             rows, scores = top_keys(self.shard, q, weights, self.entries, ranges, k, allow, needs_scores=True)
             assert scores is not None
-            return torch.stack([scores.view(torch.int32), token_of[rows]], dim=1)
+            return scores, token_of[rows]
 
-        def choose(offers: Tensor) -> Tensor:
-            """`[ranks, queries, 2, k]` -> `[queries, k]`."""
-            score_bits, tokens = offers.permute(2, 1, 0, 3).flatten(2).unbind()
-            tokens, order = tokens.sort(dim=1)  # so that ties go to the earliest token
-            _, places = top_k(score_bits.gather(1, order).view(torch.float32), k)
-            return tokens.gather(1, places.clamp_min(0)).masked_fill_(places < 0, -1)
-
-        return self.cache.visit(offer, choose, q, weights, chunk=_QUERIES_AT_ONCE)
+        return best_of_offers(self.cache, offer, q, weights)
 
     def attend(self, q: Tensor, indices: Tensor, attend: Attend, *, sinks: Tensor | None = None) -> Tensor:
         """Attention from `q [n, H, D]` to the tokens `indices [n, k]`: `[n, H, Dv]`.

@@ -125,6 +125,19 @@ def test_groups_are_finished_across_calls(with_tail):
     run_ranks(lambda: assert_same_step(converse(spcore.parallelize(stock)), expected), 3)
 
 
+def test_pooled_keys_are_cached_evenly():
+    """In an unpadded row, groups of four end at every fourth token, and those are all on one rank."""
+    stock = tiny("glm5_next", text_config={"index_kpool": 4, "index_topk": 8}).eval()
+    tokens = text(1, 32)["input_ids"]
+
+    @torch.no_grad()
+    def on_rank():
+        cache = spcore.parallelize(stock)(tokens, use_cache=True).cache
+        return cache.layers[1].state["pooled keys"][0].any(1).sum().item()
+
+    assert run_ranks(on_rank, 2) == [4, 4]
+
+
 @slow
 def test_audio_reaches_the_decoder():
     stock = tiny("dots3_note")

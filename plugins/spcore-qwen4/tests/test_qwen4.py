@@ -107,6 +107,7 @@ def test_awkward_batches():
             "n-grams that restart at the edges of shards": (model, with_eos),
             "groups longer than a shard": (sparse_only(indexer_compress_ratio=7, indexer_budget=7), text(1, 24)),
             "groups of one token": (sparse_only(indexer_compress_ratio=1), text(2, 13)),
+            "no unfinished group": (sparse_only(), text(1, 24, include_tail=False)),
             "several strips": (sparse_only(), text(1, 150)),
         },
     )
@@ -308,7 +309,6 @@ def test_refusals_leave_the_model_usable():
         ("zeros and ones", {"attention_mask": torch.tensor([[1] * 6 + [2] * 6])}),
         ("zeros and ones", {"attention_mask": {"indexed_attention": causal}}),
         ("2-D mask", {"attention_mask": causal}),
-        ("include_tail", {"include_tail": False}),
         ("softcap", {"softcap": 2.0}),
     ]
 

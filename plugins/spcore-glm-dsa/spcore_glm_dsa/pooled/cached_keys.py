@@ -10,18 +10,18 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from spcore_glm_dsa.fetching import upload
-from spcore_glm_dsa.selection import top_k, top_keys
 from torch import Tensor
 
 from spcore import LayerCache, Shard
-from spcore_qwen4.groups import Groups
-from spcore_qwen4.pooling import Pooling
+from spcore_glm_dsa.fetching import upload
+from spcore_glm_dsa.pooled.groups import Groups
+from spcore_glm_dsa.pooled.pooling import Pooling
+from spcore_glm_dsa.selection import top_keys
+from spcore_glm_dsa.visiting import best_of_offers
 
 Count = TypeVar("Count", int, np.ndarray)
 
 _POOLED_KEYS = "pooled keys"  # this rank's, `[batch, slots, D]`
-_QUERIES_AT_ONCE = 1024  # from all ranks together
 
 
 def store_keys(cache: LayerCache, groups: Groups, pooling: Pooling, pooled: Tensor) -> None:
@@ -44,36 +44,22 @@ def store_keys(cache: LayerCache, groups: Groups, pooling: Pooling, pooled: Tens
     cache.state[_POOLED_KEYS] = keys
 
 
-def best_cached_groups(shard: Shard, cache: LayerCache, groups: Groups, q: Tensor, k: int) -> Tensor:
-    """The numbers of the best `k` groups `[n, k]` for `q [n, H, D]`, or -1. A collective.
-
-    Each rank offers its best `k`, and the best `k` of all offers are those of the whole cache.
-    """
+def best_cached_groups(shard: Shard, cache: LayerCache, groups: Groups, q: Tensor, weights: Tensor, k: int) -> Tensor:
+    """The numbers of the best `k` groups `[n, k]` for `q [n, H, D]` and `weights [n, H]`, or -1. A collective."""
     keys = cache.state[_POOLED_KEYS]
     slots = keys.shape[1]
 
-    def offer(queries: np.ndarray, q: Tensor) -> Tensor:
-        """`[queries, 2, k]`: the scores' bits and the groups, both int32, so that they are one message."""
+    def offer(queries: np.ndarray, q: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         batch_rows, complete = groups.seen_by(queries)
         lo = batch_rows * slots
         ranges = (lo, lo + _held_among_first(cache, complete))
-        rows, scores = top_keys(
-            shard, q, q.new_ones(q.shape[:2]), keys.flatten(0, 1), ranges, k, None, needs_scores=True
-        )
+        rows, scores = top_keys(shard, q, weights, keys.flatten(0, 1), ranges, k, None, needs_scores=True)
         assert scores is not None
         # Row `lo + slot` has the group `first + slot * ranks + rank`.
         offsets = upload(groups.first[batch_rows] + cache.rank - lo * cache.ranks, q.device)
-        offered = torch.where(rows < 0, -1, rows * cache.ranks + offsets[:, None])
-        return torch.stack([scores.view(torch.int32), offered.int()], dim=1)
+        return scores, torch.where(rows < 0, -1, rows * cache.ranks + offsets[:, None]).int()
 
-    def choose(offers: Tensor) -> Tensor:
-        """`[ranks, queries, 2, k]` -> `[queries, k]`."""
-        score_bits, offered = offers.permute(2, 1, 0, 3).flatten(2).unbind()
-        offered, order = offered.sort(dim=1)  # so that ties go to the earliest group
-        _, places = top_k(score_bits.gather(1, order).view(torch.float32), k)
-        return offered.gather(1, places.clamp_min(0)).masked_fill_(places < 0, -1)
-
-    return cache.visit(offer, choose, q, chunk=_QUERIES_AT_ONCE)
+    return best_of_offers(cache, offer, q, weights)
 
 
 def _held_among_first(cache: LayerCache, count: Count) -> Count:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 import torch
-from spcore_glm_dsa.fetching import token_numbers, upload
 from torch import Tensor
 
 from spcore import Layout, Runs, Shard
-from spcore_qwen4.groups import Groups
+from spcore_glm_dsa.fetching import token_numbers, upload
+from spcore_glm_dsa.pooled.groups import Groups
 
 
 class Pooling:
