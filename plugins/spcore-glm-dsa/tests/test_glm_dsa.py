@@ -7,6 +7,7 @@ import torch.distributed as dist
 from spcore_glm_dsa import visiting
 from spcore_glm_dsa.absorption import matrix_of
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
@@ -136,6 +137,21 @@ def test_nothing_that_absorption_would_skip_is_dropped(stock):
     subclassed.model.layers[0].self_attn.__class__ = Bounded
     hooked.model.layers[0].self_attn.kv_b_proj.register_full_backward_hook(lambda _, grads, __: (2 * grads[0],))
     assert_exact(2, {"expand_kv": (subclassed, text(1, 21)), "a backward hook": (hooked, text(1, 21))})
+
+
+def test_wrappers_are_not_taken_for_what_they_hold(stock):
+    layer = stock.model.layers[0]
+    layer.self_attn.indexer = checkpoint_wrapper(layer.self_attn.indexer)
+    layer.self_attn, layer.mlp = checkpoint_wrapper(layer.self_attn), checkpoint_wrapper(layer.mlp)
+    batch = text(1, 12)
+    expected = run_step(stock, batch)
+    assert_same_step(run_step(spcore.parallelize(stock), batch), expected)
+
+
+def test_a_foreign_indexer_is_refused(stock):
+    stock.model.layers[0].self_attn.indexer = nn.Identity()
+    with pytest.raises(spcore.UnsupportedModelError, match="not one of transformers' indexers"):
+        spcore.parallelize(stock)
 
 
 def test_a_hook_on_one_rank_alone(stock):

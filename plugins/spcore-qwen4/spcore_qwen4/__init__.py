@@ -33,10 +33,7 @@ _FAMILY = spcore.Family(
     }
 )
 _MODELING = "transformers.models.{model_type}.modeling_{model_type}"
-_SPARSE_PATCHES = (
-    Patch(f"{_MODELING}.*TextAttention.forward", "spcore_qwen4.attention:attention"),
-    Patch(f"{_MODELING}.*QSAIndexer.forward", "spcore_glm_dsa.indexer:forward"),
-)
+_ATTENTION_PATCH = Patch(f"{_MODELING}.*TextAttention.forward", "spcore_qwen4.attention:attention")
 _NGRAM_PATCH = Patch(f"{_MODELING}.*NGramEmbedding.forward", "spcore_qwen4.ngrams:ngram_embedding")
 
 
@@ -65,11 +62,11 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 def spcore_patch(tower: Tower) -> list[Patch] | None:
     if tower.kind != "text" or not _FAMILY.owns(tower):
         return None
-    from spcore_glm_dsa.patches import function_patches
+    from spcore_glm_dsa.patches import indexer_patches
 
     _refuse_early_indexer(tower)
     ngram_patches = [_NGRAM_PATCH] if "ple" in tower.attention else []
-    return [*spcore_recurrent.patches(tower), *function_patches(tower), *_SPARSE_PATCHES, *ngram_patches]
+    return [*spcore_recurrent.patches(tower), *indexer_patches(tower), _ATTENTION_PATCH, *ngram_patches]
 
 
 def _refuse_early_indexer(tower: Tower) -> None:
