@@ -36,7 +36,7 @@ def detect_model_sp_info(model: nn.Module) -> SPModelInfo:
     attention: dict[str, list[Named]] = {"vision": [], "text": []}
     for tower in found.towers:
         if not tower.replicated:
-            attention[tower.kind] += found.attention_modules(tower)
+            attention["text" if tower.kind == "text" else "vision"] += found.attention_modules(tower)
     projectors = ((projector.name, model.get_submodule(projector.name)) for projector in found.projectors)
     return SPModelInfo(attention["vision"], attention["text"], next(projectors, None))
 

@@ -19,8 +19,9 @@ class Tower:
     Attributes:
         module: The module whose `forward` prepares and runs the stack. `Family` fills it in.
         layers: The dotted path from `module` to the `ModuleList` of layers.
-        kind: `"text"` for a stack whose tokens are the batch's. `"vision"` for an encoder of any other signal: it is
-            never packed, attends in both directions by default, and keeps whole images on one rank where it can.
+        kind: `"text"` for a stack whose tokens are the batch's. `"audio"` for an encoder of sound, and `"vision"`
+            for one of any other signal. These two are split alike: they are never packed, attend in both directions
+            by default, and keep whole clips or images on one rank where they can.
         attention: The paths, from a layer, of its token mixers; each layer has at least one of them. By default, the
             modules that call transformers' attention interface. A class stands for all its instances in the layer.
         tokenwise: The paths, from `module`, of token-wise modules (or lists of them) that follow a layer and run on
@@ -41,7 +42,7 @@ class Tower:
 
     module: Any = field(default=None, repr=False)
     layers: str = "layers"
-    kind: Literal["text", "vision"] = "text"
+    kind: Literal["text", "vision", "audio"] = "text"
     attention: tuple[str | type, ...] = ()
     tokenwise: tuple[str, ...] = ()
     merge: int = 1

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -12,6 +14,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spcore import Tower
 
+_SOUND_ARGUMENT = re.compile(r"input_(features|values)|audio_.*")
+_SOUND_CLASS = re.compile(r"Audio|Speech|Conformer")
 _NOTE = "no plugin knows these layers; they are split if they prove token-local outside attention"
 
 
@@ -62,7 +66,8 @@ def find_towers(root: nn.Module) -> list[Tower]:
             claim = replace(claim, refuse_on_use=True, note=f"{_NOTE}, when a batch first reaches them")
         towers.append(claim)
     for stack in front_ends:
-        towers.append(Tower(module=stack.owner, layers=stack.path[-1], kind="vision", replicated=True, fallback=True))
+        kind = signal_of(stack)
+        towers.append(Tower(module=stack.owner, layers=stack.path[-1], kind=kind, replicated=True, fallback=True))
     return towers
 
 
@@ -98,9 +103,23 @@ def _claim(stack: Stack, stacks: list[Stack]) -> GenericTower:
     return GenericTower(
         module=module,
         layers=".".join([*prefix, stack.path[-1]]),
-        kind="text" if takes_text else "vision",
+        kind="text" if takes_text else signal_of(stack),
         tokenwise=tuple(".".join([*prefix, name]) for name in norms),
     )
+
+
+def signal_of(stack: Stack) -> Literal["audio", "vision"]:
+    """What a stack encodes, if not text. The innermost module around it that gives a sign decides."""
+    for depth in reversed(range(len(stack.path))):
+        module = stack.model.get_submodule(".".join(stack.path[:depth]))
+        name, arguments = type(module).__name__, parameters(module)
+        if _SOUND_CLASS.search(name):
+            return "audio"
+        if "Vision" in name or "pixel_values" in arguments:
+            return "vision"
+        if any(_SOUND_ARGUMENT.fullmatch(argument) for argument in arguments):
+            return "audio"
+    return "vision"
 
 
 def _is_front_end(stack: Stack) -> bool:

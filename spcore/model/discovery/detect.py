@@ -122,10 +122,10 @@ def _model_type(module: nn.Module) -> str:
 
 
 def _check_tower(tower: Tower) -> None:
-    if tower.kind not in ("text", "vision") and not tower.replicated:
+    if tower.kind not in ("text", "vision", "audio") and not tower.replicated:
         raise PluginError(
             f'Plugin {tower.plugin} declares a tower of kind {tower.kind!r}. Use "text" for a stack whose tokens are '
-            'the batch\'s, and "vision" for an encoder of any other signal.'
+            'the batch\'s, "audio" for an encoder of sound, and "vision" for an encoder of any other signal.'
         )
     _require(tower, tower.layers, nn.ModuleList)
     for path in tower.tokenwise:

@@ -38,7 +38,7 @@ from spcore.model.split.tower import SplitTower
 from spcore.nested import map_tensors
 
 # How much dearer than the mean a rank may get, so that whole images stay on one rank.
-_SLACK = {"text": 0.0, "vision": 0.1}
+_SLACK = {"text": 0.0, "vision": 0.1, "audio": 0.1}
 _TOKEN_COST = 5  # a token's projections and MLP cost about as much as attending to this many keys per hidden unit
 
 
