@@ -17,6 +17,9 @@ from spcore_recurrent.pieces import in_pieces, is_loaded
 
 _FUSED = "mamba_ssm.ops.triton.ssd_combined"
 _PIECE_ON_CPU = 512
+# The result does not depend on the chunk size. A config's suits the fused kernel, but the PyTorch function builds
+# several chunk x chunk tensors for each head, and keeps them for the backward pass.
+_CHUNK_ON_CPU = 32
 _PIECE_ON_DEVICE = 4096
 _SUMMARY_WORK = 0.3  # one of the scan's four matrix products
 
@@ -123,7 +126,7 @@ class _StateSpace:
             self.A[heads],
             B,
             C,
-            chunk_size=self.chunk_size,
+            chunk_size=min(self.chunk_size, _CHUNK_ON_CPU) if x.is_cpu else self.chunk_size,
             D=_of(self.D, heads),
             dt_bias=_of(self.dt_bias, heads),
             dt_softplus=self.dt_softplus,
