@@ -241,11 +241,11 @@ def test_a_tower_of_an_unknown_kind_is_refused():
     class Plugin:
         @spcore.hookimpl
         def spcore_detect(self, model):
-            return [spcore.Tower(module=model.model, kind="audio")]
+            return [spcore.Tower(module=model.model, kind="smell")]
 
     def main():
-        spcore.register_plugin(Plugin(), name="ears")
-        with pytest.raises(PluginError, match=r"ears.*'audio'.*\"vision\""):
+        spcore.register_plugin(Plugin(), name="nose")
+        with pytest.raises(PluginError, match=r"nose.*'smell'.*\"vision\""):
             spcore.parallelize(example_model("llama"))
 
     run_ranks(main, 1)
