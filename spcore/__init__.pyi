@@ -22,6 +22,7 @@ from .attention.engine import Latent as Latent
 from .attention.kernels.batches import TileBatch as TileBatch
 from .attention.kernels.contract import Kernel as Kernel
 from .attention.kernels.contract import Work as Work
+from .attention.kernels.dropout import Dropout as Dropout
 from .attention.kernels.portable import portable_kernel as portable_kernel
 from .attention.kernels.rates import Rates as Rates
 from .attention.mask import Mask as Mask

@@ -49,6 +49,7 @@ class AttentionConfig:
         indexer: Whether this is not attention, but the step that picks each query's `top_k` keys. All `heads` score
             one set of keys, so `kv_heads` must be 1.
         implementation: The `attn_implementation` that the model was loaded with. A backend may prefer that kernel.
+        dropout: The probability with which an attention weight is dropped. The draws follow torch's CPU generator.
     """
 
     heads: int
@@ -72,6 +73,7 @@ class AttentionConfig:
     top_k: int | None = None
     indexer: bool = False
     implementation: str = ""
+    dropout: float = 0.0
 
     def __post_init__(self) -> None:
         self._fill_in("kv_heads", self.kv_heads or self.heads)
@@ -91,6 +93,7 @@ class AttentionConfig:
         - "softcap": apply `Work.softcap`.
         - "bias": add `Work.bias`.
         - "allow": obey `Work.allow`.
+        - "dropout": apply `Work.dropout`.
         - "sparse": attend to `Work.indices`.
         - "indexer": have a `top_keys` method in place of `forward` and `backward`.
 
@@ -100,6 +103,7 @@ class AttentionConfig:
             "softcap": self.softcap is not None,
             "bias": self.bias or self.positions == "alibi",
             "allow": self.masking in ("symmetric", "asymmetric"),
+            "dropout": self.dropout > 0,
             "sparse": self.top_k is not None and not self.indexer,
             "indexer": self.indexer,
         }
@@ -125,6 +129,8 @@ class AttentionConfig:
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if not is_number or not 0 < value < math.inf:
                 raise _invalid(f"{name} must be a positive, finite number, not {value!r}")
+        if isinstance(self.dropout, bool) or not isinstance(self.dropout, int | float) or not 0 <= self.dropout <= 1:
+            raise _invalid(f"dropout must be a number from 0 to 1, not {self.dropout!r}")
         for name in ("trained_frequencies", "sinks", "bias", "indexer"):
             kind = type(getattr(self, name))
             if kind is not bool:

@@ -14,6 +14,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.exchange import hybrid
 from spcore.attention.exchange.ring import Expand, Ring
 from spcore.attention.kernels.contract import Kernel
+from spcore.attention.kernels.dropout import draw_seed
 from spcore.attention.kernels.rates import Rates
 from spcore.attention.mask import Mask
 from spcore.attention.planning.planner import Plan, Planner
@@ -78,6 +79,8 @@ class Engine:
         mask: Mask,
         config: AttentionConfig,
         sinks: Tensor | None = None,
+        *,
+        seed: int | None = None,
     ) -> tuple[Tensor, Plan]:
         """Attention of this rank's queries to all ranks' keys. A differentiable collective.
 
@@ -89,6 +92,8 @@ class Engine:
             mask: over all ranks' tokens.
             config: the kind of layer.
             sinks: `[heads]`, if the config has them.
+            seed: of the config's dropout. By default, each rank draws one. If the ranks give the same, the portable
+                kernel's draws do not depend on the layout or the plan.
 
         Returns:
             The output `[layout.rows, heads, value_size]`, and the plan that was used.
@@ -115,7 +120,9 @@ class Engine:
         if dummy_rows:  # this rank has no tokens
             q = q[:0]
             payload = tuple(tensor[:0] for tensor in payload)
-        ring = Ring(self.group, plan.peers, plan.schedule, mask, config, kernel, expand)
+        if seed is None:
+            seed = draw_seed() if config.dropout else 0
+        ring = Ring(self.group, plan.peers, plan.schedule, mask, config, kernel, expand, seed)
         with hidden_from_checkpoint(but_attention=True):
             if plan.gather is not None:
                 payload = plan.gather(*payload)

@@ -142,13 +142,6 @@ def attention_reads(argument: str, implementation: str, module_class: type) -> b
     return False
 
 
-def dropout_settings(config: Any, probability: float) -> list[str]:
-    """The keys of the config that may have set this attention dropout."""
-    keys = [key for key, value in vars(config).items() if "drop" in key and value == probability]
-    about_attention = [key for key in keys if "att" in key]
-    return about_attention or keys
-
-
 def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
     """For a batch without padding: if the stock model would build no mask, whether the one it skips is causal.
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
 from spcore.attention.kernels.contract import Kernel, compute_dtype, without_autocast
+from spcore.attention.kernels.dropout import derive_seed, draw_seed, local_dropout
 from spcore.attention.kernels.indexer import Indexer, Ranges, Selection, indexer_config
 from spcore.attention.kernels.sparse import attend_sparse, sparse_config
 from spcore.attention.mask import Mask
@@ -46,6 +47,8 @@ class RunningPass(Protocol):
     def attend(
         self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor: ...
+
+    def group_seed(self) -> int: ...
 
     def layer_cache(self, index: int) -> LayerCache | None: ...
 
@@ -190,6 +193,7 @@ class Shard:
         scale: float | None = None,
         softcap: float | None = None,
         sinks: Tensor | None = None,
+        dropout: float = 0.0,
     ) -> Tensor:
         """Attention of this rank's queries over all ranks' tokens. Every rank must call it.
 
@@ -200,6 +204,7 @@ class Shard:
             scale: Of the scores. By default, `D ** -0.5`.
             softcap: The scores become `softcap * tanh(scores / softcap)`.
             sinks: `[H]`, a score for each head that takes part in the softmax and has no value.
+            dropout: The probability with which an attention weight is dropped. Pass 0 in evaluation.
 
         Returns:
             `[n, H, Dv]`.
@@ -227,6 +232,7 @@ class Shard:
             sinks=sinks is not None,
             bias=mask.bias is not None,
             implementation=self.tower_pass.implementation,
+            dropout=dropout,
             **mask.nearest_config,
         )
         return self.tower_pass.attend(self, _cast(q, dtype), keys, mask, config, sinks)
@@ -241,6 +247,7 @@ class Shard:
         *,
         scale: float | None = None,
         sinks: Tensor | None = None,
+        dropout: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         """Attention of each query to the keys that it names, all of which this rank holds. Nothing travels.
 
@@ -252,6 +259,7 @@ class Shard:
             indices: `[n, top_k]`, rows of `k` and `v`; -1 is none.
             scale: Of the scores. By default, `D ** -0.5`.
             sinks: `[H]`, a score for each head that takes part in the softmax and has no value.
+            dropout: The probability with which an attention weight is dropped. Each call makes new draws.
 
         Returns:
             `out [n, H, Dv]`, and `lse [n, H]`, which counts the sinks and takes no gradient.
@@ -264,10 +272,11 @@ class Shard:
             values = k[..., :v]
         else:
             values = v.to(dtype)
-        config = sparse_config(q, k, values, indices, scale)
+        config = sparse_config(q, k, values, indices, scale, dropout)
         sinks = _one_for_each(sinks, config.heads)
         kernel = self.kernel(config, q.device)
-        return attend_sparse(kernel, config, q, k, values, indices, tied=isinstance(v, int), sinks=sinks)
+        draws = local_dropout(dropout, derive_seed(draw_seed(), self.layout.rank)) if dropout else None
+        return attend_sparse(kernel, config, q, k, values, indices, tied=isinstance(v, int), sinks=sinks, dropout=draws)
 
     @torch.compiler.disable
     @torch.no_grad()

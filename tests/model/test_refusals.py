@@ -88,16 +88,6 @@ def test_bad_options_and_weights(usable):
     run_ranks(main, 2)
 
 
-def test_attention_dropout_is_refused_in_training_only(tokens, usable):
-    def main():
-        model = spcore.parallelize(example_model("llama", attention_dropout=0.1))
-        with pytest.raises(SpcoreError, match=r"dropout of 0\.1.*set to 0"):
-            model(tokens())
-        usable(model.eval())
-
-    run_ranks(main, 2)
-
-
 def test_attention_that_bypasses_the_interface_is_refused(tokens):
     def local_attention(hidden_states, **kwargs):
         return nn.functional.scaled_dot_product_attention(*[hidden_states] * 3, is_causal=True), None

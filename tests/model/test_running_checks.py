@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import spcore
-from spcore import PluginError, RankMismatchError, SpcoreError
+from spcore import PluginError, RankMismatchError
 from spcore.distributed.agreement import checksum, joint_checksum
 from spcore.testing import assert_same_step, example_model, run_ranks, run_step
 
@@ -249,14 +249,3 @@ def test_a_tower_of_an_unknown_kind_is_refused():
             spcore.parallelize(example_model("llama"))
 
     run_ranks(main, 1)
-
-
-@pytest.mark.parametrize(
-    ("model_type", "key"),
-    [("gpt2", "attn_pdrop"), ("bert", "attention_probs_dropout_prob"), ("llama", "attention_dropout")],
-)
-def test_the_remedy_for_dropout_names_the_real_key(tokens, model_type, key):
-    sizes = {"vocab_size": 128, "hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(model_type, **sizes, **{key: 0.1}))
-    with pytest.raises(SpcoreError, match=f"with `{key}` set to 0"):
-        spcore.parallelize(model.train())(tokens())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from spcore.attention.cache.store import Numbers, Store
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, without_autocast, work_for
+from spcore.attention.kernels.dropout import Dropout, derive_seed, draw_seed, local_dropout
 from spcore.attention.kernels.merge import Softmax, fold_sinks
 from spcore.attention.mask import Mask, Pointwise
 from spcore.attention.tiles import Tile
@@ -39,7 +40,9 @@ class _Plan:
     order: Tensor | None
     fold: int
 
-    def compute(self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
+    def compute(
+        self, q: Tensor, k: Tensor, v: Tensor, kernel: Kernel, dropout: Dropout | None
+    ) -> tuple[Tensor, Tensor]:
         """`q [m, H, D]` -> `out [m * fold, H / fold, Dv]` and `lse [m * fold, H / fold]`, in the plan's order."""
         if self.order is not None:
             q = q[self.order]
@@ -50,9 +53,10 @@ class _Plan:
             shape = (queries, self.fold, heads // self.fold, size)
             q = q.as_strided(shape, (query_stride, head_stride, self.fold * head_stride, channel_stride)).flatten(0, 1)
         softmax = Softmax(q, v.shape[2])
-        if self.work.tiles:
+        work = self.work if dropout is None else replace(self.work, dropout=dropout)
+        if work.tiles:
             with without_autocast(q):
-                for piece in kernel.forward(q if q.stride(2) == 1 else q.contiguous(), k, v, self.work):
+                for piece in kernel.forward(q if q.stride(2) == 1 else q.contiguous(), k, v, work):
                     softmax.add(*piece)
         return softmax.result()
 
@@ -158,7 +162,7 @@ class Turn:
 
             def answer(tokens: np.ndarray, queries: Tensor) -> Tensor:
                 plan = self._plan(tokens, store, mask, config, q)
-                return plan.restore(pack_result(*plan.compute(queries, k, v, kernel)))
+                return plan.restore(pack_result(*plan.compute(queries, k, v, kernel, self._dropout(config))))
 
             merged = self.visit(answer, _merge_results, [q], _QUERIES_AT_ONCE)
             out, lse = merged[..., :-1], merged[..., -1]
@@ -169,7 +173,7 @@ class Turn:
         # A decoding step's time is in launching ops. So its visit merges before it restores, which then moves less,
         # and merges the lse only for sinks.
         plan = self._plan(None, store, mask, config, q)
-        out, lse = plan.compute(q, k, v, kernel)
+        out, lse = plan.compute(q, k, v, kernel, self._dropout(config))
         if self.group.size > 1:
             results = self.channel.all_gather(pack_result(out, lse))
             out = merge_outputs(results)
@@ -178,6 +182,12 @@ class Turn:
         if sinks is None:
             return plan.restore(out.to(q.dtype))
         return fold_sinks(plan.restore(out), plan.restore(lse), sinks)[0].to(q.dtype)
+
+    def _dropout(self, config: AttentionConfig) -> Dropout | None:
+        """The ranks may draw the same seed, and they number their entries alike, so each derives its own."""
+        if not config.dropout:
+            return None
+        return local_dropout(config.dropout, derive_seed(draw_seed(), self.group.rank))
 
     @cached_property
     def _queries(self) -> list[np.ndarray]:

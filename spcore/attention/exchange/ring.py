@@ -15,6 +15,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.exchange.failure import Failure
 from spcore.attention.exchange.schedule import Schedule, Step
 from spcore.attention.kernels.contract import Kernel, Work, work_for
+from spcore.attention.kernels.dropout import Dropout, derive_seed, keep_rule
 from spcore.attention.kernels.merge import Softmax, Sum
 from spcore.attention.mask import Mask, Pointwise
 from spcore.distributed.group import Group, Transfer
@@ -46,6 +47,7 @@ class Ring:
 
     Attributes:
         peers: for each block of the schedule, the rank that holds this rank's heads there.
+        seed: of the dropout, if the config has any.
         needs_lse: whether the caller will use the log-sum-exp.
         failure: an error of the computation waits here, for the caller to raise once its own transfers have ended too.
     """
@@ -57,6 +59,7 @@ class Ring:
     config: AttentionConfig
     kernel: Kernel
     expand: Expand | None = None
+    seed: int = 0
     needs_lse: bool = True
     failure: Failure = field(default_factory=Failure)
 
@@ -118,7 +121,16 @@ class Ring:
             allow = self._on_local_rows(self.mask.allow, step, device, first_head)
         if self.mask.bias is not None:
             bias = self._on_local_rows(self.mask.bias, step, device, first_head)
-        return work_for(self.config, step.tiles, allow=allow, bias=bias, cache=step.cache, needs_lse=is_merged)
+        dropout = self._dropout(step, device, first_head) if self.config.dropout else None
+        return work_for(
+            self.config, step.tiles, allow=allow, bias=bias, cache=step.cache, needs_lse=is_merged, dropout=dropout
+        )
+
+    def _dropout(self, step: Step, device: torch.device, first_head: int) -> Dropout:
+        keeps = self._on_local_rows(keep_rule(self.config.dropout, self.seed), step, device, first_head)
+        # No two calls of a kernel, on any ranks, start at the same head, query and key.
+        (first_query, _), (first_key, _) = self.schedule.queries.runs[0], step.keys.runs[0]
+        return Dropout(self.config.dropout, derive_seed(self.seed, first_head, first_query, first_key), keeps)
 
     def _are_consecutive(self, step: Step, following: Step) -> bool:
         return (following.target - step.target) % len(self.peers) == 1
@@ -169,7 +181,9 @@ class _Backward:
             return [self.dq.result(), *d_keys]
 
         # Half of the own tiles overlap with the first keys' arrival, and half with the last gradients' return.
-        first_half, second_half = own_step.halves if other_steps else (own_step, None)
+        # But a fused op draws the same dropout again only for the same tiles.
+        is_halved = bool(other_steps) and not ring.config.dropout
+        first_half, second_half = own_step.halves if is_halved else (own_step, None)
         d_payload = [Sum(tensor) for tensor in payload]
         packed_width = sum(tensor.shape[1:].numel() for tensor in payload)
         in_flight: deque[_Returning] = deque()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
+from spcore.attention.kernels.dropout import Dropout
 from spcore.attention.mask import Pointwise
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
@@ -21,7 +22,7 @@ from spcore.distributed.runs import Rows
 class Work:
     """What one call of a kernel is to compute. All indices count the rows and heads of the tensors in that call.
 
-    `softcap`, `allow`, `bias` and `indices` are set only if `AttentionConfig.needs` names them.
+    `softcap`, `allow`, `bias`, `indices` and `dropout` are set only if `AttentionConfig.needs` names them.
 
     Attributes:
         tiles: The visible (query, key) pairs. No pair is in two tiles, but tiles may share queries, and keys.
@@ -38,6 +39,7 @@ class Work:
             finite one for queries that it yields only once.
         tied: For "sparse": `v` is `k[..., :value_size]`, and only the sum of their gradients counts. A kernel may then
             add `dv` into `dk`, and yield zeros for it.
+        dropout: Which attention weights to drop.
     """
 
     tiles: tuple[Tile, ...]
@@ -49,6 +51,7 @@ class Work:
     cache: dict[Any, Any] = field(default_factory=dict)
     needs_lse: bool = True
     tied: bool = False
+    dropout: Dropout | None = None
 
 
 class Kernel(Protocol):
@@ -94,7 +97,7 @@ class Kernel(Protocol):
             v: As in `forward`.
             out: `[queries, heads, value_size]`, merged over all keys, those of other calls and ranks included.
             lse: `[queries, heads]`, merged likewise. It is finite, even for a query that sees nothing.
-            work: As in `forward`, though its tiles may be cut differently.
+            work: As in `forward`, though without dropout its tiles may be cut differently.
 
         Yields:
             `(query_rows, key_rows, dq, dk, dv)`, shaped like `q[query_rows]`, `k[key_rows]` and `v[key_rows]`.

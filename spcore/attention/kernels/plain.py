@@ -1,6 +1,7 @@
 """Attention on one small tile in plain torch, for any device and any variant.
 
 `added` holds the bias and the mask. It broadcasts to `[heads, queries, keys]`, and is minus infinity at hidden pairs.
+`kept` is `[heads, queries, keys]`, 0 at the pairs that dropout drops, and otherwise 1.
 """
 
 from __future__ import annotations
@@ -14,7 +15,9 @@ from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.merge import wide
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, work: Work) -> tuple[Tensor, Tensor]:
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, kept: Tensor | None, work: Work
+) -> tuple[Tensor, Tensor]:
     """`out [queries, heads, value_size]` and `lse [queries, heads]`, in at least float32."""
     queries, heads = q.shape[:2]
     keys, kv_heads = k.shape[:2]
@@ -25,14 +28,26 @@ def forward(q: Tensor, k: Tensor, v: Tensor, added: Tensor | None, work: Work) -
     row_max = scores.amax(-1, keepdim=True).nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0.0)
     weights = scores.sub_(row_max).exp_()
     row_sum = weights.sum(-1, keepdim=True)  # at least 1, unless the query sees nothing
+    if kept is not None:
+        weights *= kept
     out = torch.bmm(weights.view(kv_heads, -1, keys), _by_kv_head(v, kv_heads)).view(heads, queries, -1)
     out.div_(row_sum.clamp_min(1.0))
+    if work.dropout is not None:
+        out *= work.dropout.factor
     lse = (row_max + row_sum.log()).squeeze(-1)
     return out.transpose(0, 1), lse.T
 
 
 def backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, added: Tensor | None, work: Work
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    added: Tensor | None,
+    kept: Tensor | None,
+    work: Work,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """This tile's part of `dq`, `dk` and `dv`. `out` and `lse` are merged over all keys."""
     heads = q.shape[1]
@@ -47,12 +62,20 @@ def backward(
     weights = scores.sub_(lse.T.unsqueeze(-1)).exp_().view(kv_heads, -1, keys)
 
     grad_dot_out = (grad * out).sum(-1, keepdim=True)
-    d_scores = torch.bmm(grad, v.mT).sub_(grad_dot_out).mul_(weights)
+    if work.dropout is not None:
+        grad = grad * work.dropout.factor
+    d_weights = torch.bmm(grad, v.mT)
+    kept_weights = weights
+    if kept is not None:
+        kept = kept.view(weights.shape)
+        d_weights *= kept
+        kept_weights = weights * kept
+    d_scores = d_weights.sub_(grad_dot_out).mul_(weights)
     if softcap_derivative is not None:
         d_scores *= softcap_derivative
     dq = torch.bmm(d_scores, k).mul_(work.scale)
     dk = torch.bmm(d_scores.mT, q).mul_(work.scale)
-    dv = torch.bmm(weights.mT, grad)
+    dv = torch.bmm(kept_weights.mT, grad)
     return _by_token(dq, heads), _by_token(dk, kv_heads), _by_token(dv, kv_heads)
 
 

@@ -34,7 +34,7 @@ _FUSED_SCORES = 1 << 22
 
 
 class PortableKernel:
-    """A `Kernel` for any tiles or indices, with any of "softcap", "bias" and "allow", on any device."""
+    """A `Kernel` for any tiles or indices, with any of "softcap", "bias", "allow" and "dropout", on any device."""
 
     name = "portable"
     rates = Rates(3e13)  # of float32 products on an accelerator
@@ -49,7 +49,7 @@ class PortableKernel:
             queries, keys = _rows(tile, repeats)
             tensors = (_part(q, queries), _part(k, keys), _part(v, keys))
             if not fused:
-                yield queries, *plain.forward(*tensors, added, work)
+                yield queries, *plain.forward(*tensors, added, _kept(tile, q, work), work)
                 continue
             query, key, value = _batched(tensors, repeats, added)
             out, lse = torch._scaled_dot_product_flash_attention_for_cpu(
@@ -80,7 +80,7 @@ class PortableKernel:
             queries, keys = _rows(tile, repeats)
             tensors = (_part(grad, queries), _part(q, queries), _part(k, keys), _part(v, keys), _part(out, queries))
             if not fused:
-                yield queries, keys, *plain.backward(*tensors, lse[queries], added, work)
+                yield queries, keys, *plain.backward(*tensors, lse[queries], added, _kept(tile, q, work), work)
                 continue
             batched_lse = _part(lse, queries).unflatten(0, (repeats, -1)).transpose(1, 2)
             dropout = 0.0
@@ -103,7 +103,7 @@ portable_kernel = PortableKernel()
 
 
 def _can_fuse(q: Tensor, work: Work) -> bool:
-    return q.is_cpu and work.softcap is None
+    return q.is_cpu and work.softcap is None and work.dropout is None  # the op takes neither
 
 
 def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
@@ -265,9 +265,7 @@ def _bias_and_mask(tile: Tile, q: Tensor, work: Work) -> Tensor | None:
     """`[heads or 1, queries or 1, keys]`, or None if there is nothing to add."""
     if tile.is_full and work.allow is None and work.bias is None:
         return None
-    head = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1)
-    query = torch.arange(tile.q_start, tile.q_stop, device=q.device).view(1, -1, 1)
-    key = torch.arange(tile.k_start, tile.k_stop, device=q.device).view(1, 1, -1)
+    head, query, key = _indices(tile, q)
     added = q.new_zeros(1, 1, tile.shape[1], dtype=wide(q.dtype))
     if work.bias is not None:
         added = added + work.bias(head, query, key).to(added.dtype)
@@ -276,3 +274,19 @@ def _bias_and_mask(tile: Tile, q: Tensor, work: Work) -> Tensor | None:
     if not tile.is_full:
         added = torch.where(tile.visible(q.device), added, -math.inf)
     return added.contiguous()
+
+
+def _kept(tile: Tile, q: Tensor, work: Work) -> Tensor | None:
+    """`[heads, queries, keys]`, 1 at the weights that dropout keeps and 0 at the others. None without dropout."""
+    if work.dropout is None:
+        return None
+    # A CPU converts bytes several times as fast as bools.
+    return work.dropout.keeps(*_indices(tile, q)).view(torch.uint8).to(wide(q.dtype))
+
+
+def _indices(tile: Tile, q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The tile's heads, queries and keys, which broadcast to `[heads, queries, keys]`."""
+    head = torch.arange(q.shape[1], device=q.device).view(-1, 1, 1)
+    query = torch.arange(tile.q_start, tile.q_stop, device=q.device).view(1, -1, 1)
+    key = torch.arange(tile.k_start, tile.k_stop, device=q.device).view(1, 1, -1)
+    return head, query, key

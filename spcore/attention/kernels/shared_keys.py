@@ -27,7 +27,7 @@ def may_share_keys(q: Tensor, v: Tensor, work: Work) -> bool:
     """Whether the fused op can do this work, and the indices can be read without a wait."""
     assert work.indices is not None
     has_values = type(work.indices) is Tensor and q.is_cpu  # a plan's fake tensors have none
-    is_plain = work.softcap is None and work.bias is None and work.allow is None
+    is_plain = work.softcap is None and work.bias is None and work.allow is None and work.dropout is None
     is_large = len(q) >= _FEWEST_QUERIES and work.indices.shape[1] >= _FEWEST_SLOTS
     return has_values and is_plain and is_large and q.shape[2] == v.shape[2]
 

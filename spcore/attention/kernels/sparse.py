@@ -16,6 +16,7 @@ from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, without_autocast, work_for
+from spcore.attention.kernels.dropout import Dropout
 from spcore.attention.kernels.merge import Softmax, Sum, fold_sinks, sinks_gradient, wide
 from spcore.attention.kernels.shared_keys import BLOCK_QUERIES, SharedKeys, may_share_keys
 from spcore.distributed.runs import Rows
@@ -37,6 +38,7 @@ class _Strip:
         v: `[queries, kv_heads, top_k, value_size]`.
         scores: `[queries, kv_heads, group, top_k]`.
         softcap_derivative: of each score, if there is a soft cap.
+        factors: what dropout multiplies each weight by, if there is any.
     """
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, work: Work, rows: slice) -> None:
@@ -57,7 +59,8 @@ class _Strip:
             scores = tanh * work.softcap
             self.softcap_derivative = 1 - tanh.square()
         hidden = (indices < 0)[:, None, None]
-        if work.bias is not None or work.allow is not None:
+        self.factors = None
+        if work.bias is not None or work.allow is not None or work.dropout is not None:
             head = torch.arange(q.shape[1], device=q.device).view(1, self._kv_heads, -1, 1)
             query = torch.arange(rows.start, rows.stop, device=q.device).view(-1, 1, 1, 1)
             key = self.key_rows[:, None, None]
@@ -65,7 +68,13 @@ class _Strip:
                 scores += work.bias(head, query, key)
             if work.allow is not None:
                 hidden = hidden | ~work.allow(head, query, key)
+            if work.dropout is not None:
+                self.factors = work.dropout.keeps(head, query, key).to(self._dtype) * work.dropout.factor
         self.scores = scores.masked_fill_(hidden, -math.inf)
+
+    def dropped(self, by_slot: Tensor) -> Tensor:
+        """A tensor shaped like the scores, after dropout."""
+        return by_slot if self.factors is None else by_slot * self.factors
 
     def grouped(self, by_head: Tensor) -> Tensor:
         """`[queries, heads, ...]` -> `[queries, kv_heads, group, ...]`."""
@@ -121,7 +130,7 @@ class SparseKernel:
             row_max = part.scores.amax(-1, keepdim=True).nan_to_num_(neginf=0.0)
             weights = part.scores.sub_(row_max).exp_()
             row_sum = weights.sum(-1, keepdim=True)  # at least 1, unless the query sees nothing
-            out[rows] = (weights @ part.v).div_(row_sum.clamp_min(1)).flatten(1, 2)
+            out[rows] = (part.dropped(weights) @ part.v).div_(row_sum.clamp_min(1)).flatten(1, 2)
             lse[rows] = row_sum.log_().add_(row_max).flatten(1)
         yield slice(None), out, lse
 
@@ -139,9 +148,9 @@ class SparseKernel:
                 continue
             d_out = part.grouped(grad[rows])
             weights = part.scores.sub_(part.grouped(lse[rows])[..., None]).exp_()
-            part.scatter_add(dv, weights.mT @ d_out)
+            part.scatter_add(dv, part.dropped(weights).mT @ d_out)
             grad_dot_out = (d_out * part.grouped(out[rows])).sum(-1, keepdim=True)
-            d_scores = (d_out @ part.v.mT).sub_(grad_dot_out).mul_(weights)
+            d_scores = part.dropped(d_out @ part.v.mT).sub_(grad_dot_out).mul_(weights)
             if part.softcap_derivative is not None:
                 d_scores *= part.softcap_derivative
             dq[rows] = (d_scores @ part.k).mul_(work.scale).flatten(1, 2)
@@ -152,7 +161,9 @@ class SparseKernel:
 sparse_kernel = SparseKernel()
 
 
-def sparse_config(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float | None) -> AttentionConfig:
+def sparse_config(
+    q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float | None, dropout: float = 0.0
+) -> AttentionConfig:
     """What `spcore_kernel` is asked about these tensors."""
     shapes_fit = q.ndim == k.ndim == v.ndim == 3 and q.shape[2] == k.shape[2] and k.shape[:2] == v.shape[:2]
     if not shapes_fit or indices.ndim != 2 or len(indices) != len(q) or indices.dtype not in (torch.int32, torch.int64):
@@ -169,6 +180,7 @@ def sparse_config(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float
         dtype=q.dtype,
         masking="none",
         top_k=indices.shape[1],
+        dropout=dropout,
     )
 
 
@@ -182,6 +194,7 @@ def attend_sparse(
     *,
     tied: bool = False,
     sinks: Tensor | None = None,
+    dropout: Dropout | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Differentiable attention to keys given by index, all on this rank.
 
@@ -194,13 +207,14 @@ def attend_sparse(
         indices: each query's rows of `k` and `v`, as `[queries, top_k]`. -1 marks an empty slot.
         tied: whether `v` was sliced from the front of `k`.
         sinks: `[heads]`, a score for each head that takes part in the softmax and has no value.
+        dropout: if the config has any.
 
     Returns:
         `out [queries, heads, value_size]`, and `lse [queries, heads]`, which takes no gradient.
     """
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
     with hidden_from_checkpoint(but_attention=True):
-        return _Attend.apply(q, k, v, sinks, indices, kernel, work_for(config, (), tied=tied))
+        return _Attend.apply(q, k, v, sinks, indices, kernel, work_for(config, (), tied=tied, dropout=dropout))
 
 
 class _Attend(torch.autograd.Function):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from spcore.attention.mask import Mask
 from spcore.compat import conventions
 from spcore.compat import transformers as compat
 from spcore.compat.torch import tree_leaves
-from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.errors import UnsupportedModelError
 from spcore.kit.shard import Keys, Shard, running_shard
 from spcore.model.hf.masks import describe_mask
 from spcore.model.hf.placeholder import has_placeholder_form
@@ -55,8 +55,6 @@ def attention(
         raise UnsupportedModelError(
             f"{type(module).__name__} was called outside its tower's layers. A plugin has to cover that use."
         )
-    if dropout:
-        _refuse_dropout(module, shard, dropout)
     _check_other_arguments(module, shard, others)
 
     keys: Keys
@@ -67,7 +65,9 @@ def attention(
         _check_shapes(module, shard, query, key, value)
         keys = _tokens_first(key), _tokens_first(value)
     mask = _choose_mask(module, shard, attention_mask, is_causal)
-    out = shard.attention(_tokens_first(query), keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux)
+    out = shard.attention(
+        _tokens_first(query), keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout or 0.0
+    )
     return out.unsqueeze(0), None
 
 
@@ -115,17 +115,3 @@ def _is_harmless(name: str, value: object, module: nn.Module, shard: Shard) -> b
         return True
     is_numeric = any(isinstance(leaf, Tensor | int | float) for leaf in tree_leaves(value))
     return not is_numeric and not compat.attention_reads(name, shard.tower_pass.implementation, type(module))
-
-
-def _refuse_dropout(module: nn.Module, shard: Shard, probability: float) -> NoReturn:
-    config = getattr(module, "config", None) or getattr(shard.forward.tower.module, "config", None)
-    keys = [] if config is None else compat.dropout_settings(config, probability)
-    if keys:
-        names = " and ".join(f"`{key}`" for key in keys)
-        setting = f"{names} set to 0 in its {type(config).__name__}"
-    else:
-        setting = "its attention dropout set to 0"
-    raise SpcoreError(
-        f"{type(module).__name__} asks for attention dropout of {probability}, which spcore does not implement. "
-        f"Load the model with {setting}, or call model.eval()."
-    )

@@ -18,9 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcore.attention.kernels.dropout import derive_seed, draw_seed
 from spcore.distributed.agreement import checksum, digest
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
+from spcore.errors import SpcoreError
 
 
 def offer_seed() -> int:
@@ -75,15 +77,22 @@ class Randomness:
         self._rank = rank
         self._devices = _generators(device)
         self._own: list[Tensor] = []  # the states of this rank's stream, while the shared one is in use
+        self._group_seeds: dict[int, int] = {}  # by this rank's own draw
+        self._has_ended = False
 
     @contextmanager
     def shared(self) -> Iterator[None]:
         """Around the whole call."""
-        if self._seed is None:
-            yield
-            return
-        self._own = self._seeded(self._seed + 1 + self._rank)
-        callers = _swap(self._devices, self._seeded(self._seed))
+        try:
+            with nullcontext() if self._seed is None else self._reseeded(self._seed):
+                yield
+        finally:
+            self._has_ended = True
+
+    @contextmanager
+    def _reseeded(self, seed: int) -> Iterator[None]:
+        self._own = self._seeded(seed + 1 + self._rank)
+        callers = _swap(self._devices, self._seeded(seed))
         fresh = [*_states(self._devices), *self._own]
         try:
             yield
@@ -107,6 +116,23 @@ class Randomness:
     def on_shard(self, layout: Layout) -> AbstractContextManager[None]:
         """`own`; but where every rank runs the same tokens, as in a decoding step, they must draw alike."""
         return self.own() if layout.size > 1 else nullcontext()
+
+    def group_seed(self) -> int:
+        """For code on the shard: a new seed that is the same on all ranks, and that a recomputation gets again.
+
+        The ranks' own draws differ, but a checkpoint replays them. So each is only the key to a seed of the group's.
+        """
+        own_draw = draw_seed()
+        if own_draw not in self._group_seeds:
+            if self._has_ended:
+                raise SpcoreError(
+                    "A checkpoint recomputes a layer with other random draws than the first time, so the gradients "
+                    "would be wrong. Leave its `preserve_rng_state` on, and let a selective checkpoint keep the "
+                    "results of all random operations or of none."
+                )
+            number = len(self._group_seeds)
+            self._group_seeds[own_draw] = own_draw if self._seed is None else derive_seed(self._seed, number)
+        return self._group_seeds[own_draw]
 
     def _seeded(self, seed: int) -> list[Tensor]:
         return [torch.Generator(device).manual_seed(seed).get_state() for device in self._devices]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel
+from spcore.attention.kernels.dropout import derive_seed
 from spcore.attention.mask import Mask
 from spcore.compat import transformers as compat
 from spcore.compat.conventions import PACKING_ARGUMENTS
@@ -74,6 +75,7 @@ class TowerPass:
         self.started = False
         self._call = call
         self._parallel = call.parallel
+        self._randomness = call.randomness
         self._tower = tower
         self._arguments = arguments
         self._compiler = call.nesting.compiler
@@ -318,9 +320,21 @@ class TowerPass:
     def attend(
         self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
-        out, plan = self._parallel.engine.attend(q, keys, self.layout, mask, config, sinks)
+        seed = self._dropout_seed(config) if config.dropout else None
+        out, plan = self._parallel.engine.attend(q, keys, self.layout, mask, config, sinks, seed=seed)
         self._tower.record.note(shard.index, plan, self.kernel(config, q.device).name)
         return out
+
+    def group_seed(self) -> int:
+        return self._randomness.group_seed()
+
+    def _dropout_seed(self, config: AttentionConfig) -> int:
+        """The ranks along a tensor axis draw alike if each has all the heads, and apart if each has its own."""
+        peers = self._parallel.peers
+        axis_size = peers.size // self._parallel.group.size
+        all_heads = getattr(getattr(self._tower.spec.module, "config", None), "num_attention_heads", None)
+        has_own_heads = config.heads * axis_size == all_heads
+        return derive_seed(self.group_seed(), peers.rank % axis_size if has_own_heads else 0)
 
     def layer_cache(self, index: int) -> LayerCache | None:
         return None
