@@ -25,12 +25,16 @@ from spcore.testing.examples import (
     seeded,
 )
 from spcore.testing.shrink import shrink_config
+from spcore.testing.speech import is_speech_model
 
 MAX_CAPTION_LENGTH = 1 << 16  # far more than the positions of any model that takes captions
 
 # The auto classes to try for a config that names no class, in order, each with its table of the configs that it knows.
 _AUTO_CLASSES = {
     "AutoModelForImageTextToText": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
+    "AutoModelForSeq2SeqLM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "AutoModelForSpeechSeq2Seq": "MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING",
+    "AutoModelForCTC": "MODEL_FOR_CTC_MAPPING",
     "AutoModelForMaskedLM": "MODEL_FOR_MASKED_LM_MAPPING",
     "AutoModelForCausalLM": "MODEL_FOR_CAUSAL_LM_MAPPING",
 }
@@ -123,10 +127,12 @@ def takes(model: PreTrainedModel, argument: str) -> bool:
 
 
 def example_length(model: PreTrainedModel, length: int) -> int:
-    """`length` if the model's example batch grows with it. 0 if it has no text, or only captions of a bounded size.
+    """`length` if the model's example batch grows with it. 0 if it has only images, or captions of a bounded size.
 
     The example is asked for a modest batch, since `length` may be far too large to make one.
     """
+    if is_speech_model(model):
+        return length
     tried_length = min(length, MAX_CAPTION_LENGTH)
     if not takes(model, "input_ids") or tried_length < MIN_CHECK_LENGTH:
         return 0

@@ -17,6 +17,7 @@ from spcore.errors import UnsupportedModelError
 from spcore.host import catalog
 from spcore.host.registry import get_registry
 from spcore.kit.family import Example
+from spcore.testing.speech import is_speech_model, random_sound, with_targets, writes_text
 
 # With default initialisation, a leak between documents or a dropped window barely moves the results.
 WEIGHT_SCALE = 0.15
@@ -126,12 +127,17 @@ def example_batch(
 
     Returns:
         The model's keyword arguments, labels included. Without a `batch` function, they are `input_ids` and equal
-        `labels`, both `[2, length]`.
+        `labels`, both `[2, length]`. A speech model gets one clip of about `length` tokens, and a transcript.
     """
     example = example or installed_example(model.config.model_type)
     with seeded(seed):
         if example is not None and example.batch is not None:
             return example.batch(model.config, length)
+        if is_speech_model(model):
+            sound = random_sound(model, length)
+            if not writes_text(model):
+                return sound
+            return with_targets(model, sound, random_text(model.config, 1, max(length // 4, 2)))
         tokens = torch.randint(FIRST_WORD_ID, model.config.get_text_config().vocab_size, (2, length))
     return {"input_ids": tokens, "labels": tokens.clone()}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from spcore.cli.check.files import read_image, read_text
+from spcore.cli.check.files import read_image, read_sound, read_text
 from spcore.cli.options import MIN_CHECK_LENGTH, Backend, Json, Model, Strategy, UlyssesSize
 from spcore.cli.output import print_json, print_table, progress, ranks_text, say
 
@@ -25,6 +25,7 @@ def check(
     full_images: Annotated[
         bool, typer.Option("--full-images", help="Keep the images' size, and let the processor split them into crops.")
     ] = False,
+    audio: Annotated[Path | None, typer.Option(metavar="FILE", help="A sound file, such as a WAV or an MP3.")] = None,
     tiny: Annotated[bool, typer.Option("--tiny", help="Shrink the checkpoint's config; random weights.")] = False,
     generate: Annotated[int, typer.Option(min=0, metavar="N", help="Also compare N greedily generated tokens.")] = 0,
     device: Annotated[str, typer.Option(help="The type of device that the ranks use.")] = "cpu",
@@ -39,6 +40,7 @@ def check(
     # Files are read first, so that a wrong name is refused without waiting for torch.
     given_text = None if text is None else read_text(text)
     images = [read_image(path) for path in image or ()]
+    sound = None if audio is None else read_sound(audio)
     with progress() as show:
         show("Importing torch and transformers")
         from spcore.cli.check.inputs import Inputs, make_batch, text_length
@@ -57,7 +59,8 @@ def check(
         detect(skeleton)  # refuse an unknown model before its weights are downloaded
         require_check(skeleton, text_length(source, skeleton, length or 0), generate, device)
 
-        batch = make_batch(source, skeleton, Inputs(given_text, images, length, full_images, new_tokens=generate))
+        inputs = Inputs(given_text, images, length, full_images, new_tokens=generate, sound=sound)
+        batch = make_batch(source, skeleton, inputs)
         options = {"strategy": strategy, "ulysses_size": ulysses_size, "backend": backend}
         comparison = run_check(Check(source, batch, options, device, new_tokens=generate), ranks, show)
 
@@ -81,7 +84,7 @@ def _print_result(result: dict[str, Any]) -> None:
     if result["towers_without_traffic"]:
         towers = " and ".join(result["towers_without_traffic"])
         say(
-            f"\nThe ranks held whole sequences or images in {towers}, and so exchanged no keys there. "
+            f"\nThe ranks held whole sequences, images or clips in {towers}, and so exchanged no keys there. "
             "To check that exchange too, pass --strategy ulysses, or more ranks."
         )
     ranks = ranks_text(len(result["ranks"]))

@@ -1,4 +1,4 @@
-"""Reads the text and image files that the user names."""
+"""Reads the text, image and sound files that the user names."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from spcore.errors import SpcoreError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from spcore.cli.check.sound import Sound
+
 
 def read_text(path: Path) -> str:
     """The file's text, without a byte-order mark. Anything but UTF-8 is refused."""
@@ -21,6 +23,23 @@ def read_text(path: Path) -> str:
     if not text.strip():
         raise SpcoreError(f"{path} holds no text. Give --text another file, or leave it out.")
     return text
+
+
+def read_sound(path: Path) -> Sound:
+    """The mean of the file's channels."""
+    import numpy as np
+
+    from spcore.cli.check.sound import Sound
+
+    with explained("--audio needs the soundfile package", "Install it with `pip install soundfile`."):
+        import soundfile
+
+    remedy = "Give --audio a sound file, such as a WAV, FLAC, Ogg or MP3."
+    with explained(f"Cannot read the sound in {path}", remedy), path.open("rb") as opened:
+        channels, rate = soundfile.read(opened, dtype="float32", always_2d=True)
+    if len(channels) == 0 or not np.isfinite(channels).all():
+        raise SpcoreError(f"{path} holds no samples, or some that are not finite. Give --audio another file.")
+    return Sound(channels.mean(axis=1), rate)
 
 
 def read_image(path: Path) -> Image:

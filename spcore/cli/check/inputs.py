@@ -14,17 +14,21 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
-from spcore.cli.check.preprocessors import load_image_processor, load_processor, load_tokenizer
+from spcore.cli.check.preprocessors import load_feature_extractor, load_image_processor, load_processor, load_tokenizer
+from spcore.cli.check.sound import Sound, made_up_sound
 from spcore.cli.models import MAX_CAPTION_LENGTH, Source, example_length, takes
 from spcore.cli.options import MIN_CHECK_LENGTH
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
 from spcore.testing.examples import IGNORED_LABEL, example_batch, word_ids
+from spcore.testing.speech import SOUND_ARGUMENTS, is_speech_model, with_targets, writes_text
 
 # The default lengths are odd, so that no group of two or four divides them.
 _TINY_LENGTH = 65
 _TEXT_LENGTH = 511
 _CAPTION_LENGTH = 63
+_TARGET_LENGTH = 31  # of a decoder beside an encoder
+_CTC_TARGETS_A_SECOND = 3  # CTC has no loss for more targets than frames
 _DEFAULT_POSITIONS = 2**20  # for a config that gives no limit
 _LONGEST_EDGE = 512
 _TEXT = (
@@ -44,6 +48,7 @@ class Inputs:
         length: `--length`, or None for the text's own.
         full_images: Images keep their size, and the processor may split them into crops.
         new_tokens: `--generate`. The model's positions must leave room for these.
+        sound: That of `--audio`. Without it, a model that takes sound and no images gets a made-up one.
     """
 
     text: str | None
@@ -51,6 +56,7 @@ class Inputs:
     length: int | None
     full_images: bool
     new_tokens: int
+    sound: Sound | None = None
 
 
 def make_batch(source: Source, model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
@@ -73,23 +79,34 @@ def text_length(source: Source, model: PreTrainedModel, length: int) -> int:
     """How many tokens `--length` gives a sequence: 0 where there is no text, or it is cut to the model's positions."""
     if source.is_tiny:
         return example_length(model, length)
-    return length if takes(model, "input_ids") and not _is_contrastive(model) else 0
+    return length if _takes_text(model) and not _is_contrastive(model) else 0
 
 
 def _require_accepted(model: PreTrainedModel, inputs: Inputs) -> None:
     name = type(model).__name__
-    takes_text = takes(model, "input_ids")
+    takes_text = _takes_text(model)
     takes_images = takes(model, "pixel_values")
     if inputs.images and not takes_images:
         raise SpcoreError(f"{name} takes no images. Leave out --image.")
+    if inputs.sound is not None and not _takes_sound(model):
+        raise SpcoreError(f"{name} takes no sound. Leave out --audio.")
     if inputs.text is not None and not takes_text:
         raise SpcoreError(f"{name} takes no text. Leave out --text.")
     if inputs.new_tokens and not model.can_generate():
         raise SpcoreError(f"{name} does not generate text. Leave out --generate.")
-    if not takes_text and not takes_images:
+    if not takes_text and not takes_images and not _takes_sound(model):
         raise SpcoreError(
-            f"{name} takes neither text nor images. Pass it, with a batch, to spcore.testing.check_family."
+            f"{name} takes no text, images or sound. Pass it, with a batch, to spcore.testing.check_family."
         )
+
+
+def _takes_text(model: PreTrainedModel) -> bool:
+    """As its input, or as the transcript that it learns to write."""
+    return takes(model, "input_ids") or (is_speech_model(model) and writes_text(model))
+
+
+def _takes_sound(model: PreTrainedModel) -> bool:
+    return any(takes(model, name) for name in (*SOUND_ARGUMENTS, "audio_input_features"))
 
 
 def _is_contrastive(model: PreTrainedModel) -> bool:
@@ -98,7 +115,7 @@ def _is_contrastive(model: PreTrainedModel) -> bool:
 
 
 def _tiny_batch(model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
-    """A tiny model has no tokenizer or processor, so the user's bytes and pixels fill the example's tensors."""
+    """A tiny model has no tokenizer or processor, so the user's files fill the example's tensors as they are."""
     text_bytes = b"" if inputs.text is None else inputs.text.encode()
     batch = dict(example_batch(model, _choose_length(model, inputs, len(text_bytes) or _TINY_LENGTH)))
     if batch.keys() == {"input_ids", "labels"}:  # the default batch, which knows nothing of the model
@@ -109,6 +126,11 @@ def _tiny_batch(model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
         if "pixel_values" not in batch:
             raise SpcoreError(f"No plugin has an example of {model.config.model_type} with images. Leave out --image.")
         batch["pixel_values"] = _pixels_like(batch["pixel_values"], inputs.images)
+    if inputs.sound is not None:
+        name = next((name for name in batch if name.endswith(SOUND_ARGUMENTS)), None)
+        if name is None:
+            raise SpcoreError(f"No plugin has an example of {model.config.model_type} with sound. Leave out --audio.")
+        batch[name] = torch.from_numpy(np.resize(inputs.sound.samples, batch[name].shape))
     return batch
 
 
@@ -124,15 +146,16 @@ def _single_sample(model: PreTrainedModel, tokens: Tensor) -> dict[str, Any]:
 
 def _fill_tokens(batch: dict[str, Any], text_bytes: bytes, config: PreTrainedConfig) -> None:
     """Put one token for each byte in place of the batch's text. Special tokens and ignored labels stay."""
-    tokens = batch["input_ids"]
+    name = next(name for name in ("input_ids", "decoder_input_ids", "labels") if name in batch)
+    tokens = batch[name]
     words = word_ids(config)
     repeated = torch.tensor(_repeated(text_bytes, tokens.numel())).view_as(tokens)
     as_words = words.start + repeated % len(words)
-    is_special = torch.isin(tokens, _special_tokens(config))
-    batch["input_ids"] = torch.where(is_special, tokens, as_words)
+    is_special = torch.isin(tokens, _special_tokens(config)) | (tokens == IGNORED_LABEL)
+    batch[name] = torch.where(is_special, tokens, as_words)
     labels = batch.get("labels")
     if labels is not None and labels.shape == tokens.shape:
-        batch["labels"] = torch.where(labels < 0, labels, batch["input_ids"])
+        batch["labels"] = torch.where(labels < 0, labels, batch[name])
 
 
 def _pixels_like(like: Tensor, images: Sequence[Image.Image]) -> Tensor:
@@ -145,6 +168,10 @@ def _pixels_like(like: Tensor, images: Sequence[Image.Image]) -> Tensor:
 
 
 def _checkpoint_batch(checkpoint: str, model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
+    if is_speech_model(model):
+        return _speech_batch(checkpoint, model, inputs)
+    if inputs.sound is not None or (_takes_sound(model) and not takes(model, "pixel_values")):
+        return _prompt_with_sound(checkpoint, model, inputs)
     if not takes(model, "pixel_values"):
         tokens = _tokenize(load_tokenizer(checkpoint), model, inputs, _TEXT_LENGTH, special_tokens=True)
         return _with_labels(model, {"input_ids": torch.tensor([tokens])})
@@ -162,6 +189,34 @@ def _checkpoint_batch(checkpoint: str, model: PreTrainedModel, inputs: Inputs) -
         captions = _captions(load_tokenizer(checkpoint), model, inputs, len(images))
         return {**pixels, **captions, "return_loss": True}
     return _with_labels(model, pixels)
+
+
+def _speech_batch(checkpoint: str, model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
+    """The sound, and the text as its transcript."""
+    sound = inputs.sound or made_up_sound()
+    extractor = load_feature_extractor(checkpoint)
+    rate = extractor.sampling_rate
+    batch = dict(extractor(sound.at_rate(rate), sampling_rate=rate, return_tensors="pt"))
+    if not writes_text(model):
+        return batch
+    has_decoder = model.config.is_encoder_decoder
+    tokens = _tokenize(load_tokenizer(checkpoint), model, inputs, _TARGET_LENGTH, special_tokens=has_decoder)
+    if not has_decoder:
+        tokens = tokens[: math.ceil(sound.seconds * _CTC_TARGETS_A_SECOND)]
+    return with_targets(model, batch, torch.tensor([tokens]))
+
+
+def _prompt_with_sound(checkpoint: str, model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
+    """For a language model that listens. It gets images only if the user gave some."""
+    processor = load_processor(checkpoint, model.config, crops=inputs.full_images)
+    extractor = getattr(processor, "feature_extractor", None) or processor.audio_processor
+    samples = (inputs.sound or made_up_sound()).at_rate(extractor.sampling_rate)
+    images = {"images": [_choose_images(model, inputs)]} if inputs.images else {}
+    tokens = _tokenize(processor.tokenizer, model, inputs, _CAPTION_LENGTH, special_tokens=False)
+    # Chat templates differ in how they take a sound. All pass its placeholder on as text.
+    text = str(getattr(processor, "audio_token", "")) + processor.tokenizer.decode(tokens)
+    prompt = _prompt(processor, text, len(inputs.images)) if images else text
+    return _with_labels(model, dict(processor(text=[prompt], audio=[samples], return_tensors="pt", **images)))
 
 
 def _choose_images(model: PreTrainedModel, inputs: Inputs) -> list[Image.Image]:
@@ -242,7 +297,8 @@ def _choose_length(model: PreTrainedModel, inputs: Inputs, natural_length: int) 
 
 
 def _longest_prompt(model: PreTrainedModel, inputs: Inputs) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    config = model.config.get_text_config()
+    positions = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
     if not isinstance(positions, int) or positions <= 0:
         positions = _DEFAULT_POSITIONS
     return positions - inputs.new_tokens
@@ -250,10 +306,14 @@ def _longest_prompt(model: PreTrainedModel, inputs: Inputs) -> int:
 
 def _with_labels(model: PreTrainedModel, batch: dict[str, Any]) -> dict[str, Any]:
     """Add labels for a language model or an image classifier. For any other, `run_step` makes a loss of all outputs."""
+    if "input_ids" in batch and model.config.is_encoder_decoder and takes(model, "decoder_input_ids"):
+        # Half as long, so that a mask or a bias that confuses the two sequences shows.
+        tokens = batch["input_ids"]
+        return with_targets(model, batch, tokens[:, -max(tokens.shape[1] // 2, MIN_CHECK_LENGTH) :].clone())
     if "input_ids" in batch and model.get_output_embeddings() is not None:
         tokens = batch["input_ids"]
-        is_image = torch.isin(tokens, _special_tokens(model.config, prefix="image"))
-        return {**batch, "labels": tokens.masked_fill(is_image, IGNORED_LABEL)}
+        is_placeholder = torch.isin(tokens, _special_tokens(model.config, prefix=("image", "audio")))
+        return {**batch, "labels": tokens.masked_fill(is_placeholder, IGNORED_LABEL)}
     if _picks_one_class(model):
         return {**batch, "labels": torch.arange(len(batch["pixel_values"])) % model.config.num_labels}
     return batch
@@ -267,7 +327,7 @@ def _picks_one_class(model: PreTrainedModel) -> bool:
     )
 
 
-def _special_tokens(config: PreTrainedConfig, prefix: str = "") -> Tensor:
+def _special_tokens(config: PreTrainedConfig, prefix: str | tuple[str, ...] = "") -> Tensor:
     """The ids in the config's fields that start with `prefix` and name one token, such as `image_token_id`."""
     settings = {**config.get_text_config().to_dict(), **config.to_dict()}
     ids = []

@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import transformers
-from transformers import ImageProcessingMixin, PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import (
+    FeatureExtractionMixin,
+    ImageProcessingMixin,
+    PreTrainedConfig,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 
 # In transformers 5.17, the top-level name of this class demands torchvision.
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
@@ -26,13 +32,18 @@ def load_image_processor(checkpoint: str, *, crops: bool) -> ImageProcessingMixi
     return image_processor
 
 
+def load_feature_extractor(checkpoint: str) -> FeatureExtractionMixin:
+    """The part of the checkpoint's processor that takes sound."""
+    return transformers.AutoFeatureExtractor.from_pretrained(checkpoint, trust_remote_code=False)
+
+
 def load_processor(checkpoint: str, config: PreTrainedConfig, *, crops: bool) -> ProcessorMixin:
-    """The processor for text and images together. Without `crops`, it keeps each image in one piece."""
+    """The processor for text with images or sound. Without `crops`, it keeps each image in one piece."""
     try:
         processor = transformers.AutoProcessor.from_pretrained(checkpoint, trust_remote_code=False)
     except ImportError:  # its part for video wants torchvision, and images need neither
         processor = _without_video(transformers.PROCESSOR_MAPPING[type(config)]).from_pretrained(checkpoint)
-    if not crops:
+    if not crops and hasattr(processor, "image_processor"):
         _turn_crops_off(processor.image_processor)
     return processor
 

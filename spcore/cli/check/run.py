@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from spcore.api.explain import Explanation, explain
-from spcore.api.parallelize import parallelize
+from spcore.api.parallelize import keep_logits, parallelize
 from spcore.cli.measuring import measure
 from spcore.cli.models import Source
 from spcore.cli.output import Show, explained, ranks_text
@@ -137,10 +137,9 @@ def _run_split(check: Check, path: Path) -> _RankResult:
 
     stock_outputs, stock_gradients, stock_generated = torch.load(path, map_location="cpu", mmap=True)
     if "logits" in stock_outputs and "logits" not in step.outputs:
-        # The step above is the one that training runs, with its loss in chunks. Logits take a call without labels.
+        # The step above is the one that training runs, with its loss in chunks. Logits take another call.
         report("logits")
-        unlabelled = {name: value for name, value in batch.items() if name != "labels"}
-        step.outputs["logits"] = run_step(model, unlabelled, backward=False).outputs["logits"]
+        step.outputs["logits"] = _logits(model, batch)
     report("comparing")
     errors = step_errors(step, Step(stock_outputs, stock_gradients))
     if check.new_tokens:
@@ -149,6 +148,13 @@ def _run_split(check: Check, path: Path) -> _RankResult:
         errors["generated tokens"] = 0.0 if torch.equal(tokens.cpu(), stock_tokens) else 1.0
         errors["generated logits"] = relative_error(logits, stock_logits)
     return _RankResult(summary, errors, repr(plan), _towers_without_traffic(plan))
+
+
+def _logits(model: PreTrainedModel, batch: dict[str, Any]) -> Tensor:
+    if not model.config.is_encoder_decoder:  # such a model makes its decoder's input from the labels
+        batch = {name: value for name, value in batch.items() if name != "labels"}
+    with keep_logits(model):
+        return run_step(model, batch, backward=False).outputs["logits"]
 
 
 def _towers_without_traffic(plan: Explanation) -> list[str]:
