@@ -52,6 +52,7 @@ from .kit.mixers.scan import recurrent_scan as recurrent_scan
 from .kit.patch import Patch as Patch
 from .kit.patch import PatchTable as PatchTable
 from .kit.patch import Template as Template
+from .kit.ragged import RaggedWrap as RaggedWrap
 from .kit.shard import Shard as Shard
 from .kit.shard import current_shard as current_shard
 from .kit.wrap import Wrap as Wrap

@@ -70,6 +70,7 @@ class Shard:
         self.index = index  # of the layer
         self.given_mask = given_mask  # from transformers, the caller or the plugin's `Wrap`
         self.implied_causal: bool | None = None  # see `compat.transformers.left_to_the_module`
+        self.has_segments = False  # whether `given_mask` stands for the layer's `cu_seqlens`
         self.in_layer = True  # false once the layer has returned
         self.mixed = False  # whether anything in the layer has taken notice of the split
         self.records_graph = False  # whether its token mixers ran with gradients on

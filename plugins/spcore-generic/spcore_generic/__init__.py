@@ -19,17 +19,21 @@ _DROP_TOKENS = "_maybe_slice_kv_shared_inputs"
 
 
 @spcore.hookimpl
-def spcore_detect(model: nn.Module) -> list[spcore.Tower]:
+def spcore_detect(model: nn.Module) -> list[spcore.Tower | spcore.Projector]:
+    from spcore_generic.pixtral import PIXTRAL
     from spcore_generic.stacks import find_towers
 
-    return find_towers(model)
+    return [*find_towers(model), *PIXTRAL.detect(model)]
 
 
 @spcore.hookimpl
 def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
+    from spcore_generic.pixtral import PIXTRAL, PixtralWrap
     from spcore_generic.stacks import GenericTower
     from spcore_generic.wrap import make_wrap
 
+    if PIXTRAL.owns(tower):
+        return PixtralWrap()
     # Refusals wait until here, where it is known that no other plugin has taken the tower.
     return make_wrap(tower) if isinstance(tower, GenericTower) else None
 
@@ -37,8 +41,11 @@ def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
 @spcore.hookimpl
 def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
     from spcore_generic.chunking import chunking_patches
+    from spcore_generic.pixtral import BLOCK_MASK, PIXTRAL
     from spcore_generic.stacks import GenericTower
 
+    if PIXTRAL.owns(tower):
+        return [BLOCK_MASK]
     if not isinstance(tower, GenericTower):
         return None
     patches = chunking_patches(tower)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spcore import Forward, Mask, Shard, Tower, UnsupportedModelError, Wrap
+from spcore import Forward, Mask, RaggedWrap, Shard, Tower, UnsupportedModelError
 from spcore_generic.stacks import GenericTower, attention_modules, holds_layers, parameters
 
 _REMEDY = "It needs a plugin of its own (`spcore new-plugin`)."
@@ -22,7 +22,7 @@ _BY_ROW = ("lang_ids",)
 
 
 @dataclass(frozen=True)
-class GenericWrap(Wrap):
+class GenericWrap(RaggedWrap):
     """Checks each layer's arguments, and splits some that the default would not.
 
     Attributes:
@@ -35,7 +35,7 @@ class GenericWrap(Wrap):
         refusal = self.refusal or _argument_refusal(forward, arguments)
         if refusal is not None:
             raise UnsupportedModelError(refusal)
-        return None
+        return super().mask(forward, arguments)
 
     def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
         batch_size, length = shard.forward.shape
@@ -106,6 +106,8 @@ def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | N
             return f"The layers at {label} attend to `{name}`, and cross-attention is not split. Leave that input out."
         if name in _BY_ROW and bool((value != value[:1]).any()):
             return f"The layers at {label} get `{name}` that differ between rows. Pass rows that agree in one batch."
+        if name == "cu_seqlens" and forward.tower.kind != "text" and not _attention_takes_edges(forward):
+            return f"The layers at {label} get `cu_seqlens`, but not all their attention modules take it. {_REMEDY}"
         is_dense_mask = "mask" in name and value.ndim == 4 and length > 1 and value.shape[-1] == length
         if is_dense_mask and not is_callers_mask:
             if value.shape[-2] > 1:
@@ -118,6 +120,14 @@ def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | N
             "document into the next. Pass one document a row."
         )
     return None
+
+
+def _attention_takes_edges(forward: Forward) -> bool:
+    """One that does not would attend across the images, and so must not be given their mask."""
+    if _attention_takes_edges not in forward.memo:
+        modules = attention_modules(forward.tower.module.get_submodule(forward.tower.layers))
+        forward.memo[_attention_takes_edges] = all("cu_seqlens" in parameters(module) for module in modules)
+    return bool(forward.memo[_attention_takes_edges])
 
 
 def _may_count_positions(tower: Tower) -> bool:

@@ -51,13 +51,11 @@ _PROJECTORS = spcore.Family(
         "MistralLarge4Model": Projector(path="multi_modal_projector"),
     }
 )
-_PIXTRAL = spcore.Family({"PixtralVisionModel": replace(_VISION, layers="transformer.layers")})  # Mistral's tower
-_PIXTRAL_MASK = "transformers.models.pixtral.modeling_pixtral.generate_block_attention_mask"
 
 
 @spcore.hookimpl
 def spcore_detect(model: nn.Module) -> list[Tower | Projector]:
-    claims = _DECODERS.detect(model) + _HYBRIDS.detect(model) + _PIXTRAL.detect(model)
+    claims = _DECODERS.detect(model) + _HYBRIDS.detect(model)
     for tower in _ENCODERS.detect(model):
         if isinstance(tower, Tower) and "merger" in tower.tokenwise:
             tower = replace(tower, merge=tower.module.spatial_merge_size**2)
@@ -76,13 +74,7 @@ def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
 
         return hybrid_wrap(tower)
     if _ENCODERS.owns(tower):
-        from spcore_glm_dsa.vision import GridWrap
-
-        return GridWrap()
-    if _PIXTRAL.owns(tower):
-        from spcore_glm_dsa.vision import PixtralWrap
-
-        return PixtralWrap()
+        return spcore.RaggedWrap()
     return None
 
 
@@ -96,6 +88,4 @@ def spcore_patch(tower: Tower) -> list[Patch]:
         from spcore_glm_dsa.hybrid import hybrid_patches
 
         return hybrid_patches(tower)
-    if _PIXTRAL.owns(tower):
-        return [Patch(_PIXTRAL_MASK, "spcore_glm_dsa.vision:describe_images")]
     return []

@@ -40,9 +40,7 @@ def vision_claims(module: PreTrainedModel) -> list[Tower | Projector]:
 
 def vision_wrap() -> spcore.Wrap:
     """For `spcore_wrap`: the answer for a tower that `vision_claims` claimed."""
-    from spcore_qwen2vl._layers import VisionWrap
-
-    return VisionWrap()
+    return spcore.RaggedWrap()
 
 
 @spcore.hookimpl

@@ -81,6 +81,11 @@ def _choose_mask(module: nn.Module, shard: Shard, attention_mask: object, is_cau
             f"{type(module).__name__} makes or changes its attention mask itself. A plugin has to patch it."
         )
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if shard.has_segments and (causal or attention_mask is not None):
+        raise UnsupportedModelError(
+            f"{type(module).__name__} masks its attention within the segments of `cu_seqlens`. "
+            "A plugin has to describe that mask."
+        )
     # Where the stock model would have skipped building the mask, the module's own `is_causal` would have decided.
     module_overrules = shard.implied_causal is not None and shard.implied_causal != causal
     if shard.given_mask is None or module_overrules:

@@ -1,4 +1,4 @@
-"""The masks of these models' vision towers, in which each image attends to itself."""
+"""Pixtral's vision tower, which many models borrow. It would build a patches x patches mask to keep images apart."""
 
 from __future__ import annotations
 
@@ -6,40 +6,32 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import spcore_qwen2vl
 from torch import Tensor
 
-from spcore import Forward, Mask, Shard, UnsupportedModelError, Wrap
+from spcore import Family, Forward, Mask, Patch, Shard, Tower, UnsupportedModelError, Wrap
 
-
-class GridWrap(Wrap):
-    """For blocks that take the edges of the images, as Qwen's do. These may have no rotary positions."""
-
-    def __init__(self) -> None:
-        self._qwen = spcore_qwen2vl.vision_wrap()
-
-    def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
-        return self._qwen.mask(forward, arguments)
-
-    def split(self, shard: Shard, arguments: dict[str, Any]) -> dict[str, Any]:
-        local = self._qwen.split(shard, {"position_embeddings": (), **arguments})
-        return {name: local[name] for name in arguments}
+PIXTRAL = Family(
+    {"PixtralVisionModel": Tower(layers="transformer.layers", kind="vision", tokenwise=("ln_pre",), priority=-1)}
+)
 
 
 @dataclass(frozen=True)
 class _Images:
-    """Takes the place of Pixtral's patches x patches mask."""
+    """Takes the place of that mask."""
 
     mask: Mask
 
 
-def describe_images(original: Callable[..., Any], patch_embeds_list: Sequence[int], tensor: Tensor) -> _Images:
-    """In place of Pixtral's `generate_block_attention_mask`, which is given the number of patches in each image."""
+def _describe_images(original: Callable[..., Any], patch_embeds_list: Sequence[int], tensor: Tensor) -> _Images:
+    """It is given the number of patches in each image."""
     return _Images(Mask.sequences(patch_embeds_list, causal=False))
 
 
+BLOCK_MASK = Patch("transformers.models.pixtral.modeling_pixtral.generate_block_attention_mask", _describe_images)
+
+
 class PixtralWrap(Wrap):
-    """Takes the mask from `describe_images`."""
+    """Takes the mask from `_describe_images`."""
 
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask:
         images = arguments["attention_mask"]
