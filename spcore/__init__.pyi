@@ -17,6 +17,7 @@ from .api.parallelize import no_sync as no_sync
 from .api.parallelize import parallelize as parallelize
 from .api.parallelize import restore as restore
 from .api.parallelize import unsplit as unsplit
+from .attention.bias import LearnedBias as LearnedBias
 from .attention.config import AttentionConfig as AttentionConfig
 from .attention.engine import Latent as Latent
 from .attention.kernels.batches import TileBatch as TileBatch

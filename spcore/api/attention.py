@@ -222,6 +222,8 @@ def _outline(tensor: Tensor, batch: Batch) -> str:
 
 
 def _check_config(config: AttentionConfig, batch: Batch) -> None:
+    if config.learned_bias:
+        raise SpcoreError("distributed_attention takes no learned bias. In a model's patch, use `Shard.attention`.")
     if config.bias or config.top_k is not None:
         raise SpcoreError(
             "`bias` and `top_k` tell a kernel what a model does, and distributed_attention takes neither. "

@@ -50,6 +50,7 @@ class AttentionConfig:
             one set of keys, so `kv_heads` must be 1.
         implementation: The `attn_implementation` that the model was loaded with. A backend may prefer that kernel.
         dropout: The probability with which an attention weight is dropped. The draws follow torch's CPU generator.
+        learned_bias: Whether the model adds a term from a table that takes a gradient. Not for `distributed_attention`.
     """
 
     heads: int
@@ -74,6 +75,7 @@ class AttentionConfig:
     indexer: bool = False
     implementation: str = ""
     dropout: float = 0.0
+    learned_bias: bool = False
 
     def __post_init__(self) -> None:
         self._fill_in("kv_heads", self.kv_heads or self.heads)
@@ -92,6 +94,7 @@ class AttentionConfig:
 
         - "softcap": apply `Work.softcap`.
         - "bias": add `Work.bias`.
+        - "learned_bias": add `Work.learned_bias`, and give its table the gradient.
         - "allow": obey `Work.allow`.
         - "dropout": apply `Work.dropout`.
         - "sparse": attend to `Work.indices`.
@@ -102,6 +105,7 @@ class AttentionConfig:
         needs = {
             "softcap": self.softcap is not None,
             "bias": self.bias or self.positions == "alibi",
+            "learned_bias": self.learned_bias,
             "allow": self.masking in ("symmetric", "asymmetric"),
             "dropout": self.dropout > 0,
             "sparse": self.top_k is not None and not self.indexer,
@@ -131,7 +135,7 @@ class AttentionConfig:
                 raise _invalid(f"{name} must be a positive, finite number, not {value!r}")
         if isinstance(self.dropout, bool) or not isinstance(self.dropout, int | float) or not 0 <= self.dropout <= 1:
             raise _invalid(f"dropout must be a number from 0 to 1, not {self.dropout!r}")
-        for name in ("trained_frequencies", "sinks", "bias", "indexer"):
+        for name in ("trained_frequencies", "sinks", "bias", "indexer", "learned_bias"):
             kind = type(getattr(self, name))
             if kind is not bool:
                 raise _invalid(f"{name} must be True or False, not a {kind.__name__}")
@@ -152,6 +156,8 @@ class AttentionConfig:
             raise _invalid('give a window if and only if masking is "local"')
         if self.indexer and (self.top_k is None or self.kv_heads != 1):
             raise _invalid("an indexer needs top_k and kv_heads=1")
+        if self.learned_bias and self.top_k is not None:
+            raise _invalid("a learned bias cannot be combined with top_k")
         if self.positions in ROTARY_POSITIONS:
             if self.rotary_size % 2 != 0 or self.rotary_size > self.head_size:
                 raise _invalid(

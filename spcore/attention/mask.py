@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcore.attention.bias import Index, LearnedBias, distance_index
 from spcore.attention.tiles import Tile
 from spcore.errors import SpcoreError
 
@@ -22,6 +23,7 @@ Q_START, Q_STOP, K_START, K_STOP, LEFT, RIGHT = range(6)
 
 _SCAN_ELEMENTS = 1 << 22  # of a dense mask, read at a time
 _CACHED_ELEMENTS = 1 << 15  # so many int64 stay in a CPU's cache
+_ONE_TABLE = "A mask can have only one learned bias. Join the tables into one."
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,8 +31,8 @@ class Mask:
     """Which keys each query sees, as a range of keys for each query. It takes memory linear in the length.
 
     A mask covers the whole batch, on all ranks. Token `s` of batch row `b` has the number `b * length + s`. Build one
-    with `sequences` or `dense`, and refine it with `with_keys`, `with_bias` and `&`. In `a & b`, a query sees the keys
-    that it sees in both, and the biases add up. `len(mask)` is the number of tokens.
+    with `sequences` or `dense`, and refine it with `with_keys`, `with_bias`, `with_learned_bias` and `&`. In `a & b`, a
+    query sees the keys that it sees in both, and the biases add up. `len(mask)` is the number of tokens.
 
     Attributes:
         lo: For each query, its first key, as an int64 NumPy array.
@@ -38,12 +40,14 @@ class Mask:
         allow: `allow(head, query, key)` is false for further pairs to hide within the ranges. It is called tile by
             tile, on tensors of head and token numbers that broadcast against each other.
         bias: `bias(head, query, key)` is added to the scores. It is called like `allow`, and takes no gradient.
+        learned_bias: A further term of the scores, which does take one. `with_learned_bias` sets it.
     """
 
     lo: np.ndarray
     hi: np.ndarray
     allow: Pointwise | None = None
     bias: Pointwise | None = None
+    learned_bias: LearnedBias | None = None
 
     @classmethod
     def sequences(cls, lengths: Sequence[int] | np.ndarray, *, causal: bool, window: int | None = None) -> Mask:
@@ -94,16 +98,45 @@ class Mask:
         return len(self.lo)
 
     def __and__(self, other: Mask) -> Mask:
+        if self.learned_bias is not None and other.learned_bias is not None:
+            raise SpcoreError(_ONE_TABLE)
         return Mask(
             np.maximum(self.lo, other.lo),
             np.minimum(self.hi, other.hi),
             _combine(self.allow, other.allow, torch.logical_and),
             _combine(self.bias, other.bias, torch.add),
+            self.learned_bias or other.learned_bias,
         )
 
     def with_bias(self, bias: Pointwise) -> Mask:
         """This mask with `bias(head, query, key)` added to its scores, on top of any bias that it has."""
         return replace(self, bias=_combine(self.bias, bias, torch.add))
+
+    def with_learned_bias(self, table: Tensor, index: Index | None = None) -> Mask:
+        """This mask with `table[head, index(query, key)]` added to its scores. The table takes its gradient.
+
+        Call it inside the layer, where FSDP2 has gathered the weights and a checkpoint can follow them.
+
+        Args:
+            table: `[heads, entries]`, equal on all ranks.
+            index: Gives the int64 column for tensors of token numbers that broadcast against each other. Without it,
+                the bias goes by distance: the middle one of an odd number of columns is for `key == query`, the next
+                for `key == query + 1`, and the first and last serve all keys beyond them too. That is much faster,
+                since distant tiles need no look-up.
+        """
+        if self.learned_bias is not None:
+            raise SpcoreError(_ONE_TABLE)
+        if table.ndim != 2 or not table.numel() or not table.is_floating_point():
+            raise SpcoreError(f"The bias table is {table.dtype} {list(table.shape)}. Pass floats, [heads, entries].")
+        entries = table.shape[1]
+        if index is None and entries % 2 == 0:
+            raise SpcoreError(f"A bias by distance has {entries} entries, and so no middle one. Pass an odd number.")
+        wide_table = table.to(torch.promote_types(table.dtype, torch.float32)).contiguous()
+        bias = LearnedBias(wide_table, index or distance_index(entries), by_distance=index is None)
+        biased = replace(self, learned_bias=bias)
+        # Each layer makes such a mask, and they need not all cut the same ranges into tiles again.
+        vars(biased).update(tiles=self.tiles, table=self.table, key=self.key, nearest_config=self.nearest_config)
+        return biased
 
     def with_keys(self, valid: Tensor) -> Mask:
         """This mask without the keys where `valid`, a bool for each token, is false.
@@ -123,10 +156,10 @@ class Mask:
         hi = np.where(stop > first, valid_tokens[stop - 1] + 1, lo)
         has_gaps = (hi - lo != stop - first).any()
         if not has_gaps:
-            return Mask(lo, hi, self.allow, self.bias)
+            return replace(self, lo=lo, hi=hi)
         valid = valid.clone()  # the caller may reuse the buffer before the backward pass
         allow = _combine(self.allow, lambda head, query, key: valid[key], torch.logical_and)
-        return Mask(lo, hi, allow, self.bias)
+        return replace(self, lo=lo, hi=hi, allow=allow)
 
     @cached_property
     def widths(self) -> np.ndarray:

@@ -222,6 +222,9 @@ class Shard:
             k, v = keys
         heads = q.shape[1]
         sinks = _one_for_each(sinks, heads)
+        if mask.learned_bias is not None and len(mask.learned_bias.table) != heads:
+            rows = len(mask.learned_bias.table)
+            raise SpcoreError(f"The learned bias's table has {rows} rows for {heads} heads. Give one for each.")
         config = _attention_config(
             heads,
             q.shape[2],
@@ -232,6 +235,7 @@ class Shard:
             softcap=softcap or None,
             sinks=sinks is not None,
             bias=mask.bias is not None,
+            learned_bias=mask.learned_bias is not None,
             implementation=self.tower_pass.implementation,
             dropout=dropout,
             **mask.nearest_config,

@@ -16,9 +16,12 @@ class Wrap:
 
     Attributes:
         ignored: Names of arguments of the attention function that are known to change nothing.
+        whole_results: Positions, in the tuple that a layer returns, of results that are equal on all ranks and have no
+            entry for each token, such as a table that it hands on to the next layer. They are returned as they are.
     """
 
     ignored: frozenset[str] = frozenset()
+    whole_results: frozenset[int] = frozenset()
 
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
         """The layer's mask, from its unsplit arguments; None to take the one that transformers passed.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,7 @@ class DenseResults:
         dq: The gradient of `merged_out` for the queries.
         dk: The same for the keys.
         dv: The same for the values.
+        d_table: The same for the table of a learned bias, if there is one.
     """
 
     out: Tensor
@@ -32,6 +33,7 @@ class DenseResults:
     dq: Tensor
     dk: Tensor
     dv: Tensor
+    d_table: Tensor | None
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: Tensor, work: Work) -> DenseResults:
@@ -50,6 +52,9 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: T
     with torch.enable_grad():
         leaves = [tensor.to(torch.float64, copy=True).requires_grad_() for tensor in (q, k, v)]
         q, k, v = leaves
+        if work.learned_bias is not None:
+            leaves.append(work.learned_bias.table.to(torch.float64, copy=True).requires_grad_())
+            work = replace(work, learned_bias=replace(work.learned_bias, table=leaves[-1]))
         values = v.repeat_interleave(group_size, dim=1)
         scores = _scores(q, k.repeat_interleave(group_size, dim=1), work)
 
@@ -59,7 +64,7 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: T
         local_weights, remote_weight = weights[..., :-1], weights[..., -1]
         remote_out = grad.flip(-1)  # any values of this shape will do
         merged_out = torch.einsum("hqk,khd->qhd", local_weights, values) + remote_weight.T[..., None] * remote_out
-        dq, dk, dv = torch.autograd.grad(merged_out, leaves, grad)
+        dq, dk, dv, *d_table = torch.autograd.grad(merged_out, leaves, grad)
 
     own_weights = scores.softmax(-1).nan_to_num(0.0)  # a query that sees no key gets zeros
     return DenseResults(
@@ -70,6 +75,7 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: T
         dq=dq,
         dk=dk,
         dv=dv,
+        d_table=d_table[0] if d_table else None,
     )
 
 
@@ -82,6 +88,8 @@ def _scores(q: Tensor, k: Tensor, work: Work) -> Tensor:
         scores = work.softcap * torch.tanh(scores / work.softcap)
     if work.bias is not None:
         scores = scores + work.bias(head, query, key)
+    if work.learned_bias is not None:
+        scores = scores + work.learned_bias.table[head, work.learned_bias.index(query, key)]
 
     visible = torch.zeros_like(scores, dtype=torch.bool)
     for tile in work.tiles:

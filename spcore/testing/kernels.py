@@ -24,6 +24,7 @@ from spcore.host.registry import get_registry
 from spcore.model.discovery.backends import find_backend, select_indexer, select_kernel
 from spcore.testing.dense import DenseResults, dense_attention
 from spcore.testing.indexers import check_indexer
+from spcore.testing.learned_bias import random_learned_bias, with_gradient
 
 # The largest error, as a share of the largest expected value (or of 1, if that value is smaller).
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -39,6 +40,7 @@ _CONFIGS = (
     AttentionConfig(4, 16, kv_heads=2, bias=True),
     AttentionConfig(4, 16, kv_heads=2, masking="asymmetric"),
     AttentionConfig(4, 32, kv_heads=2, dtype=torch.bfloat16, softcap=1.5, bias=True, masking="asymmetric"),
+    AttentionConfig(4, 16, kv_heads=2, learned_bias=True),
     AttentionConfig(4, 16, kv_heads=2, value_size=8, top_k=6),
     AttentionConfig(8, 16, kv_heads=1, top_k=6, indexer=True),
 )
@@ -221,11 +223,11 @@ def _check_tiles(kernel: Kernel, config: AttentionConfig, device: torch.device, 
         generator = torch.Generator().manual_seed(call.seed)
         inputs = _random_inputs(config, call, query_count, key_count, generator)
         remote_lse = torch.randn(query_count, call.heads, generator=generator, dtype=torch.float64, device="cpu") + 2
-        cpu_work = work_for(config, **_work_fields(config, tiles, call.seed, torch.device("cpu")))
+        cpu_work = work_for(config, **_work_fields(config, tiles, call, torch.device("cpu")))
         expected = dense_attention(*inputs, remote_lse, cpu_work)
 
         given = _copy_to(device, inputs, call)
-        work = work_for(config, **_work_fields(config, tiles, call.seed, device), cache=cache, tied=call.tied)
+        work = work_for(config, **_work_fields(config, tiles, call, device), cache=cache, tied=call.tied)
         _check_call(kernel, given, work, expected)
         for after, before in zip(given, inputs, strict=True):
             if not torch.equal(after.cpu(), before):
@@ -272,11 +274,11 @@ def _strided(tensor: Tensor) -> Tensor:
     return buffer[:, 1:-2].unflatten(1, tensor.shape[1:]).copy_(tensor)
 
 
-def _work_fields(config: AttentionConfig, tiles: tuple[Tile, ...], seed: int, device: torch.device) -> dict[str, Any]:
+def _work_fields(config: AttentionConfig, tiles: tuple[Tile, ...], call: _Call, device: torch.device) -> dict[str, Any]:
     """The fields of `Work` that the config needs. They differ with the seed, and look up tensors as real ones do."""
     query_count = max(tile.q_stop for tile in tiles)
     key_count = max(tile.k_stop for tile in tiles)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(call.seed)
     table = torch.randn(max(query_count, key_count), generator=generator, device="cpu").to(device)
 
     def bias(head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -289,6 +291,10 @@ def _work_fields(config: AttentionConfig, tiles: tuple[Tile, ...], seed: int, de
     fields: dict[str, Any] = {"tiles": tiles}
     if "bias" in config.needs:
         fields["bias"] = bias
+    if "learned_bias" in config.needs:
+        shape = (call.heads, query_count, key_count)
+        by_distance = not call.strided
+        fields["learned_bias"] = random_learned_bias(shape, by_distance, wide(config.dtype), device, generator)
     if "allow" in config.needs:
         fields["allow"] = allow
     if config.top_k is not None:
@@ -320,6 +326,11 @@ def _check_call(kernel: Kernel, inputs: _Inputs, work: Work, expected: DenseResu
     _compare("dq", dq, expected.dq, tolerance)
     _compare("dk", dk, expected.dk, tolerance)
     _compare("dv", dv, expected.dv, tolerance)
+    if expected.d_table is not None:  # so far, the table was frozen
+        trained, d_table = with_gradient(work)
+        for name, gradient in zip(("dq", "dk", "dv"), _backward(kernel, inputs, trained, expected), strict=True):
+            _compare(f"{name} when the bias is trained", gradient, getattr(expected, name), tolerance)
+        _compare("gradient of the bias's table", d_table - 1, expected.d_table, tolerance)
     # The engine may overwrite what a kernel yields. If that was a view of an input, the caller now sees a change.
     for gradient in (dq, dk, dv):
         gradient.zero_()

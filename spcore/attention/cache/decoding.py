@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcore.attention import bias
 from spcore.attention.cache.store import Numbers, Store
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, without_autocast, work_for
@@ -228,7 +229,7 @@ class Turn:
         first_slots = store.slot(row, lo)
         stop_slots = np.where(hi > lo, store.slot(row, hi), 0)
 
-        is_plain = mask.allow is None and mask.bias is None
+        is_plain = mask.allow is None and mask.bias is None and mask.learned_bias is None
         if is_plain and self.count == 1:  # the ranks merge folded results, so all must decide this alike
             fold = config.heads // config.kv_heads
             folded = []
@@ -250,6 +251,9 @@ class Turn:
             return lambda head, query, key: function(head, query_numbers[query], key_numbers[key])
 
         work = work_for(config, tiles, allow=on_local_rows(mask.allow), bias=on_local_rows(mask.bias))
+        if mask.learned_bias is not None:
+            learned_bias = bias.on_local_rows(mask.learned_bias, slice(None), query_numbers, key_numbers)
+            work = replace(work, learned_bias=learned_bias)
         return _Plan(work, device_order, fold=1)
 
     def _check_keys_are_kept(self, mask: Mask, store: Store) -> None:

@@ -30,14 +30,16 @@ def attend(
     The payload is `(k, v)`. Without an exchange, it may also be a latent, which the ring expands with the `weights`.
     """
     connect(ring.group, q.device)
-    needs_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (q, *payload, *weights))
+    table = None if ring.mask.learned_bias is None else ring.mask.learned_bias.table
+    inputs = (q, *payload, *weights, table)
+    needs_backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     if sinks is None and not needs_backward:
         ring = replace(ring, needs_lse=False)
     q = _unit_stride(q)
     payload = tuple(map(_unit_stride, payload))
     if exchange is None:
-        return _RingOnly.apply(ring, len(payload), sinks, q, *payload, *weights)
-    return _Hybrid.apply(ring, exchange, sinks, q, *payload)
+        return _RingOnly.apply(ring, len(payload), table, sinks, q, *payload, *weights)
+    return _Hybrid.apply(ring, exchange, table, sinks, q, *payload)
 
 
 def _unit_stride(tensor: Tensor) -> Tensor:
@@ -53,12 +55,29 @@ def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) 
     return out.to(dtype).contiguous(), lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0.0).contiguous()
 
 
+def _ring_for_backward(ctx: Any) -> Ring:
+    """With a place for the gradient of the learned bias's table, which is the third input of both functions below."""
+    ring: Ring = ctx.ring
+    if ring.mask.learned_bias is None or not ctx.needs_input_grad[2]:
+        return ring
+    return replace(ring, bias_gradient=torch.zeros_like(ring.mask.learned_bias.table))
+
+
 class _RingOnly(Collective):
-    """Autograd follows only tensors that are arguments themselves, so the payload and the weights come unpacked."""
+    """Autograd follows only tensors that are arguments themselves, so the payload and the weights come unpacked.
+
+    For the same reason it gets the `table` of a learned bias, which the ring reads from its mask.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, ring: Ring, payload_count: int, sinks: Tensor | None, q: Tensor, *payload_and_weights: Tensor
+        ctx: Any,
+        ring: Ring,
+        payload_count: int,
+        table: Tensor | None,
+        sinks: Tensor | None,
+        q: Tensor,
+        *payload_and_weights: Tensor,
     ) -> Tensor:
         payload, weights = payload_and_weights[:payload_count], payload_and_weights[payload_count:]
         with without_autocast(q):
@@ -73,7 +92,7 @@ class _RingOnly(Collective):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ring: Ring = ctx.ring
+        ring = _ring_for_backward(ctx)
         sinks, out, lse, q, *payload_and_weights = ctx.saved_tensors
         payload, weights = payload_and_weights[: ctx.payload_count], payload_and_weights[ctx.payload_count :]
         grad = _unit_stride(grad)
@@ -81,7 +100,7 @@ class _RingOnly(Collective):
             grads = ring.backward(grad, q, payload, weights, out, lse, first_head=0)
             d_sinks = None if sinks is None else sinks_gradient(grad, out, lse, sinks).to(sinks.dtype)
         ring.failure.raise_now()
-        return None, None, d_sinks, *grads
+        return None, None, ring.bias_gradient, d_sinks, *grads
 
 
 class _SavedChunk(NamedTuple):
@@ -105,7 +124,14 @@ class _Hybrid(Collective):
 
     @staticmethod
     def forward(
-        ctx: Any, ring: Ring, exchange: Exchange, sinks: Tensor | None, q: Tensor, k: Tensor, v: Tensor
+        ctx: Any,
+        ring: Ring,
+        exchange: Exchange,
+        table: Tensor | None,
+        sinks: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
     ) -> Tensor:
         result = q.new_empty(*q.shape[:2], v.shape[-1])
         inputs = [(q, "query"), (k, "fetched"), (v, "fetched")]
@@ -142,7 +168,7 @@ class _Hybrid(Collective):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        ring: Ring = ctx.ring
+        ring = _ring_for_backward(ctx)
         exchange: Exchange = ctx.exchange
         sinks, _, *saved = ctx.saved_tensors
         q_shape, k_shape, v_shape = ctx.shapes
@@ -177,4 +203,4 @@ class _Hybrid(Collective):
         ring.failure.raise_now()
         if d_sinks is not None:
             d_sinks = d_sinks.to(sinks.dtype)
-        return None, None, d_sinks, dq, dk, dv
+        return None, None, ring.bias_gradient, d_sinks, dq, dk, dv

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from spcore.attention.bias import LearnedBias, on_local_rows
 from spcore.attention.config import AttentionConfig
 from spcore.attention.exchange.failure import Failure
 from spcore.attention.exchange.schedule import Schedule, Step
@@ -19,7 +20,7 @@ from spcore.attention.kernels.dropout import Dropout, derive_seed, keep_rule
 from spcore.attention.kernels.merge import Softmax, Sum
 from spcore.attention.mask import Mask, Pointwise
 from spcore.distributed.group import Group, Transfer
-from spcore.distributed.runs import take
+from spcore.distributed.runs import numbers, take
 
 Expand = Callable[..., tuple[Tensor, Tensor]]
 """`(latent [tokens, ...], *weights)` -> `(k [tokens, kv_heads, head_size], v [tokens, kv_heads, value_size])`."""
@@ -50,6 +51,7 @@ class Ring:
         seed: of the dropout, if the config has any.
         needs_lse: whether the caller will use the log-sum-exp.
         failure: an error of the computation waits here, for the caller to raise once its own transfers have ended too.
+        bias_gradient: in a backward pass that trains the mask's learned bias, this rank's part of it is summed here.
     """
 
     group: Group
@@ -62,6 +64,7 @@ class Ring:
     seed: int = 0
     needs_lse: bool = True
     failure: Failure = field(default_factory=Failure)
+    bias_gradient: Tensor | None = None
 
     def forward(
         self, q: Tensor, payload: Sequence[Tensor], weights: Sequence[Tensor], first_head: int
@@ -73,7 +76,7 @@ class Ring:
                 continue
             with self.failure.deferred():
                 k, v = arrived if self.expand is None else self.expand(*arrived, *weights)
-                for piece in self.kernel.forward(q, k, v, self.work(step, q.device, first_head)):
+                for piece in self.kernel.forward(q, k, v, self.work(step, q, first_head)):
                     softmax.add(*piece)
         return softmax.result()
 
@@ -113,8 +116,9 @@ class Ring:
             arrived = unpack(buffer, row_shapes)
         yield steps[-1], arrived
 
-    def work(self, step: Step, device: torch.device, first_head: int) -> Work:
+    def work(self, step: Step, q: Tensor, first_head: int) -> Work:
         """What the kernel is to do in this step."""
+        device = q.device
         is_merged = self.needs_lse or any(other.tiles for other in self.schedule.steps if other is not step)
         allow = bias = None
         if self.mask.allow is not None:
@@ -123,8 +127,23 @@ class Ring:
             bias = self._on_local_rows(self.mask.bias, step, device, first_head)
         dropout = self._dropout(step, device, first_head) if self.config.dropout else None
         return work_for(
-            self.config, step.tiles, allow=allow, bias=bias, cache=step.cache, needs_lse=is_merged, dropout=dropout
+            self.config,
+            step.tiles,
+            allow=allow,
+            bias=bias,
+            cache=step.cache,
+            needs_lse=is_merged,
+            dropout=dropout,
+            learned_bias=self._learned_bias(step, device, slice(first_head, first_head + q.shape[1])),
         )
+
+    def _learned_bias(self, step: Step, device: torch.device, heads: slice) -> LearnedBias | None:
+        if self.mask.learned_bias is None:
+            return None
+        bias = replace(self.mask.learned_bias, gradient=self.bias_gradient)
+        queries, keys = self.schedule.queries, step.keys
+        positions = (numbers(queries.runs), numbers(keys.runs)) if bias.by_distance else None
+        return on_local_rows(bias, heads, queries.numbers(device), keys.numbers(device), positions)
 
     def _dropout(self, step: Step, device: torch.device, first_head: int) -> Dropout:
         keeps = self._on_local_rows(keep_rule(self.config.dropout, self.seed), step, device, first_head)
@@ -245,7 +264,7 @@ class _Backward:
     def _key_gradients(self, step: Step, k: Tensor, v: Tensor) -> list[Tensor]:
         """`dk` and `dv`, from the kernel. Also adds this step's part to `dq`."""
         dk, dv = Sum(k), Sum(v)
-        work = self.ring.work(step, self.q.device, self.first_head)
+        work = self.ring.work(step, self.q, self.first_head)
         pieces = self.ring.kernel.backward(self.grad, self.q, k, v, self.out, self.lse, work)
         for queries, keys, dq_piece, dk_piece, dv_piece in pieces:
             self.dq.add(queries, dq_piece)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from spcore.attention.bias import LearnedBias
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.dropout import Dropout
 from spcore.attention.mask import Pointwise
@@ -22,7 +23,8 @@ from spcore.distributed.runs import Rows
 class Work:
     """What one call of a kernel is to compute. All indices count the rows and heads of the tensors in that call.
 
-    `softcap`, `allow`, `bias`, `indices` and `dropout` are set only if `AttentionConfig.needs` names them.
+    `softcap`, `allow`, `bias`, `indices`, `dropout` and `learned_bias` are set only if `AttentionConfig.needs` names
+    them.
 
     Attributes:
         tiles: The visible (query, key) pairs. No pair is in two tiles, but tiles may share queries, and keys.
@@ -40,6 +42,7 @@ class Work:
         tied: For "sparse": `v` is `k[..., :value_size]`, and only the sum of their gradients counts. A kernel may then
             add `dv` into `dk`, and yield zeros for it.
         dropout: Which attention weights to drop.
+        learned_bias: Is added to the scores as `bias` is, and may take a gradient.
     """
 
     tiles: tuple[Tile, ...]
@@ -52,6 +55,7 @@ class Work:
     needs_lse: bool = True
     tied: bool = False
     dropout: Dropout | None = None
+    learned_bias: LearnedBias | None = None
 
 
 class Kernel(Protocol):

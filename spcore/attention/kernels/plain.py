@@ -13,6 +13,7 @@ from torch import Tensor
 
 from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.merge import wide
+from spcore.attention.tiles import Tile
 
 
 def forward(
@@ -48,8 +49,12 @@ def backward(
     added: Tensor | None,
     kept: Tensor | None,
     work: Work,
+    tile: Tile,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """This tile's part of `dq`, `dk` and `dv`. `out` and `lse` are merged over all keys."""
+    """This tile's part of `dq`, `dk` and `dv`. `out` and `lse` are merged over all keys.
+
+    It also adds its part to the gradient of a learned bias.
+    """
     heads = q.shape[1]
     keys, kv_heads = k.shape[:2]
     grad, q, k, v, out = (_by_kv_head(tensor, kv_heads) for tensor in (grad, q, k, v, out))
@@ -71,6 +76,8 @@ def backward(
         d_weights *= kept
         kept_weights = weights * kept
     d_scores = d_weights.sub_(grad_dot_out).mul_(weights)
+    if work.learned_bias is not None:
+        work.learned_bias.add_gradient(tile, d_scores.view(heads, -1, keys))
     if softcap_derivative is not None:
         d_scores *= softcap_derivative
     dq = torch.bmm(d_scores, k).mul_(work.scale)

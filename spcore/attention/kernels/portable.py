@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spcore.attention.kernels import plain
+from spcore.attention.kernels import distant, plain
 from spcore.attention.kernels.contract import Work
 from spcore.attention.kernels.merge import wide
 from spcore.attention.kernels.rates import Rates
@@ -34,7 +34,7 @@ _FUSED_SCORES = 1 << 22
 
 
 class PortableKernel:
-    """A `Kernel` for any tiles or indices, with any of "softcap", "bias", "allow" and "dropout", on any device."""
+    """A `Kernel` for any tiles or indices, with any member of `AttentionConfig.needs` but "indexer", on any device."""
 
     name = "portable"
     rates = Rates(3e13)  # of float32 products on an accelerator
@@ -44,6 +44,10 @@ class PortableKernel:
         if work.indices is not None:
             yield from sparse_kernel.forward(q, k, v, work)
             return
+        if work.learned_bias is not None:
+            parts = distant.divide(work, q.is_cpu)
+            yield from distant.forward(self, q, k, v, parts)
+            work = parts.near
         fused = _can_fuse(q, work)
         for tile, repeats, added in _calls(q, work, fused):
             queries, keys = _rows(tile, repeats)
@@ -71,6 +75,10 @@ class PortableKernel:
         if work.indices is not None:
             yield from sparse_kernel.backward(grad, q, k, v, out, lse, work)
             return
+        if work.learned_bias is not None:
+            parts = distant.divide(work, q.is_cpu)
+            yield from distant.backward(self, grad, q, k, v, out, lse, parts)
+            work = parts.near
         head_size, value_size = q.shape[-1], v.shape[-1]
         fused = _can_fuse(q, work)
         calls = _calls(q, work, fused)
@@ -80,7 +88,7 @@ class PortableKernel:
             queries, keys = _rows(tile, repeats)
             tensors = (_part(grad, queries), _part(q, queries), _part(k, keys), _part(v, keys), _part(out, queries))
             if not fused:
-                yield queries, keys, *plain.backward(*tensors, lse[queries], added, _kept(tile, q, work), work)
+                yield queries, keys, *plain.backward(*tensors, lse[queries], added, _kept(tile, q, work), work, tile)
                 continue
             batched_lse = _part(lse, queries).unflatten(0, (repeats, -1)).transpose(1, 2)
             dropout = 0.0
@@ -103,7 +111,13 @@ portable_kernel = PortableKernel()
 
 
 def _can_fuse(q: Tensor, work: Work) -> bool:
-    return q.is_cpu and work.softcap is None and work.dropout is None  # the op takes neither
+    """The op takes no soft cap and no dropout, and returns no gradient of what is added to the scores."""
+    trains_bias = work.learned_bias is not None and work.learned_bias.gradient is not None
+    return q.is_cpu and work.softcap is None and work.dropout is None and not trains_bias
+
+
+def _is_bare(work: Work) -> bool:
+    return work.allow is None and work.bias is None and work.learned_bias is None
 
 
 def _rows(tile: Tile, repeats: int) -> tuple[slice, slice]:
@@ -150,7 +164,7 @@ def _unbatched(tensor: Tensor, size: int | None = None) -> Tensor:
 
 
 def _calls(q: Tensor, work: Work, fused: bool) -> Iterator[Call]:
-    if fused and work.allow is None and work.bias is None:
+    if fused and _is_bare(work):
         return _large_calls(q, work)
     return _bounded_calls(q, work, fused)
 
@@ -263,10 +277,13 @@ def _band_mask(tile: Tile, dtype: torch.dtype) -> Tensor:
 
 def _bias_and_mask(tile: Tile, q: Tensor, work: Work) -> Tensor | None:
     """`[heads or 1, queries or 1, keys]`, or None if there is nothing to add."""
-    if tile.is_full and work.allow is None and work.bias is None:
+    if tile.is_full and _is_bare(work):
         return None
     head, query, key = _indices(tile, q)
-    added = q.new_zeros(1, 1, tile.shape[1], dtype=wide(q.dtype))
+    if work.learned_bias is None:
+        added = q.new_zeros(1, 1, tile.shape[1], dtype=wide(q.dtype))
+    else:
+        added = work.learned_bias.values(tile).to(wide(q.dtype))
     if work.bias is not None:
         added = added + work.bias(head, query, key).to(added.dtype)
     if work.allow is not None:

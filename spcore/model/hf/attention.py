@@ -46,7 +46,8 @@ def attention(
 ) -> tuple[Tensor, None]:
     """`[1, heads, n, size]` in, `[1, n, heads, value size]` out, for the shard's `n` tokens.
 
-    A patch may pass a `Latent` as `key`; `value` is then not read. `s_aux` is transformers' name for sinks.
+    A patch may pass a `Latent` as `key`; `value` is then not read. It may pass a `Mask` as `attention_mask`.
+    `s_aux` is transformers' name for sinks.
     """
     if probe_attention.value is not None:
         return probe_attention.value(query, key, value), None
@@ -76,6 +77,8 @@ def _tokens_first(tensor: Tensor) -> Tensor:
 
 
 def _choose_mask(module: nn.Module, shard: Shard, attention_mask: object, is_causal: bool | None) -> Mask:
+    if isinstance(attention_mask, Mask):
+        return attention_mask
     if attention_mask is not None and (shard.given_mask is None or not has_placeholder_form(attention_mask)):
         raise UnsupportedModelError(
             f"{type(module).__name__} makes or changes its attention mask itself. A plugin has to patch it."

@@ -271,6 +271,9 @@ class TowerPass:
 
         for values, earlier in captures:
             values[earlier:] = map_tensors(values[earlier:], join)
+        whole = self._tower.wrap.whole_results
+        if whole and isinstance(output, tuple):
+            return tuple(item if place in whole else map_tensors(item, join) for place, item in enumerate(output))
         return map_tensors(output, join)
 
     def _join(self, shard: Shard, local: Tensor) -> Tensor:
