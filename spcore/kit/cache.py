@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spcore.attention.cache.decoding import Turn, merge_outputs, pack_result
 from spcore.attention.cache.store import Store
+from spcore.attention.kernels.dropout import answering_rank
 from spcore.errors import SpcoreError
 
 
@@ -104,7 +105,7 @@ class LayerCache:
                 "the model under torch.no_grad(), or with use_cache=False. Its plugin should use `visit` and `attend` "
                 "only when `shard.forward.past` is not 0."
             )
-        with torch.no_grad():
+        with torch.no_grad(), answering_rank.set_to(self._turn.group.rank):
             return self._turn.visit(answer, combine, inputs, chunk)
 
     def attend(self, attend: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor, chunk: int = 1024) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
 from spcore.attention.kernels.contract import Kernel, compute_dtype, without_autocast
-from spcore.attention.kernels.dropout import derive_seed, draw_seed, local_dropout
+from spcore.attention.kernels.dropout import Dropout, answering_rank, derive_seed, local_dropout
 from spcore.attention.kernels.indexer import Indexer, Ranges, Selection, indexer_config
 from spcore.attention.kernels.sparse import attend_sparse, sparse_config
 from spcore.attention.mask import Mask
@@ -48,7 +48,9 @@ class RunningPass(Protocol):
         self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor: ...
 
-    def group_seed(self) -> int: ...
+    def group_seed(self, purpose: str) -> int: ...
+
+    def dropout_seed(self, config: AttentionConfig) -> int: ...
 
     def layer_cache(self, index: int) -> LayerCache | None: ...
 
@@ -176,6 +178,16 @@ class Shard:
         """The kernel that the backends offer, for a token mixer with an exchange of its own."""
         return self.tower_pass.kernel(config, device)
 
+    def dropout(self, config: AttentionConfig) -> Dropout | None:
+        """New draws, as `Work.dropout` for one call of a `kernel` and its backward pass. None if the config has none.
+
+        Call it outside `hidden_from_checkpoint`. A checkpoint's recomputation gets the same draws again.
+        """
+        if not config.dropout:
+            return None
+        seed = derive_seed(self.tower_pass.dropout_seed(config), self.layout.rank, answering_rank.value)
+        return local_dropout(config.dropout, seed)
+
     def hidden_from_checkpoint(self) -> AbstractContextManager[None]:
         """The context in which to run a `kernel`'s forward pass, and to merge its pieces.
 
@@ -280,7 +292,7 @@ class Shard:
         config = sparse_config(q, k, values, indices, scale, dropout)
         sinks = _one_for_each(sinks, config.heads)
         kernel = self.kernel(config, q.device)
-        draws = local_dropout(dropout, derive_seed(draw_seed(), self.layout.rank)) if dropout else None
+        draws = self.dropout(config)
         return attend_sparse(kernel, config, q, k, values, indices, tied=isinstance(v, int), sinks=sinks, dropout=draws)
 
     @torch.compiler.disable

@@ -73,9 +73,9 @@ class Router(nn.Module):
         return out.view_as(x)
 
 
-class DropPath(nn.Module):
+class SampleNoise(nn.Module):
     def forward(self, x):
-        return x * x.new_empty(len(x), 1, 1).bernoulli_(0.999) if self.training else x
+        return x + x.new_empty(len(x), 1, 1).bernoulli_(0.999) if self.training else x
 
 
 class Int8Linear(nn.Module):
@@ -291,7 +291,7 @@ def test_recording_hooks_see_no_probe():
 
 
 def test_training_alone_may_be_refused():
-    model = spcore.parallelize(changed(DropPath()))
+    model = spcore.parallelize(changed(SampleNoise()))
     batch = example_batch(model)
     with refusal("model.layers.2.mlp.change", "one random draw"):
         model(**batch)

@@ -52,7 +52,7 @@ class HeldBlocks:
         k = min(k, self._most_in_a_document)
         return self._held.best(lambda queries, q: self._offer(queries, q, keys, k, local_blocks), q)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, blocks: Tensor, scale: float, dropout: float) -> Tensor:
         """Attention from `q [n, H, D]` to the `blocks [n, G, k]` of all ranks' keys. `k` and `v` are those held."""
 
         def attend_here(queries: np.ndarray, q: Tensor, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ class HeldBlocks:
             for head_q, head_k, head_v, head_blocks in heads:
                 rows = self._rows[head_blocks].flatten(1)
                 rows.masked_fill_((rows < lo) | (rows >= hi), -1)
-                out, lse = self._shard.sparse_attention(head_q, head_k, head_v, rows, scale=scale)
+                out, lse = self._shard.sparse_attention(head_q, head_k, head_v, rows, scale=scale, dropout=dropout)
                 outs.append(out)
                 lses.append(lse)
             return torch.cat(outs, dim=1), torch.cat(lses, dim=1)

@@ -18,7 +18,6 @@ import spcore
 from spcore import Shard
 from spcore_block_sparse.candidates import Budget, Candidates
 from spcore_block_sparse.holding import hold
-from spcore_block_sparse.masks import refuse_dropout
 from spcore_block_sparse.sharing import SharedKeys
 
 
@@ -37,7 +36,7 @@ def _sparse_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """The output `[1, n, hidden]`, and the pool `[1, n, groups]` for the next layers. These have no positions."""
     shard = spcore.current_shard()
-    refuse_dropout(module)
+    dropout = module.attention_dropout if module.training else 0.0
     q = module.q_norm(module.q_proj(hidden).unflatten(2, (-1, module.head_dim)))[0]  # [n, H, D]
     if module.is_kv_shared_layer:
         _ = shard.cache  # tells the core that the layer forgets nothing: its keys are in the source layer's cache
@@ -53,7 +52,7 @@ def _sparse_attention(
     tokens, pool = module.indexer(q.transpose(0, 1)[None], k.transpose(0, 1)[None], None, pool, keys=keys)
 
     def attend(q: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-        return shard.sparse_attention(q, k, v, rows, scale=module.scaling)
+        return shard.sparse_attention(q, k, v, rows, scale=module.scaling, dropout=dropout)
 
     out = keys.held.attend_to_tokens(shard, attend, q, tokens[0])
     return module.o_proj(out.flatten(1)[None]), pool

@@ -92,11 +92,3 @@ def check_version(tower: Tower) -> None:
             f"The indexer of {type(tower.module).__name__} in transformers {transformers.__version__} chooses its "
             "blocks by older rules, which spcore does not implement. Upgrade transformers to 5.27 or later."
         )
-
-
-def refuse_dropout(attention: Any) -> None:
-    if attention.training and attention.attention_dropout:
-        raise SpcoreError(
-            f"{type(attention).__name__} asks for attention dropout of {attention.attention_dropout}, which spcore "
-            "does not implement. Load the model with attention_dropout=0, or call model.eval()."
-        )

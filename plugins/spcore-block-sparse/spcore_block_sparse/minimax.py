@@ -17,7 +17,6 @@ import spcore
 from spcore import SpcoreError
 from spcore_block_sparse.blocks import HeldBlocks
 from spcore_block_sparse.holding import hold
-from spcore_block_sparse.masks import refuse_dropout
 
 Rotary = tuple[Tensor, Tensor]  # cos and sin
 
@@ -38,7 +37,7 @@ def attention(
 @torch.compiler.disable
 def _sparse_attention(module: modeling.MiniMaxM3VLAttention, hidden: Tensor, rotary: Rotary) -> Tensor:
     shard = spcore.current_shard()
-    refuse_dropout(module)
+    dropout = module.attention_dropout if module.training else 0.0
     by_head = (-1, module.head_dim)
     q = module.q_norm(module.q_proj(hidden).unflatten(2, by_head))  # [1, n, H, D]
     k = module.k_norm(module.k_proj(hidden).unflatten(2, by_head))
@@ -57,7 +56,8 @@ def _sparse_attention(module: modeling.MiniMaxM3VLAttention, hidden: Tensor, rot
     blocks = blocks[0].transpose(0, 1).expand(-1, kv_heads, -1)
 
     held_k, held_v = keys_and_values.chunk(2, dim=-1)
-    out = HeldBlocks(shard, held, module.indexer.block_size).attend(q[0], held_k, held_v, blocks, module.scaling)
+    held_blocks = HeldBlocks(shard, held, module.indexer.block_size)
+    out = held_blocks.attend(q[0], held_k, held_v, blocks, module.scaling, dropout)
     return module.o_proj(out.flatten(1)[None])
 
 

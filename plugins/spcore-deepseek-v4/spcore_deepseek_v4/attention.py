@@ -63,7 +63,7 @@ class CompressedAttention:
         elif self._visiting is not None:
             self._indices = self._visiting.select("indexer keys", q, weights, k)
 
-    def attend(self, q: Tensor, keys: Tensor, entries: Tensor, sinks: Tensor, scale: float) -> Tensor:
+    def attend(self, q: Tensor, keys: Tensor, entries: Tensor, sinks: Tensor, scale: float, dropout: float) -> Tensor:
         """`[n, H, D]`, from the shard's `q [n, H, D]` and `keys [n, D]`, and this rank's `entries [m, D]`."""
         self._steps_left.discard("attention")
         self.check_done()
@@ -72,13 +72,14 @@ class CompressedAttention:
         if self._visiting is not None:
             self._visiting.append("entries", entries)
         if self._fetching is not None:
-            out, _ = softmax.attend(shard, q, [window, self._fetching.fetch(entries, self._indices)], sinks, scale)
+            fetched = self._fetching.fetch(entries, self._indices)
+            out, _ = softmax.attend(shard, q, [window, fetched], sinks, scale, dropout)
             return out
 
         assert self._visiting is not None
         with torch.no_grad():
-            out, lse = softmax.attend(shard, q, [window], sinks, scale)
-            merged, _ = softmax.merge(out, lse, *self._visiting.attend("entries", q, self._indices, scale))
+            out, lse = softmax.attend(shard, q, [window], sinks, scale, dropout)
+            merged, _ = softmax.merge(out, lse, *self._visiting.attend("entries", q, self._indices, scale, dropout))
         return merged.to(out.dtype)
 
     def check_done(self) -> None:

@@ -125,5 +125,6 @@ def eager_attention_forward(
     if split_attention is None:
         return original(module, query, key, *args, **kwargs)
     keys, entries = key[0, 0].tensor_split([query.shape[2]])
-    out = split_attention.attend(query[0].transpose(0, 1), keys, entries, module.sinks, kwargs["scaling"])
+    q = query[0].transpose(0, 1)
+    out = split_attention.attend(q, keys, entries, module.sinks, kwargs["scaling"], kwargs["dropout"])
     return out[None], None

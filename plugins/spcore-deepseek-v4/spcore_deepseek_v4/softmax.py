@@ -42,7 +42,9 @@ class _Job(NamedTuple):
     work: Work
 
 
-def attend(shard: Shard, q: Tensor, key_sets: Sequence[Keys], sinks: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def attend(
+    shard: Shard, q: Tensor, key_sets: Sequence[Keys], sinks: Tensor, scale: float, dropout: float
+) -> tuple[Tensor, Tensor]:
     """Differentiable attention from `q [n, H, D]`. `sinks [H]` may be minus infinity, for none.
 
     Returns:
@@ -50,7 +52,7 @@ def attend(shard: Shard, q: Tensor, key_sets: Sequence[Keys], sinks: Tensor, sca
     """
     dtype = _compute_dtype(q)
     q = q.to(dtype).contiguous()
-    jobs = [_job(shard, q, keys, scale) for keys in key_sets]
+    jobs = [_job(shard, q, keys, scale, dropout) for keys in key_sets]
     states = [keys.states.to(dtype).contiguous()[:, None] for keys in key_sets]
     with shard.hidden_from_checkpoint():
         return _Attend.apply(jobs, [keys.indices for keys in key_sets], q, sinks, *states)
@@ -63,16 +65,17 @@ def merge(out: Tensor, lse: Tensor, other_out: Tensor, other_lse: Tensor) -> tup
     return torch.lerp(out.to(lse.dtype), other_out.to(lse.dtype), weight[..., None]), merged_lse
 
 
-def _job(shard: Shard, q: Tensor, keys: Keys, scale: float) -> _Job:
+def _job(shard: Shard, q: Tensor, keys: Keys, scale: float, dropout: float) -> _Job:
     _, heads, head_size = q.shape
-    config = AttentionConfig(heads, head_size, kv_heads=1, scale=scale, dtype=q.dtype, masking="none")
+    config = AttentionConfig(heads, head_size, kv_heads=1, scale=scale, dtype=q.dtype, masking="none", dropout=dropout)
     if keys.indices is not None:
         config = replace(config, top_k=keys.indices.shape[1])
     elif keys.allow is not None:
         config = replace(config, masking="asymmetric")
     elif keys.window is not None:
         config = replace(config, masking="local", window=keys.window)
-    work = Work(keys.tiles, scale, allow=keys.allow, cache=keys.cache, tied=keys.indices is not None)
+    tied = keys.indices is not None
+    work = Work(keys.tiles, scale, allow=keys.allow, cache=keys.cache, tied=tied, dropout=shard.dropout(config))
     return _Job(shard.kernel(config, q.device), work)
 
 

@@ -88,7 +88,9 @@ class Visiting:
 
         return self._cache.visit(offer, choose, q, weights, chunk=_QUERIES_AT_ONCE)
 
-    def attend(self, name: str, q: Tensor, indices: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    def attend(
+        self, name: str, q: Tensor, indices: Tensor | None, scale: float, dropout: float
+    ) -> tuple[Tensor, Tensor]:
         """`out [n, H, D]` and `lse [n, H]`, over the entries `indices [n, k]`, or else all that are complete."""
         store = self._cache.state[name]
         capacity = store.shape[1]
@@ -103,7 +105,7 @@ class Visiting:
                 is_here = (indices >= 0) & (indices % self._ranks == self._rank)
                 slots = upload(first_slots.astype(np.int32), q.device)[:, None] + indices // self._ranks
                 keys = Keys(store.flatten(0, 1), indices=torch.where(is_here, slots, -1))
-            out, lse = softmax.attend(self._shard, q, [keys], no_sinks, scale)
+            out, lse = softmax.attend(self._shard, q, [keys], no_sinks, scale, dropout)
             return torch.cat([out, lse[..., None]], dim=-1)
 
         def combine(answers: Tensor) -> Tensor:

@@ -48,13 +48,6 @@ def _is_real(forward: Forward, counts: Tensor) -> np.ndarray:
 
 def _refuse_inexact(forward: Forward) -> None:
     model = forward.tower.module
-    for layer in model.layers:
-        attention = layer.self_attn
-        if attention.training and attention.attention_dropout:
-            raise SpcoreError(
-                f"{type(attention).__name__} asks for attention dropout of {attention.attention_dropout}, which spcore "
-                "does not implement. Load the model with attention_dropout=0, or call model.eval()."
-            )
     rope_type = model.config.rope_parameters["compress"]["rope_type"]
     if "dynamic" in rope_type or rope_type == "longrope":
         raise UnsupportedModelError(

@@ -279,8 +279,6 @@ def test_refusals_leave_the_model_usable(stock):
             with pytest.raises(spcore.SpcoreError, match=message):
                 model(**batch, attention_mask=mask)
         attention = model.model.layers[1].self_attn
-        with mock.patch.object(attention, "attention_dropout", 0.1), pytest.raises(spcore.SpcoreError, match="dropout"):
-            model(**batch)
         for module, hook in [
             (attention.compressor.indexer, lambda module, args, indices: indices.clamp(max=0)),
             (attention.compressor.indexer, lambda module, args, indices: torch.zeros(1, 6, 2, dtype=int)),

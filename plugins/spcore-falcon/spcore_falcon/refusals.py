@@ -11,15 +11,6 @@ from torch import Tensor, nn
 import spcore
 
 
-def refuse_dropout(module: nn.Module, probability: float, setting: str) -> None:
-    """`setting` is the name of the attention's dropout in the config."""
-    if module.training and probability:
-        raise spcore.SpcoreError(
-            f"{type(module).__name__} asks for attention dropout of {probability}, which spcore does not implement. "
-            f"Load the model with `{setting}` set to 0, or call model.eval()."
-        )
-
-
 def check_targets(original: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Around a causal LM's `forward`: refuses a label that is predicted from left padding."""
     refuse_targets_of_padding(model, args, kwargs)

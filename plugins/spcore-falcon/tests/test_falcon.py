@@ -139,24 +139,3 @@ def test_only_the_kv_heads_travel():
 
     for few, all_six in run_ranks(lambda: (sent(2), sent(6)), 2):
         assert few < all_six / 2
-
-
-@pytest.mark.parametrize(
-    ("variant", "changes"),
-    [
-        ("falcon-rw", {"attention_dropout": 0.1}),
-        ("mpt", {"attn_config": {"attn_pdrop": 1}}),
-        pytest.param("bloom", {"attention_dropout": 0.1}, marks=pytest.mark.slow),
-    ],
-)
-def test_attention_dropout_is_refused_in_training(variant, changes):
-    model = build(variant, **changes).eval()
-    batch = example_batch(model)
-    expected = run_step(model, batch)
-
-    def run():
-        with pytest.raises(spcore.SpcoreError, match="attention dropout"):
-            spcore.parallelize(model).train()(**batch)
-        assert_same_step(run_step(model.eval(), batch), expected)
-
-    run_ranks(run, 2)

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from spcore import SpcoreError, UnsupportedModelError
+from spcore import UnsupportedModelError
 
 _IMPLEMENTATION = "spcore_glm_dsa"
 
@@ -20,11 +20,6 @@ _IMPLEMENTATION = "spcore_glm_dsa"
 @contextmanager
 def attending_with(module: Any, attend: Callable[..., Tensor], **attributes: Any) -> Iterator[None]:
     """Inside, the module must call `attend(query, key, value, attention_mask, **options)`, and has these attributes."""
-    if module.training and module.attention_dropout:
-        raise SpcoreError(
-            f"{type(module).__name__} asks for attention dropout of {module.attention_dropout}, which spcore does not "
-            "implement. Load the model with attention_dropout=0, or call model.eval()."
-        )
     config = _Config(module.config, attend)
     with _with_attributes(module, config=config, **attributes):
         yield

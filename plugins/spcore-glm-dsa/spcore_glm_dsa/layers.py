@@ -58,8 +58,8 @@ class _Call:
     def __init__(self, shard: Shard, module: Attention, keywords: Iterable[str]) -> None:
         self._shard = shard
         self._module = module
-        # The module hands its own keywords on, and stock's attention reads none. Dropout has been refused.
-        self._harmless = {*keywords, "dropout"}
+        # The module hands its own keywords on, and stock's attention reads none.
+        self._harmless = set(keywords)
         self._expand_kv = module.expand_kv
         self._latent_parts: tuple[Tensor, Tensor] | None = None
 
@@ -78,6 +78,7 @@ class _Call:
         scaling: float,
         indices: Tensor,
         s_aux: Tensor | None = None,
+        dropout: float = 0.0,
         **others: Any,
     ) -> Tensor:
         """`query [1, H, n, D]` and the keys' token numbers `indices [1, n, top_k]` -> `[1, n, H, Dv]`."""
@@ -89,11 +90,12 @@ class _Call:
                 refuse_new_code(f"{type(self._module).__name__} passes `{name}` to its attention")
         q = query[0].transpose(0, 1)
         attend, latent = self._choose_form(torch.cat([key[0, 0], value[0, 0]], dim=-1))
+        attend = partial(attend, scale=scaling, dropout=dropout)
         visiting = self._add_to_cache(latent)
         if visiting is not None:
-            return visiting.attend(q, indices[0], partial(attend, scale=scaling), sinks=s_aux)[None]
+            return visiting.attend(q, indices[0], attend, sinks=s_aux)[None]
         fetching = Fetching.of(self._shard, q.device)
-        return fetching.attend(q, latent, indices[0], partial(attend, scale=scaling, sinks=s_aux))[None]
+        return fetching.attend(q, latent, indices[0], partial(attend, sinks=s_aux))[None]
 
     def _choose_form(self, latent: Tensor) -> tuple[Callable[..., tuple[Tensor, Tensor]], Tensor]:
         """The absorbed form wherever it is exact, and otherwise the expanded one; and the latent to give it.

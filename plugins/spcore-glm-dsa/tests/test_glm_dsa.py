@@ -291,9 +291,6 @@ def test_refusals_leave_the_model_usable(stock):
         for message, mask in masks.items():
             with pytest.raises(spcore.SpcoreError, match=message):
                 model(**batch, attention_mask=mask)
-        dropping = mock.patch.object(model.model.layers[1].self_attn, "attention_dropout", 0.1)
-        with dropping, pytest.raises(spcore.SpcoreError, match="attention_dropout=0"):
-            model(**batch)
         assert_same_step(run_step(model, batch), expected)
 
     run_ranks(on_rank, 2)

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from spcore_falcon.refusals import refuse_dropout
-from torch import Tensor
+from torch import Tensor, nn
 
 import spcore
 from spcore_gpt.wraps import neo_mask
@@ -22,36 +21,34 @@ def neo_attend(
     original: Original, self: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None
 ) -> tuple[Tensor, None]:
     """In place of `GPTNeoSelfAttention._attn`: `[1, heads, n, size]` in and out. Its scores are not scaled."""
-    refuse_dropout(self, self.attn_dropout.p, "attention_dropout")
     shard = spcore.current_shard()
     window = self.config.window_size if self.attention_type == "local" else None
-    return _attend(query, key, value, scale=1.0, mask=neo_mask(shard.forward, shard.mask, window)), None
+    mask = neo_mask(shard.forward, shard.mask, window)
+    return _attend(query, key, value, _rate(self.attn_dropout), scale=1.0, mask=mask), None
 
 
 def neox_attend(
     original: Original, self: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None
 ) -> tuple[Tensor, None]:
     """In place of `GPTNeoXJapaneseAttention._attn`: `[1, heads, n, size]` in and out."""
-    refuse_dropout(self, self.attention_dropout.p, "attention_dropout")
-    return _attend(query, key, value, scale=1 / self.norm_factor), None
+    return _attend(query, key, value, _rate(self.attention_dropout), scale=1 / self.norm_factor), None
 
 
 def openai_attend(original: Original, self: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
     """In place of the first GPT's `Attention._attn`. The same shapes, but the keys are `[1, heads, size, n]`."""
-    refuse_dropout(self, self.attn_dropout.p, "attn_pdrop")
-    return [_attend(q, k.mT, v, scale=None if self.scale else 1.0)]
+    return [_attend(q, k.mT, v, _rate(self.attn_dropout), scale=None if self.scale else 1.0)]
 
 
 def bart_forward(original: Original, self: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
     """In place of the `forward` of an attention module in BART's style: `[1, n, hidden]` in and out."""
-    refuse_dropout(self, self.dropout, "attention_dropout")
     q, k, v = (_split_heads(linear(hidden_states), self.head_dim) for linear in (self.q_proj, self.k_proj, self.v_proj))
-    return self.out_proj(_merge_heads(_attend(q, k, v, scale=self.scaling))), None
+    dropout = self.dropout if self.training else 0.0
+    return self.out_proj(_merge_heads(_attend(q, k, v, dropout, scale=self.scaling))), None
 
 
 def bert_forward(original: Original, self: Any, hidden_states: Tensor, *args: Any, **_: Any) -> tuple[Tensor, None]:
     """The same in BERT's style, where another module holds the output projection."""
-    return _merge_heads(_attend(*_bert_heads(self, hidden_states))), None
+    return _merge_heads(_attend(*_bert_heads(self, hidden_states), _rate(self.dropout))), None
 
 
 def roformer_forward(
@@ -69,20 +66,26 @@ def roformer_forward(
         q, k, v = self.apply_rotary_position_embeddings(sinusoidal_pos, q, k, v)
     else:
         q, k = self.apply_rotary_position_embeddings(sinusoidal_pos, q, k)
-    return _merge_heads(_attend(q, k, v)), None
+    return _merge_heads(_attend(q, k, v, _rate(self.dropout))), None
 
 
 def _bert_heads(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    refuse_dropout(module, module.dropout.p, "attention_probs_dropout_prob")
     projections = (module.query, module.key, module.value)
     q, k, v = (_split_heads(linear(hidden_states), module.attention_head_size) for linear in projections)
     return q, k, v
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, mask: spcore.Mask | None = None) -> Tensor:
+def _rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float, *, scale: float | None = None, mask: spcore.Mask | None = None
+) -> Tensor:
     """`[1, heads, n, size]` in and out."""
     q, k, v = (tensor.squeeze(0).transpose(0, 1) for tensor in (q, k, v))
-    return spcore.current_shard().attention(q, (k, v), scale=scale, mask=mask).transpose(0, 1).unsqueeze(0)
+    out = spcore.current_shard().attention(q, (k, v), scale=scale, mask=mask, dropout=dropout)
+    return out.transpose(0, 1).unsqueeze(0)
 
 
 def _split_heads(tensor: Tensor, size: int) -> Tensor:

@@ -232,7 +232,6 @@ def test_a_decoder_that_sees_later_tokens_is_refused():
 
 def test_calls_that_are_refused_on_every_rank():
     models = {name: example_model(name) for name in ("gpt_neo", "trocr", "openai-gpt")}
-    models["dropout"] = example_model("xglm", attention_dropout=0.1)
     tokens, index = example_batch(models["gpt_neo"], 16)["input_ids"], torch.arange(16).expand(2, -1)
     left, right = (index >= 3).long(), (index < 5).long()
     first_real_is_scored = {"attention_mask": left, "labels": tokens.masked_fill(left == 0, -100)}
@@ -245,7 +244,6 @@ def test_calls_that_are_refused_on_every_rank():
         ("openai-gpt", {"attention_mask": left[:1]}, "only a 2-D attention mask"),
         ("trocr", {"position_ids": index % 7}, "one document a row"),
         ("trocr", {"encoder_hidden_states": torch.zeros(2, 16, 48)}, "cross-attention"),
-        ("dropout", {}, "`attention_dropout` set to 0"),
     ]
     # Just short of those: TrOCR does not shift its labels, and the window reaches back from token 9 to token 4.
     accepted = [

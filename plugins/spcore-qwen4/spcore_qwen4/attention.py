@@ -39,6 +39,7 @@ def _attend(
     *,
     indices: Tensor,
     scaling: float,
+    dropout: float = 0.0,
     **kwargs: Any,
 ) -> Tensor:
     """`[1, heads, n, D]` and the token numbers `[1, n, slots]` in, `[1, n, heads, D]` out."""
@@ -48,7 +49,7 @@ def _attend(
 
     def attend_here(q: Tensor, entries: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         k, v = entries.unflatten(1, (2, key.shape[1], key.shape[3])).unbind(1)
-        return shard.sparse_attention(q, k, v, rows, scale=scaling)
+        return shard.sparse_attention(q, k, v, rows, scale=scaling, dropout=dropout)
 
     visiting = Visiting.after_adding(shard, _KEYS_AND_VALUES, entries)
     if visiting is not None:

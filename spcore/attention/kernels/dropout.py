@@ -14,9 +14,14 @@ from torch import Tensor
 
 from spcore.attention.mask import Pointwise
 from spcore.distributed.agreement import digest
+from spcore.thread_value import ThreadValue
 
 _WORD = 1 << 32
 _MULTIPLIERS = (0x21F0AAAD, 0x735A2D97)  # odd, and below 2 ** 31, so that a word's product fits into int64
+
+# This rank's number while it answers queries from its share of a cache. All ranks may then hold the same queries, and
+# they number their entries alike, so only this tells their draws apart.
+answering_rank: ThreadValue[int] = ThreadValue(0)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,7 @@ from spcore.model.patching.overrides import Override
 from spcore.model.patching.patches import Patches
 from spcore.model.prologue.pixels import DeferringCall
 from spcore.model.prologue.rules import install_rules
+from spcore.model.replicas.drop_path import share_sample_draws
 from spcore.model.replicas.weights import WeightCheck
 from spcore.model.report.whole import WholeParts
 from spcore.model.split.chunked_mlp import chunk_mlps
@@ -216,6 +217,7 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
     """All that spcore changes in a model. On one method, a later override is outside an earlier one."""
     yield from parallel.patches.override_methods()
     yield from sum_partial_gradients(parallel.root)
+    yield from share_sample_draws(parallel.towers)
     if parallel.options.tile_mlp:
         yield from chunk_mlps(parallel)
     for projector in found.projectors:

@@ -41,7 +41,7 @@ def can_fill(parallel: Parallel, module: nn.Module, cache: Any, arguments: Mappi
     if any(not target.instances for target in targets):  # a patched function, which any layer may call
         return False
     patched = {inner for target in targets for inner in target.instances}
-    return all(_tower_can_fill(tower, patched, training=module.training) for tower in parallel.towers)
+    return all(_tower_can_fill(tower, patched) for tower in parallel.towers)
 
 
 def _has_tokens(cache: DynamicCache) -> bool:
@@ -49,10 +49,9 @@ def _has_tokens(cache: DynamicCache) -> bool:
     return any(layer.get_seq_length() for layer in cache.layers if hasattr(layer, "get_seq_length"))
 
 
-def _tower_can_fill(tower: SplitTower, patched: set[nn.Module], *, training: bool) -> bool:
+def _tower_can_fill(tower: SplitTower, patched: set[nn.Module]) -> bool:
     config = getattr(tower.spec.module, "config", None)
-    has_dropout = training and bool(getattr(config, "attention_dropout", 0))
-    if tower.spec.fallback or has_dropout or getattr(config, "output_attentions", False):
+    if tower.spec.fallback or getattr(config, "output_attentions", False):
         return False
     # A patched mixer may keep its keys in a way of its own.
     if tower.spec.kind == "text" and not patched.isdisjoint(tower.layers.modules()):

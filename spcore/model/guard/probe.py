@@ -32,8 +32,9 @@ _FAULTS = {
     f"its place among them, which a shard would change. Take it, or the hook on it that does so, out, {_PLUGIN}",
     "counts": "numbers its tokens itself, so it would take each shard for the start of a sequence. "
     f"Make it use the `position_ids` that it is given, {_PLUGIN}",
-    "draws": "makes one random draw for a whole sample, as DropPath does, but a shard holds parts of several samples. "
-    "Set its rate to 0, or call model.eval().",
+    "draws": "makes one random draw for a whole sample, but a shard holds parts of several samples. Such a draw is "
+    "split in a module of its own that only scales each sample, as DropPath does, if its rate is set before "
+    "parallelize. Use one, set the rate to 0, or call model.eval().",
     "capacity": "limits how many tokens an expert takes (its capacity), so a token's route depends on the tokens of "
     f"other ranks. Turn the limit off, {_PLUGIN}",
     "longest": "chooses its rotary frequencies by the largest position that it sees, which differs between shards. "

@@ -17,10 +17,13 @@ from spcore.kit.shard import Shard, running_shard
 from spcore.model.guard.sandbox import python_modules
 from spcore.model.hf.attention import probe_attention
 from spcore.model.hf.masks import mask_collector
+from spcore.thread_value import ThreadValue
 
 aten = torch.ops.aten
 _COUNTING = (aten.arange, aten.linspace)
 _CHOOSING = (aten.topk, aten.argmax, aten.sort, aten.max)
+
+probed_tokens: ThreadValue[int | None] = ThreadValue(None)  # how many the running probe has
 
 
 class SplitAware(Exception):
@@ -158,6 +161,7 @@ class Tracer:
             running_shard.set_to(cast(Shard, _NoShard())),
             mask_collector.set_to(None),
             probe_attention.set_to(self.trace.attention),
+            probed_tokens.set_to(self.trace.tokens),
             self.trace,
         ):
             yield

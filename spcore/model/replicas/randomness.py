@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import pickle
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcore.attention.kernels.dropout import derive_seed, draw_seed
+from spcore.attention.kernels.dropout import draw_seed
 from spcore.distributed.agreement import checksum, digest
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
@@ -78,6 +79,7 @@ class Randomness:
         self._devices = _generators(device)
         self._own: list[Tensor] = []  # the states of this rank's stream, while the shared one is in use
         self._group_seeds: dict[int, int] = {}  # by this rank's own draw
+        self._seeds_given: Counter[str] = Counter()  # by purpose
         self._has_ended = False
 
     @contextmanager
@@ -117,10 +119,11 @@ class Randomness:
         """`own`; but where every rank runs the same tokens, as in a decoding step, they must draw alike."""
         return self.own() if layout.size > 1 else nullcontext()
 
-    def group_seed(self) -> int:
+    def group_seed(self, purpose: str) -> int:
         """For code on the shard: a new seed that is the same on all ranks, and that a recomputation gets again.
 
         The ranks' own draws differ, but a checkpoint replays them. So each is only the key to a seed of the group's.
+        The ranks' seeds agree as long as they have asked equally often for this purpose.
         """
         own_draw = draw_seed()
         if own_draw not in self._group_seeds:
@@ -130,8 +133,9 @@ class Randomness:
                     "would be wrong. Leave its `preserve_rng_state` on, and let a selective checkpoint keep the "
                     "results of all random operations or of none."
                 )
-            number = len(self._group_seeds)
-            self._group_seeds[own_draw] = own_draw if self._seed is None else derive_seed(self._seed, number)
+            self._seeds_given[purpose] += 1
+            shared = digest(repr((self._seed, purpose, self._seeds_given[purpose])))
+            self._group_seeds[own_draw] = own_draw if self._seed is None else shared
         return self._group_seeds[own_draw]
 
     def _seeded(self, seed: int) -> list[Tensor]:

@@ -323,21 +323,21 @@ class TowerPass:
     def attend(
         self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
-        seed = self._dropout_seed(config) if config.dropout else None
+        seed = self.dropout_seed(config) if config.dropout else None
         out, plan = self._parallel.engine.attend(q, keys, self.layout, mask, config, sinks, seed=seed)
         self._tower.record.note(shard.index, plan, self.kernel(config, q.device).name)
         return out
 
-    def group_seed(self) -> int:
-        return self._randomness.group_seed()
+    def group_seed(self, purpose: str) -> int:
+        return self._randomness.group_seed(purpose)
 
-    def _dropout_seed(self, config: AttentionConfig) -> int:
+    def dropout_seed(self, config: AttentionConfig) -> int:
         """The ranks along a tensor axis draw alike if each has all the heads, and apart if each has its own."""
         peers = self._parallel.peers
         axis_size = peers.size // self._parallel.group.size
         all_heads = getattr(getattr(self._tower.spec.module, "config", None), "num_attention_heads", None)
         has_own_heads = config.heads * axis_size == all_heads
-        return derive_seed(self.group_seed(), peers.rank % axis_size if has_own_heads else 0)
+        return derive_seed(self.group_seed("attention"), peers.rank % axis_size if has_own_heads else 0)
 
     def layer_cache(self, index: int) -> LayerCache | None:
         return None
