@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -60,6 +61,18 @@ def is_rotary(module: nn.Module) -> bool:
     forward = _forward_name(module)
     is_stock = forward.startswith("transformers.") and forward.endswith("RotaryEmbedding.forward")
     return is_stock and next(module.parameters(), None) is None
+
+
+def samples_positions(module: nn.Module) -> bool:
+    """Whether it adds to each patch a position that depends only on its coordinates and on its image's size.
+
+    Its `forward` takes `[patches, features]`, each image's number of patches and its grid, and the two coordinates.
+    """
+    forward = _forward_name(module)
+    if not (forward.startswith("transformers.") and forward.endswith("VisionEmbeddings.forward")):
+        return False
+    names = tuple(inspect.signature(type(module).forward).parameters)
+    return names == ("self", "embeddings", "lengths", "image_shapes", "h_coords", "w_coords")
 
 
 def only_requires_gradient(hook: Callable[..., Any]) -> bool:

@@ -51,6 +51,11 @@ class Selected(Lazy):
         return self.is_split and self._viewed is None and not self.has_views
 
     @property
+    def viewed(self) -> Lazy | None:
+        """The tensor of which it is a view."""
+        return None if self._viewed is None else self._viewed[0]
+
+    @property
     def token_shape(self) -> tuple[int, ...]:
         return self._selection.rows.shape
 

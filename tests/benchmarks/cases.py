@@ -33,6 +33,18 @@ VISION = dict(
     vision_start_token_id=VISION_START,
     vision_end_token_id=VISION_END,
 )
+GLM4V = dict(
+    text_config=dict(
+        VISION["text_config"],
+        rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[2, 3, 3]),
+    ),
+    # As in the published model, `out_hidden_size` is also the width of the blocks' MLPs.
+    vision_config=dict(depth=4, hidden_size=256, intermediate_size=704, num_heads=8, out_hidden_size=256),
+    image_token_id=IMAGE,
+    video_token_id=VIDEO,
+    image_start_token_id=VISION_START,
+    image_end_token_id=VISION_END,
+)
 GLM_DSA = dict(
     DECODER,
     num_key_value_heads=8,
@@ -219,6 +231,7 @@ CPU_CASES = {
     "windowed": Case("Windowed", "mistral", dict(DECODER, sliding_window=1024), contenders=_ALL),
     "one-image": Case("One image", "qwen2_5_vl", VISION, (256,), ((96, 96),), contenders=_ALL),
     "many-images": Case("16 images", "qwen2_5_vl", VISION, (256,), _MANY_IMAGES, contenders=_WITH_COPIES),
+    "glm4v": Case("GLM-4V, 16 images", "glm4v", GLM4V, (256,), _MANY_IMAGES),
     "glm-dsa": Case("GLM-DSA", "glm_moe_dsa", GLM_DSA, stock_rounds=1, ties=True),
     "glm-dsa-64k": Case("GLM-DSA, 64K", "glm_moe_dsa", GLM_DSA, (65536,), contenders=("spcore",)),
     "qwen3-next": Case("Qwen3-Next", "qwen3_next", QWEN3_NEXT),

@@ -41,9 +41,15 @@ class Pixels(Lazy):
     def cast(self, dtype: torch.dtype) -> Pixels:
         return Pixels.of(self.given, self.device, (*self.casts, dtype))
 
+    def reshaped(self, shape: tuple[int, ...]) -> Pixels:
+        """With another shape for each patch's values."""
+        return Pixels.of(self.given.reshape(shape), self.device, self.casts)
+
     def on(self, layout: Layout, token_shape: tuple[int, ...]) -> Tensor | None:
-        if not self.is_split or token_shape != self.shape[:1]:
-            return None
+        return self.share(layout) if self.is_split and token_shape == self.shape[:1] else None
+
+    def share(self, layout: Layout) -> Tensor:
+        """This rank's patches."""
         rows = runs.rows(layout.runs_with_dummies[layout.rank], self.given.device)
         return self._uploaded(runs.take(self.given, rows))
 

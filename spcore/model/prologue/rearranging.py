@@ -24,13 +24,7 @@ from spcore.model.prologue import features as on_features
 
 def reshape(tensor: Tensor, *sizes: Any) -> Any:
     """Regroups either the tokens or the features."""
-    if len(sizes) == 1 and isinstance(sizes[0], Sequence):
-        sizes = tuple(sizes[0])
-    if not is_split(tensor) or not is_dense(tensor) or not all(isinstance(size, int) for size in sizes):
-        return NotImplemented
-    try:
-        shape = np.broadcast_to(False, tensor.shape).reshape(sizes).shape  # resolves a -1, and takes no memory
-    except ValueError:
+    if not is_split(tensor) or not is_dense(tensor) or (shape := resolved_shape(tensor, sizes)) is None:
         return NotImplemented
     if shape == tensor.shape:
         return tensor
@@ -42,6 +36,18 @@ def reshape(tensor: Tensor, *sizes: Any) -> Any:
     selection = tensor.selection()
     regrouped = selection.with_rows(selection.rows.reshape(shape[:token_dims]))
     return Selected.view_of(tensor, regrouped, lambda whole: whole.view(shape))
+
+
+def resolved_shape(tensor: Tensor, sizes: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """That of `tensor.reshape(*sizes)`, or None if the sizes do not fit."""
+    if len(sizes) == 1 and isinstance(sizes[0], Sequence):
+        sizes = tuple(sizes[0])
+    if not all(isinstance(size, int) for size in sizes):
+        return None
+    try:
+        return np.broadcast_to(False, tensor.shape).reshape(sizes).shape  # resolves a -1, and takes no memory
+    except ValueError:
+        return None
 
 
 def get_item(tensor: Tensor, index: Any) -> Any:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from spcore.kit import lazy
 from spcore.kit.shard import running_shard
-from spcore.model.prologue import computing, features, rearranging
+from spcore.model.prologue import computing, features, patch_tables, rearranging
 from spcore.model.split.call import current_call
 from spcore.nested import list_tensors
 
@@ -25,7 +25,9 @@ _TRUSTED = ("transformers.", "accelerate.", "torch.distributed.")
 _ON_THE_WAY = ("torch.", "spcore.model.prologue.", "spcore.model.patching.overrides")
 
 _REARRANGING: dict[Callable[..., Any], list[Any]] = {
-    rearranging.reshape: [Tensor.reshape, Tensor.view],
+    patch_tables.reshape: [Tensor.reshape, Tensor.view],  # it tries `rearranging.reshape` first
+    patch_tables.flatten: [Tensor.flatten],
+    patch_tables.permute: [Tensor.permute],
     rearranging.get_item: [Tensor.__getitem__],
     rearranging.set_item: [Tensor.__setitem__],
     rearranging.masked_scatter: [Tensor.masked_scatter],
@@ -51,6 +53,10 @@ _COMPUTING: dict[Callable[..., Any], list[Any]] = {
     computing.along_features: [F.softmax],
     computing.top_k: [torch.topk],
     computing.register_hook: [Tensor.register_hook],
+    patch_tables.linear: [F.linear],
+    patch_tables.convolution: [F.conv2d, F.conv3d],
+    patch_tables.layer_norm: [F.layer_norm],
+    patch_tables.activation: [F.gelu, F.silu, F.relu, torch.sigmoid, torch.tanh, torch.rsqrt, Tensor.pow],
 }
 
 

@@ -20,6 +20,7 @@ from spcore.model.patching.arguments import by_name, by_position, parameter_name
 from spcore.model.patching.modules import unwrapped
 from spcore.model.patching.overrides import Changes, ModuleProxy
 from spcore.model.prologue.rules import is_called_by_library
+from spcore.model.prologue.sampled_positions import add_positions
 from spcore.model.split.call import Call
 from spcore.nested import list_tensors, map_tensors
 
@@ -50,6 +51,8 @@ def table_changes(call: Call, module: nn.Module) -> Changes:
                 continue
             if compat.is_rotary(unwrapped(child)):
                 changes[spec.module, name] = ModuleProxy(child, partial(_run_rotary, call, spec))
+            elif compat.samples_positions(unwrapped(child)):
+                changes[spec.module, name] = ModuleProxy(child, partial(add_positions, call))
             elif _is_split_embedding(spec, child):
                 changes[spec.module, name] = ModuleProxy(child, partial(_run_embedding, call, spec))
     return changes
