@@ -125,7 +125,8 @@ def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | N
 def _attention_takes_edges(forward: Forward) -> bool:
     """One that does not would attend across the images, and so must not be given their mask."""
     if _attention_takes_edges not in forward.memo:
-        modules = attention_modules(forward.tower.module.get_submodule(forward.tower.layers))
+        layers = dict(forward.tower.module.named_modules())[forward.tower.layers]  # the attribute holds proxies now
+        modules = attention_modules(layers)
         forward.memo[_attention_takes_edges] = all("cu_seqlens" in parameters(module) for module in modules)
     return bool(forward.memo[_attention_takes_edges])
 
