@@ -62,6 +62,7 @@ from .model.discovery.detect import detect as detect
 from .model.generation.split_cache import SplitCache as SplitCache
 from .model.patching.patches import Target as Target
 from .model.report.plans import LayerPlan as LayerPlan
+from .model.report.splits import TowerSplit as TowerSplit
 from .model.report.whole import WholePart as WholePart
 
 __version__: str

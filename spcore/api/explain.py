@@ -9,6 +9,7 @@ from torch import nn
 from spcore.distributed import runs
 from spcore.errors import SpcoreError
 from spcore.model.report.plans import LayerPlan
+from spcore.model.report.splits import TowerSplit
 from spcore.model.report.whole import WholePart
 from spcore.model.split.state import parallel_of
 
@@ -36,15 +37,17 @@ class Explanation:
 
     Attributes:
         ranks: The size of the group.
-        towers: Those that have run split.
+        towers: Those that have run split by token.
         sent_bytes: The tokens' traffic that this rank has really sent since `parallelize`.
         whole: What has run whole on every rank since then.
+        splits: For each tower that has run, whether its last pass was split by token or by sample, or ran whole.
     """
 
     ranks: int
     towers: tuple[TowerPlan, ...]
     sent_bytes: int
     whole: tuple[WholePart, ...] = ()
+    splits: tuple[TowerSplit, ...] = ()
 
     def __repr__(self) -> str:
         lines = []
@@ -56,6 +59,13 @@ class Explanation:
             for plan in dict.fromkeys(tower.layers.values()):
                 indices = [index for index, other in tower.layers.items() if other == plan]
                 lines.append(f"  layers {_describe_indices(indices)}: {_describe_plan(plan)}")
+        for split in self.splits:
+            if split.by == "sample":
+                share = _describe_range(min(split.samples), max(split.samples), " to ")
+                lines.append(
+                    f"{split.name} ({split.plugin}): split by sample, {share} of {sum(split.samples)} "
+                    f"on each of {self.ranks} ranks\n  not by token: {split.why}"
+                )
         lines += [f"Whole on every rank: {part.what}. {part.why}" for part in self.whole]
         return "\n".join(lines)
 
@@ -84,7 +94,11 @@ def explain(model: nn.Module) -> Explanation:
     """The plan of each tower's last split pass. It is readable when printed."""
     parallel = parallel_of(model)
     records = [tower.record for tower in parallel.towers if tower.record.tokens]
-    if not records and not parallel.whole.parts:
+    splits = [encoder.last for encoder in parallel.encoders if encoder.last is not None and encoder.last.by != "token"]
+    splits += [TowerSplit(record.tower, record.plugin, "token") for record in records]
+    if not splits and not parallel.whole.parts:
         raise SpcoreError("The plan depends on the batch, and the model has not run split yet. Call it first.")
     towers = tuple(TowerPlan(record.tower, record.plugin, record.tokens, dict(record.layers)) for record in records)
-    return Explanation(parallel.group.size, towers, parallel.group.sent_bytes, tuple(parallel.whole.parts))
+    return Explanation(
+        parallel.group.size, towers, parallel.group.sent_bytes, tuple(parallel.whole.parts), tuple(splits)
+    )

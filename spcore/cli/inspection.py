@@ -52,6 +52,8 @@ def _describe_tower(found: Detection, tower: Tower) -> dict[str, Any]:
         "plugin": tower.plugin,
         "fallback": tower.fallback,
         "replicated": tower.replicated,
+        "split": tower.split,
+        "by_sample": tower.by_sample,
         "layers": len(found.layers(tower)),
         "attention": attention,
         "class_token": tower.class_token,
@@ -119,8 +121,7 @@ def _tower_rows(tower: dict[str, Any]) -> Iterator[tuple[str, str]]:
     caveat = " (a fallback: parallelize tests the layers first)" if tower["fallback"] else ""
     yield "plugin", tower["plugin"] + caveat
     yield "class", tower["class"]
-    how = "run whole on every rank" if tower["replicated"] else "split"
-    yield "layers", f"{tower['layers']}, {how}"
+    yield "layers", f"{tower['layers'] or 'no list of them'}, {_how_it_runs(tower)}"
     for line in _group_by_layer(tower["attention"]):
         yield "attention", line
     if tower["kind"] == "vision" or tower["class_token"]:
@@ -130,6 +131,14 @@ def _tower_rows(tower: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "also split", ", ".join(tower["tokenwise"]) + merge
     if tower["note"]:
         yield "note", tower["note"]
+
+
+def _how_it_runs(tower: dict[str, Any]) -> str:
+    if tower["split"] == "whole":
+        return "run whole on every rank"
+    if tower["split"] == "sample":
+        return "split by sample if those prove independent, or else run whole"
+    return "split by token if they can be, or else by sample, or else run whole" if tower["by_sample"] else "split"
 
 
 def _group_by_layer(modules: Iterable[dict[str, str]]) -> Iterator[str]:

@@ -31,7 +31,10 @@ class Tower:
             `[batch, length, streams, features]`, and 0 for `[streams, batch, length, features]`.
         cache_argument: The name under which the model takes and returns its cache, if it has one of its own.
         class_token: Whether each image has a class token. It is only reported, by `detect` and `spcore inspect`.
-        replicated: Whether the stack is so small that every rank runs it whole.
+        replicated: Whether the stack's tokens are never split. Every rank runs it whole, unless it is `by_sample`.
+        by_sample: Where it is `replicated`, or cannot be split by token, give each rank some of the images or clips
+            if they prove independent, and otherwise run it whole, instead of refusing. It takes effect only beside
+            a text tower that is split by token. With `replicated`, `layers` may be `""`, as for a convolutional net.
         fallback: Whether this claim is a guess from the model's structure. It yields to any claim that is not.
         priority: Of claims on the same layers that agree in `fallback`, the highest wins.
         note: What `spcore inspect` should tell the user, such as which layers use an exchange of their own.
@@ -50,12 +53,20 @@ class Tower:
     cache_argument: str | None = None
     class_token: bool = False
     replicated: bool = False
+    by_sample: bool = False
     fallback: bool = False
     priority: int = 0
     note: str = ""
     name: str = ""
     plugin: str = ""
     model_type: str = ""
+
+    @property
+    def split(self) -> Literal["token", "sample", "whole"]:
+        """The first way of splitting it that is tried. After a call, `Explanation.splits` has the one that was used."""
+        if not self.replicated:
+            return "token"
+        return "sample" if self.by_sample else "whole"
 
 
 @dataclass(frozen=True, kw_only=True)

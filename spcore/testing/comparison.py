@@ -21,6 +21,7 @@ TOLERANCE = 1e-4
 # the gradient's own norm, or to this fraction of the largest gradient's, whichever is more.
 _NOISE_FLOOR = 1e-3
 _MISMATCHES_SHOWN = 6
+_WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Step:
         outputs: The model's floating-point outputs by name, such as `"loss"`, `"logits"` and `"hidden_states.0"`.
         gradients: Each parameter's gradient by the parameter's name, or None where it got none.
         tokens: For each tower, how many tokens its layers were given on this rank, summed over the layers.
+            For one that is only ever split by sample, the rows that its linear layers and convolutions were given.
     """
 
     outputs: dict[str, Tensor]
@@ -159,11 +161,14 @@ def _counting_tokens(model: nn.Module) -> Iterator[dict[str, int]]:
 
     with ExitStack() as hooks:
         for tower in found.towers:
-            if tower.replicated:
+            if tower.split == "whole":
                 continue
             name = tower.name or type(tower.module).__name__
             tokens[name] = 0
-            for _, layer in found.layers(tower):
+            layers = [layer for _, layer in found.layers(tower)]
+            if tower.split == "sample":  # its layers may never be called, or it has none
+                layers = [module for module in tower.module.modules() if isinstance(module, _WEIGHTED)]
+            for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(partial(count, name), with_kwargs=True))
         yield tokens
 

@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from spcore.api.explain import explain
 from spcore.api.parallelize import keep_logits, parallelize, restore
 from spcore.errors import SpcoreError
 from spcore.model.loss.head import head_name
+from spcore.model.report.splits import TowerSplit
 from spcore.testing.comparison import Step, assert_same_step, batch_on, run_step
 from spcore.testing.examples import IGNORED_LABEL, example_batch, example_model, random_text
 from spcore.testing.launch import run_ranks
@@ -217,7 +219,7 @@ def _check_on_rank(
                     _assert_same_reentrant_step(step, stock, cases[name])
                 else:
                     assert_same_step(step, expected)
-                _assert_split(step, expected)
+                _assert_split(step, expected, explain(model).splits)
             except AssertionError as error:
                 raise AssertionError(f"{name}, {strategy}, {dist.get_world_size()} ranks: {error}") from error
         if "reentrant" in cases:  # under that kind, stock loses the gradients of keys that several layers share
@@ -237,11 +239,16 @@ def _assert_same_reentrant_step(step: Step, stock: nn.Module, case: _Case) -> No
         assert_same_step(step, run_step(checkpointed, case.batch))
 
 
-def _assert_split(step: Step, stock_step: Step) -> None:
+def _assert_split(step: Step, stock_step: Step, splits: Sequence[TowerSplit]) -> None:
+    """A tower may run whole only if `explain` says so."""
     ranks = dist.get_world_size()
+    ways = {split.name: split.by for split in splits}
     for tower, total in stock_step.tokens.items():
         local = step.tokens[tower]
-        assert local <= total / ranks * _SHARE_MARGIN, f"{tower} ran {local} of {total} tokens on one of {ranks} ranks"
+        # Samples may be few, and of any sizes.
+        limits = {"token": total / ranks * _SHARE_MARGIN, "sample": max(total - 1, 0), "whole": total}
+        limit = limits[ways.get(tower, "token")]
+        assert local <= limit, f"{tower} ran {local} of {total} tokens on one of {ranks} ranks"
 
 
 def _structure(model: nn.Module) -> dict[str, list[Any]]:

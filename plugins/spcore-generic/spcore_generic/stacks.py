@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from torch import nn
@@ -17,6 +17,10 @@ from spcore import Tower
 _SOUND_ARGUMENT = re.compile(r"input_(features|values)|audio_.*")
 _SOUND_CLASS = re.compile(r"Audio|Speech|Conformer")
 _NOTE = "no plugin knows these layers; they are split if they prove token-local outside attention"
+_CACHES = ("use_cache", "cache", "past_key_values", "cache_params")
+_FRONT_END = "These convolutions make the tokens, as an embedding does."
+_SIDE_STACK = "These layers attend to another sequence, between the layers that are split."
+_NO_STACK = "It has no stack of layers that call transformers' attention interface."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +28,13 @@ class GenericTower(Tower):
     """This plugin's claim. It has no `Family`, so its later hooks know their towers by this class.
 
     Attributes:
-        refuse_on_use: If the tower cannot be split, say so only when a batch reaches it. A decoder's image or audio
-            tower must not keep it from running on text.
+        siblings: The names of the other stacks that the same `forward` runs.
     """
 
     fallback: bool = True
     priority: int = -2  # other fallbacks know more
     note: str = _NOTE
-    refuse_on_use: bool = False
+    siblings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Stack:
         """The module that holds the list."""
         return self.model.get_submodule(".".join(self.path[:-1]))
 
+    @property
+    def layers(self) -> nn.Module:
+        return self.owner.get_submodule(self.path[-1])
+
 
 def find_towers(root: nn.Module) -> list[Tower]:
     """A claim on every stack of layers in `root`."""
@@ -58,17 +65,35 @@ def find_towers(root: nn.Module) -> list[Tower]:
     front_ends = [stack for stack in stacks if _is_front_end(stack)]
     stacks = [stack for stack in stacks if stack not in front_ends]
 
-    claims = [_claim(stack, stacks) for stack in stacks]
-    has_decoder = any(claim.kind == "text" for claim in claims)
-    towers: list[Tower] = []
-    for claim in claims:
-        if has_decoder and claim.kind != "text":
-            claim = replace(claim, refuse_on_use=True, note=f"{_NOTE}, when a batch first reaches them")
-        towers.append(claim)
-    for stack in front_ends:
-        kind = signal_of(stack)
-        towers.append(Tower(module=stack.owner, layers=stack.path[-1], kind=kind, replicated=True, fallback=True))
-    return towers
+    side_stacks = [stack for stack in stacks if _is_side_stack(stack, stacks)]
+    stacks = [stack for stack in stacks if stack not in side_stacks]
+
+    towers: list[Tower] = [_claim(stack, stacks) for stack in stacks]
+    towers += [_whole(stack, signal_of(stack), _FRONT_END) for stack in front_ends]
+    towers += [_whole(stack, "text", _SIDE_STACK) for stack in side_stacks]
+    claimed = {stack.layers for stack in (*stacks, *front_ends, *side_stacks)}
+    return towers + list(_other_encoders(root, claimed, around=None))
+
+
+def _whole(stack: Stack, kind: Literal["text", "audio", "vision"], note: str) -> Tower:
+    return Tower(module=stack.owner, layers=stack.path[-1], kind=kind, replicated=True, fallback=True, note=note)
+
+
+def _other_encoders(module: nn.Module, claimed: set[nn.Module], around: nn.Module | None) -> Iterator[Tower]:
+    """Convolutional nets and resamplers, which have no stack to claim. `around` is the model that holds `module`."""
+    if module in claimed:
+        return
+    if claimed.isdisjoint(module.modules()) and around is not None:
+        lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
+        is_encoder = isinstance(module, PreTrainedModel) or any(map(_holds_any_attention, lists))
+        if is_encoder and type(module).forward is not nn.Module.forward and "input_ids" not in parameters(module):
+            kind = signal_of(Stack(module, ("",)))
+            yield Tower(
+                module=module, layers="", kind=kind, replicated=True, by_sample=True, fallback=True, note=_NO_STACK
+            )
+            return
+    for child in module.children():
+        yield from _other_encoders(child, claimed, module if isinstance(module, PreTrainedModel) else around)
 
 
 def find_stacks(root: nn.Module, holds: Callable[[nn.Module], bool] | None = None) -> Iterator[Stack]:
@@ -79,7 +104,8 @@ def find_stacks(root: nn.Module, holds: Callable[[nn.Module], bool] | None = Non
         if isinstance(module, PreTrainedModel):
             model, path = module, ()
         for name, child in module.named_children():
-            if model is not None and isinstance(child, nn.ModuleList) and is_stack(child):
+            is_list = isinstance(child, nn.ModuleList) and not _holds_models(child)
+            if model is not None and is_list and is_stack(child):
                 yield Stack(model, (*path, name))
             else:
                 yield from search(child, model, (*path, name))
@@ -100,11 +126,14 @@ def _claim(stack: Stack, stacks: list[Stack]) -> GenericTower:
     shares_config = getattr(module, "config", None) is stack.model.config
     takes_text = "input_ids" in parameters(stack.model if shares_config else module)
     norms = [name for name, child in stack.owner.named_children() if _is_norm(child)]
+    takes_cache = not set(_CACHES).isdisjoint(parameters(module))
     return GenericTower(
         module=module,
         layers=".".join([*prefix, stack.path[-1]]),
         kind="text" if takes_text else signal_of(stack),
         tokenwise=tuple(".".join([*prefix, name]) for name in norms),
+        by_sample=not (takes_text and takes_cache),  # all but a decoder
+        siblings=tuple(other.path[-1] for other in stacks if other.owner is stack.owner and other != stack),
     )
 
 
@@ -124,12 +153,23 @@ def signal_of(stack: Stack) -> Literal["audio", "vision"]:
 
 def _is_front_end(stack: Stack) -> bool:
     """Convolutions that turn a signal into the tokens of the model's real layers. Like an embedding, they run whole."""
-    layers = stack.owner.get_submodule(stack.path[-1])
+    layers = stack.layers
     return (
         any(isinstance(inner, nn.Conv1d | nn.Conv2d) for inner in layers.modules())
         and not any(isinstance(inner, nn.Linear) for inner in layers.modules())
-        and bool(attention_modules(stack.model))
+        and (bool(attention_modules(stack.model)) or _holds_any_attention(stack.model))
     )
+
+
+def _is_side_stack(stack: Stack, stacks: list[Stack]) -> bool:
+    """A decoder's cross-attention layers, in a list of their own, as Flamingo has them."""
+    has_sibling = any(other.owner is stack.owner and other != stack for other in stacks)
+    return has_sibling and "cross_att" in stack.path[-1] and "input_ids" in parameters(stack.owner)
+
+
+def _holds_models(layers: nn.Module) -> bool:
+    """Then it is a list of projectors, say, each with a stack of its own."""
+    return any(isinstance(inner, PreTrainedModel) for inner in layers.modules())
 
 
 def attention_modules(module: nn.Module) -> list[nn.Module]:

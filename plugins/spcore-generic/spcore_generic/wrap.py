@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from spcore import Forward, Mask, RaggedWrap, Shard, Tower, UnsupportedModelError
-from spcore_generic.stacks import GenericTower, attention_modules, holds_layers, parameters
+from spcore_generic.stacks import GenericTower, attention_modules, parameters
 
 _REMEDY = "It needs a plugin of its own (`spcore new-plugin`)."
 _MIXER = re.compile(r"(Attention|Mixer|LSTMLayer|RecurrentBlock)$")
@@ -21,18 +20,11 @@ _SHARED = ("shared_kv_states",)
 _BY_ROW = ("lang_ids",)
 
 
-@dataclass(frozen=True)
 class GenericWrap(RaggedWrap):
-    """Checks each layer's arguments, and splits some that the default would not.
-
-    Attributes:
-        refusal: Why the tower cannot be split, to be raised if it ever runs.
-    """
-
-    refusal: str | None = None
+    """Checks each layer's arguments, and splits some that the default would not."""
 
     def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
-        refusal = self.refusal or _argument_refusal(forward, arguments)
+        refusal = _argument_refusal(forward, arguments)
         if refusal is not None:
             raise UnsupportedModelError(refusal)
         return super().mask(forward, arguments)
@@ -56,9 +48,9 @@ class GenericWrap(RaggedWrap):
 
 def make_wrap(tower: GenericTower) -> GenericWrap:
     refusal = structure_refusal(tower)
-    if refusal is not None and not tower.refuse_on_use:
+    if refusal is not None:
         raise UnsupportedModelError(refusal)
-    return GenericWrap(refusal)
+    return GenericWrap()
 
 
 def _label(tower: Tower) -> str:
@@ -85,9 +77,12 @@ def structure_refusal(tower: Tower) -> str | None:
     has_encoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
     if has_encoder and "encoder_hidden_states" in parameters(module):
         return f"The layers at {label} attend to an encoder, and cross-attention is not split. {_REMEDY}"
-    stacks = [child for child in module.children() if isinstance(child, nn.ModuleList) and holds_layers(child)]
-    if len(stacks) > 1:
-        return f"The layers at {label} are one of several stacks that run in one pass. {_REMEDY}"
+    if isinstance(tower, GenericTower) and tower.siblings:
+        others = " and ".join(f"`{name}`" for name in tower.siblings)
+        return (
+            f"One `forward` runs both the layers at {label} and those at {others}, and the fallback can follow only "
+            f"one stack through it. {_REMEDY}"
+        )
     return None
 
 

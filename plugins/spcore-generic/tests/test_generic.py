@@ -167,11 +167,3 @@ def test_a_square_mask_is_the_callers_to_pass_but_not_the_models_to_build(monkey
     monkeypatch.setattr("transformers.models.olmo2.modeling_olmo2.create_causal_mask", lambda **_: square)
     with pytest.raises(spcore.UnsupportedModelError, match="that the model builds itself"):
         model(**batch)
-
-
-def test_a_vision_tower_that_cannot_be_split_stops_only_batches_with_images():
-    stock = tiny("got_ocr2")
-    model, batch = spcore.parallelize(copy.deepcopy(stock)), text()
-    assert_same_step(run_step(model, batch), run_step(stock, batch))
-    with pytest.raises(spcore.UnsupportedModelError, match="vision_tower"):
-        model(**batch, pixel_values=torch.zeros(1, 3, 64, 64))

@@ -31,7 +31,7 @@ _FAMILY = spcore.Family(
         "Idefics2VisionTransformer": _VISION,
         "Idefics2Model": _CONNECTOR,
         "Idefics2Connector": _PROJECTION,
-        "Idefics2PerceiverResampler": Tower(kind="vision", replicated=True),
+        "Idefics2PerceiverResampler": Tower(kind="vision", replicated=True, by_sample=True),
         "Idefics3VisionTransformer": _VISION,
         "Idefics3Model": _CONNECTOR,
         "Idefics3Connector": _PROJECTION,

@@ -23,6 +23,7 @@ from spcore.cli.workload import Workload
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
 from spcore.model.discovery.detect import detect
+from spcore.model.discovery.towers import label_of
 from spcore.nested import map_tensors
 from spcore.testing.comparison import run_step
 from spcore.testing.launch import RankFailure, report, run_ranks
@@ -187,8 +188,8 @@ def _stock_tokens(model: nn.Module, batch: dict[str, Any]) -> int:
         return batch["input_ids"].numel()
     found = detect(model)
     towers = [tower for tower in found.towers if not tower.replicated]
-    summed_over_layers = run_step(model, batch, backward=False).tokens.values()
-    return sum(total // len(found.layers(tower)) for tower, total in zip(towers, summed_over_layers, strict=True))
+    summed_over_layers = run_step(model, batch, backward=False).tokens
+    return sum(summed_over_layers[label_of(tower)] // len(found.layers(tower)) for tower in towers)
 
 
 def _summary(strategy: str, by_rank: Sequence[_RankRun]) -> dict[str, Any]:

@@ -27,6 +27,8 @@ _SAMPLE = 4096  # tokens of a recurrence
 class NoGuard(Guard):
     """Proves nothing: the real guard compares values, and fake tensors have none."""
 
+    has_values = False
+
     def check_model(self, *args: Any) -> None:
         pass
 

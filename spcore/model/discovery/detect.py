@@ -15,6 +15,7 @@ from spcore.host import catalog
 from spcore.host.registry import ALLOW_LIST, get_registry
 from spcore.kit.family import Projector, Tower
 from spcore.kit.wrap import Wrap
+from spcore.model.discovery.by_sample import settle_by_sample
 from spcore.model.discovery.targets import resolve_patches
 from spcore.model.discovery.towers import Named, layers_of, mixers, named_mixers
 from spcore.model.patching.modules import modules_along, submodule_at
@@ -59,6 +60,7 @@ def detect(model: nn.Module) -> Detection:
     unclaimed = next(unclaimed_layer_lists(model, "", claimed), None)
     if unclaimed is not None:
         _refuse(model, unclaimed)
+    found = replace(found, towers=settle_by_sample(found.towers, find_wrap))
     split = [tower for tower in found.towers if not tower.replicated]
     if not split:
         _refuse(model, "")
@@ -79,7 +81,7 @@ def find_claims(model: nn.Module) -> Detection:
         else:
             _check_tower(claim)
             tower = replace(claim, model_type=claim.model_type or _model_type(claim.module))
-            claims_by_layers.setdefault(layers_of(tower), []).append(tower)
+            claims_by_layers.setdefault(layers_of(tower) if tower.layers else tower.module, []).append(tower)
     towers = [_winning_claim(claims_by_layers[module]) for module in names if module in claims_by_layers]
     projectors.sort(key=lambda projector: projector.name.count("."))
     return Detection(tuple(towers), tuple(projectors), patches=())
@@ -127,7 +129,8 @@ def _check_tower(tower: Tower) -> None:
             f'Plugin {tower.plugin} declares a tower of kind {tower.kind!r}. Use "text" for a stack whose tokens are '
             'the batch\'s, "audio" for an encoder of sound, and "vision" for an encoder of any other signal.'
         )
-    _require(tower, tower.layers, nn.ModuleList)
+    if tower.layers or tower.split != "sample":
+        _require(tower, tower.layers, nn.ModuleList)
     for path in tower.tokenwise:
         _require(tower, path, nn.Module)
     if not tower.replicated and not tower.fallback and not any(mixers(tower, layer) for layer in layers_of(tower)):

@@ -20,6 +20,8 @@ def label_of(tower: Tower) -> str:
 
 def layers_of(tower: Tower) -> nn.ModuleList:
     """Look them up at each use, since checkpointing and compiling may put wrappers in the list."""
+    if not tower.layers:
+        return nn.ModuleList()
     return cast(nn.ModuleList, submodule_at(tower.module, tower.layers))
 
 

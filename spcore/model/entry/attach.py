@@ -38,6 +38,7 @@ from spcore.model.replicas.drop_path import share_sample_draws
 from spcore.model.replicas.weights import WeightCheck
 from spcore.model.report.whole import WholeParts
 from spcore.model.split.chunked_mlp import chunk_mlps
+from spcore.model.split.encoder import Encoder
 from spcore.model.split.offload import HostOffload
 from spcore.model.split.recompute import MixerForward
 from spcore.model.split.state import Options, Parallel, find_parallel
@@ -141,6 +142,7 @@ def _prepare(
         root=root,
         options=options,
         towers=[SplitTower(tower, find_wrap(tower), group.rank) for tower in found.towers if not tower.replicated],
+        encoders=[Encoder(tower) for tower in found.towers if tower.by_sample],
         engine=engine,
         peers=peers,
         channel=channel,
@@ -243,10 +245,10 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
 def _entry_modules(parallel: Parallel) -> list[nn.Module]:
     """The modules by which a call may enter: the root, the towers, and the transformers models between."""
     modules = [unwrapped(parallel.root)]
-    for tower in parallel.towers:
-        around = modules_along(parallel.root, tower.spec.name)[:-1]
+    for tower in parallel.tower_specs:
+        around = modules_along(parallel.root, tower.name)[:-1]
         modules += [module for module in around if isinstance(module, PreTrainedModel)]
-        modules.append(tower.spec.module)
+        modules.append(tower.module)
     return list(dict.fromkeys(modules))
 
 

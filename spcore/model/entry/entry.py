@@ -21,6 +21,8 @@ from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.kit import documents
 from spcore.kit.shard import running_shard
+from spcore.model.encoders.choice import run_encoder
+from spcore.model.encoders.stock import EncoderCall
 from spcore.model.entry.rank_check import Agreed, compare_ranks
 from spcore.model.generation.cache_choice import cache_of, choose_cache, with_cache
 from spcore.model.generation.cached_pass import CachedPass
@@ -94,7 +96,7 @@ class Entry:
         entered = _MethodCall(module, self.method, rebound(original, module), arguments, len(args), compiler)
         call = current_call()
         if call is not None and call.parallel is self.parallel:
-            return _run_module(call, entered)
+            return _enter_module(call, entered)
         with self.parallel.group.call_lock:
             return _run_call(self.parallel, entered)
 
@@ -123,9 +125,9 @@ def _run_call(parallel: Parallel, entered: _MethodCall) -> Any:
         if survey is None:
             return _run_module(call, entered)
         output = parallel.gradients.run(
-            partial(_run_module, call, entered),
+            partial(_enter_module, call, entered),
             entered.arguments,
-            [tower.spec for tower in parallel.towers],
+            parallel.tower_specs,
             survey,
             call.graph,
             compares_values=parallel.weights.enabled,
@@ -181,6 +183,22 @@ def _only_decodes(module: nn.Module, cache: object) -> bool:
 
 
 # Once for each module that the call enters.
+
+
+def _enter_module(call: Call, entered: _MethodCall) -> Any:
+    """A tower with `by_sample` first chooses how to run."""
+    encoder = call.parallel.encoder_of(entered.module) if call.split and entered.method == "forward" else None
+    if encoder is None:
+        return _run_module(call, entered)
+    _refuse_attention_weights(entered.module, entered.arguments)
+    tower = EncoderCall(
+        call,
+        entered.module,
+        entered.arguments,
+        stock=lambda arguments: replace(entered, arguments=arguments).run_stock(),
+        by_token=lambda call, arguments: _run_module(call, replace(entered, arguments=arguments)),
+    )
+    return run_encoder(encoder, tower)
 
 
 def _run_module(call: Call, entered: _MethodCall) -> Any:

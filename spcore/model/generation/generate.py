@@ -123,7 +123,7 @@ def _encode_images(
     FSDP2 would have gathered none of the model's own weights, and groups without images would miss its collectives.
     """
     survey = take_survey(parallel.root, parallel.group)
-    towers = [tower.spec for tower in parallel.towers]
+    towers = parallel.tower_specs
     with fsdp.entered(survey.states, (model, model.base_model)):
         return parallel.gradients.skipped_towers.run(partial(original, model_kwargs), model_kwargs, towers, survey)
 

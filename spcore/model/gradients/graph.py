@@ -78,6 +78,11 @@ class CallGraph:
         if local.grad_fn is None:
             origins[local] = Origin.SHARD
 
+    def note_own_leaves(self, results: list[Tensor], samples: int) -> None:
+        """A tower has computed these from this rank's samples, of which its code may have made leaves."""
+        for _, leaves in _walk([result.grad_fn for result in results], set(self._seen)):
+            self.token_shapes.update(leaf.shape[:-1] for leaf in leaves if leaf.ndim > 1 and len(leaf) == samples)
+
     def with_true_gradient(self, whole: Tensor) -> Tensor:
         """A view of an input of the call, through which it gets the mean of the ranks' gradients."""
         if not whole.requires_grad:

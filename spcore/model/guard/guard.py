@@ -32,7 +32,13 @@ log = get_logger("spcore.model.guard")
 
 
 class Guard:
-    """One model's guard. Its checks raise `UnsupportedModelError` for a module that mixes tokens."""
+    """One model's guard. Its checks raise `UnsupportedModelError` for a module that mixes tokens.
+
+    Attributes:
+        has_values: Whether the model's tensors hold values, without which no experiment shows anything.
+    """
+
+    has_values = True
 
     def __init__(self, root: nn.Module, patches: Patches) -> None:
         self._root = root
@@ -46,8 +52,8 @@ class Guard:
             return
         has_text = any(tower.kind == "text" for tower in towers)
         for tower in towers:
-            if tower.fallback and tower.kind != "text" and has_text:
-                continue  # a batch of text never reaches it
+            if tower.by_sample or (tower.fallback and tower.kind != "text" and has_text):
+                continue  # it has another way to run, or a batch of text never reaches it
             self._check_tower(tower)
         for projector in projectors:
             if projector.tokenwise:

@@ -154,6 +154,8 @@ def _made_up(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     pattern = torch.randn(_SAMPLE, generator=torch.Generator().manual_seed(count), device="cpu")
     if not dtype.is_floating_point or count == 0:
         pattern = pattern.abs().ceil()
+    elif len(shape) > 3:  # a convolution's kernel
+        pattern = pattern * math.prod(shape[1:]) ** -0.5
     elif len(shape) > 1:  # a matrix, which should keep its input's scale
         pattern = pattern * shape[-1] ** -0.5
     else:  # a norm's scale, or a bias

@@ -22,6 +22,9 @@ def has_prologue_hooks(parallel: Parallel, entered: nn.Module) -> bool:
     for tower in parallel.towers:
         on_shard.add(tower.layers)
         on_shard.update(submodule_at(tower.spec.module, path) for path in tower.spec.tokenwise)
+    for encoder in parallel.encoders:
+        if encoder.spec.replicated:  # it is given ordinary tensors
+            on_shard.update(encoder.spec.module.children())
     modules = list(_inside_models(entered, on_shard, is_inside=False))
     hooks = [*global_hooks(), *(hook for module in modules for hook in all_hooks(module))]
     has_hook = not all(belongs_to_a_library(hook) or compat.only_requires_gradient(hook) for hook in hooks)

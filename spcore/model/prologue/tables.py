@@ -43,7 +43,7 @@ def table_changes(call: Call, module: nn.Module) -> Changes:
     }
     for owner in (module, *own_modules(module).values()):
         tower = None if owner is None else call.parallel.tower_of(unwrapped(owner))
-        if tower is None:
+        if tower is None or (tower.spec.by_sample and owner is not module):  # that one may yet run as stock
             continue
         spec = tower.spec
         for name, child in own_modules(spec.module).items():

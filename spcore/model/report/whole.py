@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -31,7 +33,7 @@ class WholeParts:
 
     def __init__(self, group: Group) -> None:
         self.parts: list[WholePart] = []
-        self._has_peers = group.size > 1
+        self._is_reporting = group.size > 1
         launched = os.environ.get("WORLD_SIZE", "1")
         if group.process_group is None and group.size == 1 and launched != "1":
             why = (
@@ -42,8 +44,17 @@ class WholeParts:
 
     @torch.compiler.disable
     def note(self, what: str, why: str) -> None:
-        if self._has_peers:
+        if self._is_reporting:
             self._add(WholePart(what, why))
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Around an experiment, which is no part of what the model has run."""
+        before, self._is_reporting = self._is_reporting, False
+        try:
+            yield
+        finally:
+            self._is_reporting = before
 
     def _add(self, part: WholePart) -> None:
         if part not in self.parts:

@@ -16,12 +16,14 @@ from spcore.compat import transformers as compat
 from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
+from spcore.kit.family import Tower
 from spcore.model.gradients.sync import GradientSync
 from spcore.model.guard.guard import Guard
 from spcore.model.patching.overrides import Override, overrides_of, source_of
 from spcore.model.patching.patches import Patches
 from spcore.model.replicas.weights import WeightCheck
 from spcore.model.report.whole import WholeParts
+from spcore.model.split.encoder import Encoder
 from spcore.model.split.offload import HostOffload
 from spcore.model.split.tower import SplitTower
 from spcore.model.wrappers.survey import Survey
@@ -71,6 +73,8 @@ class Parallel:
 
     Attributes:
         root: The model, less DDP or a DeepSpeed engine around it.
+        towers: Those that are split by token, if they can be.
+        encoders: The towers that may instead be split by sample, or run whole.
         peers: All ranks that get this rank's batch: the group, and under tensor parallelism the groups beside it.
         channel: For the group's collectives in a decoding step.
         peers_channel: The same for `peers`, who compare their calls and choose each token together.
@@ -83,6 +87,7 @@ class Parallel:
     root: nn.Module
     options: Options
     towers: list[SplitTower]
+    encoders: list[Encoder]
     engine: Engine
     peers: Group
     channel: DecodingChannel
@@ -119,6 +124,18 @@ class Parallel:
             if tower.spec.module is source:
                 return tower if module is source else tower.in_copy(module)
         return None
+
+    def encoder_of(self, module: nn.Module) -> Encoder | None:
+        for encoder in self.encoders:
+            if encoder.spec.module is source_of(module):
+                return encoder
+        return None
+
+    @property
+    def tower_specs(self) -> list[Tower]:
+        """Of all the towers that may be split, by token or by sample."""
+        by_sample_only = [encoder.spec for encoder in self.encoders if encoder.spec.replicated]
+        return [*by_sample_only, *(tower.spec for tower in self.towers)]
 
     def tower_config_ids(self) -> set[int]:
         configs = (getattr(tower.spec.module, "config", None) for tower in self.towers)

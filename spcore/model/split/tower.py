@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, replace
 
+import torch
 from torch import nn
 
 from spcore.kit.family import Tower
@@ -51,6 +52,13 @@ class SplitTower:
     @property
     def layers(self) -> nn.ModuleList:
         return layers_of(self.spec)
+
+    def note_unsplit_pass(self) -> None:
+        """Its layers run as stock, so a checkpoint may recompute them without a shard."""
+        self.record.tokens = ()
+        if torch.is_grad_enabled():
+            for state in self.layer_states:
+                state.last_graph_is_split = False
 
     def in_copy(self, module: nn.Module) -> SplitTower:
         """This tower in a shallow copy of its module, which has the same weights, and may have other wrappers."""

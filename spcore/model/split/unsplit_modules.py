@@ -35,11 +35,12 @@ def watch_unsplit_modules(root: nn.Module, found: Detection) -> Iterator[Overrid
     for tower in found.towers:
         layers = found.layers(tower)
         claimed_layers.update(layer for _, layer in layers)
-        if tower.replicated and layers:
+        if tower.split == "sample":  # it reports for itself
+            claimed_layers.add(tower.module)
+        elif tower.replicated and layers:
             name, first_layer = layers[0]
-            report = _ReportingForward(
-                f"`{name.removesuffix('.0')}`", f"Its plugin, {tower.plugin}, does not split it."
-            )
+            why = f"Its plugin, {tower.plugin}, does not split it. {tower.note}".rstrip()
+            report = _ReportingForward(f"`{name.removesuffix('.0')}`", why)
             yield Override(unwrapped(first_layer), "forward", report)
     for name, module in _unclaimed_mixers(root, "", claimed_layers):
         report = _ReportingForward(

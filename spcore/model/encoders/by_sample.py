@@ -1,0 +1,81 @@
+"""Runs the stock tower on this rank's samples, and gathers all ranks' results."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spcore.distributed import runs
+from spcore.distributed.group import Group
+from spcore.distributed.layout import Layout
+from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.model.encoders.independence import SampleDims
+from spcore.model.encoders.samples import Samples
+from spcore.model.encoders.stock import EncoderCall, Results
+from spcore.model.patching.hooks import user_hooks
+from spcore.nested import list_tensors, map_tensors
+
+Shapes = list[tuple[int, ...]]  # of one rank's results
+
+
+def run_by_sample(
+    tower: EncoderCall, label: str, samples: Samples, shares: Sequence[Sequence[int]], dims: SampleDims
+) -> Results:
+    """`shares` has each rank's samples."""
+    graph, group = tower.call.graph, tower.call.parallel.group
+    if torch.is_grad_enabled():
+        samples = replace(samples, arguments=map_tensors(samples.arguments, graph.with_true_gradient))
+    # A rank without a sample runs one all the same, so that it joins in gathering the weights and reducing gradients.
+    own = shares[group.rank] or [samples.sizes.index(min(samples.sizes))]
+    try:
+        with graph.watching(list(user_hooks(tower.module))), tower.call.randomness.own():
+            results = tower.run_stock(samples.take(own))
+    except Exception as error:  # one bad sample must not leave the other ranks waiting
+        group.all_gather_objects(f"{type(error).__name__}: {error}")
+        raise
+    local_tensors = list_tensors(results)
+    shapes = _exchange_shapes(group, label, local_tensors, dims)
+    graph.note_own_leaves(local_tensors, len(own))
+
+    gathered = []
+    for index, (local, dim) in enumerate(zip(local_tensors, dims, strict=True)):
+        lengths = [theirs[index][dim] if share else 0 for theirs, share in zip(shapes, shares, strict=True)]
+        gathered.append(_gather(group, local, dim, lengths))
+        graph.note(gathered[-1])
+    in_order = iter(gathered)
+    return map_tensors(results, lambda _: next(in_order))
+
+
+def _exchange_shapes(group: Group, label: str, local_tensors: list[Tensor], dims: SampleDims) -> list[Shapes]:
+    """Every rank's. They must fit together, as they did in the proof."""
+    own: Shapes | str = [tuple(tensor.shape) for tensor in local_tensors]
+    by_rank: list[Shapes] = []
+    for rank, shapes in enumerate(group.all_gather_objects(own)):
+        if isinstance(shapes, str):
+            raise SpcoreError(f"{label} failed on the samples of rank {rank}, and so on all ranks. {shapes}")
+        by_rank.append(shapes)
+    others = [[shape[:dim] + shape[dim + 1 :] for shape, dim in zip(shapes, dims, strict=False)] for shapes in by_rank]
+    if any(len(shapes) != len(dims) for shapes in by_rank) or any(theirs != others[0] for theirs in others):
+        raise UnsupportedModelError(
+            f"{label} was split by sample, but the shapes of the ranks' results do not fit together: {by_rank}. "
+            "Pass samples of one size, or make this call inside spcore.unsplit(model)."
+        )
+    return by_rank
+
+
+def _gather(group: Group, local: Tensor, dim: int, lengths: list[int]) -> Tensor:
+    """All ranks' tensors end to end along `dim`, where they have these `lengths`."""
+    rows = local.movedim(dim, 0)
+    if lengths[group.rank] == 0:  # the layout's dummy row, which keeps this rank in the backward pass
+        rows = torch.cat([rows[:0], rows.new_zeros(1, *rows.shape[1:])])
+    ends = itertools.accumulate(lengths)
+    layout = Layout(group, [runs.span(end - length, end) for length, end in zip(lengths, ends, strict=True)])
+    if dim != 0:
+        return layout.gather(rows).movedim(0, dim).contiguous()
+    # The model may `view` the result, so its dimensions must lie in memory in the stock order.
+    order = [0, *sorted(range(1, local.ndim), key=lambda other: -local.stride(other))]
+    return layout.gather(rows.permute(order)).permute([order.index(other) for other in range(local.ndim)])

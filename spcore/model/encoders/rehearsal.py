@@ -1,0 +1,60 @@
+"""Tries a tower by token before it runs for real, since only a batch shows all that its layers are given.
+
+A real pass could not be abandoned: it would have changed buffers, set off hooks, and gathered sharded weights.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from spcore.errors import PluginError, RankMismatchError, SpcoreError, UnsupportedModelError
+from spcore.model.encoders.stock import EncoderCall, captures_withheld
+from spcore.model.hf.placeholder import Placeholder
+from spcore.model.prologue.pixels import Pixels
+from spcore.model.split.call import Call, inside_call
+from spcore.nested import map_tensors
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a tower cannot be split by token.
+
+    Attributes:
+        why: Whole sentences.
+        blames_input: It is spcore's complaint about the arguments, which is right if the stock tower fails too.
+    """
+
+    why: str
+    blames_input: bool = False
+
+
+def rehearse(tower: EncoderCall) -> Obstacle | None:
+    """One pass by token on all ranks, in the guard's sandbox."""
+    real = tower.call
+    call = Call(real.parallel, real.device, split=True, splits_prologue=real.splits_prologue)
+    call.tracks_gradients = False
+    call.parameters = set(real.parameters)
+    call.nesting = replace(real.nesting, default_cache=None, in_transformers=True, compiler=None)
+    arguments = dict(map_tensors(tower.arguments, _copy))
+    try:
+        with tower.in_sandbox(), inside_call(call), captures_withheld(tower.module):
+            tower.by_token(call, arguments)
+    except (torch.OutOfMemoryError, MemoryError, RankMismatchError, PluginError):
+        raise
+    except SpcoreError as error:
+        return Obstacle(str(error), blames_input=not isinstance(error, UnsupportedModelError))
+    except Exception as error:
+        return Obstacle(f"Split by token, it fails with {type(error).__name__}: {str(error).strip().rstrip('.')}.")
+    finally:
+        real.parallel.group.finish_transfers()
+    return None
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """The tower may change its arguments in place."""
+    if isinstance(tensor, Pixels) and tensor.is_split:
+        return Pixels.of(tensor.given, tensor.device, tensor.casts)
+    return tensor if isinstance(tensor, Placeholder) else tensor.detach().clone()
