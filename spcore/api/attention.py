@@ -222,7 +222,7 @@ def _outline(tensor: Tensor, batch: Batch) -> str:
 
 
 def _check_config(config: AttentionConfig, batch: Batch) -> None:
-    if config.learned_bias:
+    if config.learned_bias != "none":
         raise SpcoreError("distributed_attention takes no learned bias. In a model's patch, use `Shard.attention`.")
     if config.bias or config.top_k is not None:
         raise SpcoreError(

@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spcore.attention.config import LearnedBiasKind
 from spcore.attention.tiles import Tile
+from spcore.errors import SpcoreError
 
 Index = Callable[[Tensor, Tensor], Tensor]
 """A function `f(query, key)` of two index tensors that broadcast against each other. It gives columns of a table."""
@@ -24,7 +26,8 @@ class LearnedBias:
         index: `index(query, key)`, on index tensors that broadcast, gives each pair's column of the table.
         by_distance: Whether the column is the key's position less the query's, counted from the table's middle, and
             the first or the last for all pairs that are further apart.
-        positions: In a `Work`, if `by_distance`: those of the rows of `q`, and of `k`, as two int64 NumPy arrays.
+        positions: For a bias by distance, a `Work` may give those of the rows of `q`, and of `k`, as two int64 NumPy
+            arrays. They show, without a wait for the device, which tiles have a single column.
         gradient: In `Kernel.backward`, if the table takes a gradient: shaped like it. The kernel adds the gradient of
             each pair's score to that pair's entry, in place.
     """
@@ -52,6 +55,15 @@ class LearnedBias:
         query = torch.arange(tile.q_start, tile.q_stop, device=self.table.device)[:, None]
         key = torch.arange(tile.k_start, tile.k_stop, device=self.table.device)[None]
         return self.index(query, key).expand(tile.shape).reshape(1, -1).expand(len(self.table), -1)
+
+
+def kind_for_heads(bias: LearnedBias | None, heads: int) -> LearnedBiasKind:
+    """`AttentionConfig.learned_bias`, for a layer with so many heads."""
+    if bias is None:
+        return "none"
+    if len(bias.table) != heads:
+        raise SpcoreError(f"The learned bias's table has {len(bias.table)} rows for {heads} heads. Give one for each.")
+    return "by_distance" if bias.by_distance else "by_index"
 
 
 def distance_index(entries: int) -> Index:

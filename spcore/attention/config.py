@@ -12,6 +12,7 @@ from spcore.errors import SpcoreError
 
 Masking = Literal["none", "causal", "local", "symmetric", "asymmetric"]
 Positions = Literal["none", "rotate_half", "rotate_every_other", "alibi"]
+LearnedBiasKind = Literal["none", "by_distance", "by_index"]
 ROTARY_POSITIONS = ("rotate_half", "rotate_every_other")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -50,7 +51,8 @@ class AttentionConfig:
             one set of keys, so `kv_heads` must be 1.
         implementation: The `attn_implementation` that the model was loaded with. A backend may prefer that kernel.
         dropout: The probability with which an attention weight is dropped. The draws follow torch's CPU generator.
-        learned_bias: Whether the model adds a term from a table that takes a gradient. Not for `distributed_attention`.
+        learned_bias: How the model looks up a term of the scores in a table that takes a gradient. "none": it has no
+            such table. "by_distance" and "by_index": see `Mask.with_learned_bias`. Not for `distributed_attention`.
     """
 
     heads: int
@@ -75,7 +77,7 @@ class AttentionConfig:
     indexer: bool = False
     implementation: str = ""
     dropout: float = 0.0
-    learned_bias: bool = False
+    learned_bias: LearnedBiasKind = "none"
 
     def __post_init__(self) -> None:
         self._fill_in("kv_heads", self.kv_heads or self.heads)
@@ -105,7 +107,7 @@ class AttentionConfig:
         needs = {
             "softcap": self.softcap is not None,
             "bias": self.bias or self.positions == "alibi",
-            "learned_bias": self.learned_bias,
+            "learned_bias": self.learned_bias != "none",
             "allow": self.masking in ("symmetric", "asymmetric"),
             "dropout": self.dropout > 0,
             "sparse": self.top_k is not None and not self.indexer,
@@ -135,13 +137,14 @@ class AttentionConfig:
                 raise _invalid(f"{name} must be a positive, finite number, not {value!r}")
         if isinstance(self.dropout, bool) or not isinstance(self.dropout, int | float) or not 0 <= self.dropout <= 1:
             raise _invalid(f"dropout must be a number from 0 to 1, not {self.dropout!r}")
-        for name in ("trained_frequencies", "sinks", "bias", "indexer", "learned_bias"):
+        for name in ("trained_frequencies", "sinks", "bias", "indexer"):
             kind = type(getattr(self, name))
             if kind is not bool:
                 raise _invalid(f"{name} must be True or False, not a {kind.__name__}")
         for name, choices in (
             ("masking", get_args(Masking)),
             ("positions", get_args(Positions)),
+            ("learned_bias", get_args(LearnedBiasKind)),
             ("dtype", _DTYPES),
             ("output_dtype", _DTYPES),
         ):
@@ -156,7 +159,7 @@ class AttentionConfig:
             raise _invalid('give a window if and only if masking is "local"')
         if self.indexer and (self.top_k is None or self.kv_heads != 1):
             raise _invalid("an indexer needs top_k and kv_heads=1")
-        if self.learned_bias and self.top_k is not None:
+        if self.learned_bias != "none" and self.top_k is not None:
             raise _invalid("a learned bias cannot be combined with top_k")
         if self.positions in ROTARY_POSITIONS:
             if self.rotary_size % 2 != 0 or self.rotary_size > self.head_size:

@@ -9,6 +9,7 @@ from typing import Protocol, cast
 import torch
 from torch import Tensor, nn
 
+from spcore.attention.bias import kind_for_heads
 from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Latent
 from spcore.attention.kernels.contract import Kernel, compute_dtype, without_autocast
@@ -234,9 +235,6 @@ class Shard:
             k, v = keys
         heads = q.shape[1]
         sinks = _one_for_each(sinks, heads)
-        if mask.learned_bias is not None and len(mask.learned_bias.table) != heads:
-            rows = len(mask.learned_bias.table)
-            raise SpcoreError(f"The learned bias's table has {rows} rows for {heads} heads. Give one for each.")
         config = _attention_config(
             heads,
             q.shape[2],
@@ -247,7 +245,7 @@ class Shard:
             softcap=softcap or None,
             sinks=sinks is not None,
             bias=mask.bias is not None,
-            learned_bias=mask.learned_bias is not None,
+            learned_bias=kind_for_heads(mask.learned_bias, heads),
             implementation=self.tower_pass.implementation,
             dropout=dropout,
             **mask.nearest_config,

@@ -40,7 +40,8 @@ _CONFIGS = (
     AttentionConfig(4, 16, kv_heads=2, bias=True),
     AttentionConfig(4, 16, kv_heads=2, masking="asymmetric"),
     AttentionConfig(4, 32, kv_heads=2, dtype=torch.bfloat16, softcap=1.5, bias=True, masking="asymmetric"),
-    AttentionConfig(4, 16, kv_heads=2, learned_bias=True),
+    AttentionConfig(4, 16, kv_heads=2, learned_bias="by_distance"),
+    AttentionConfig(2, 16, learned_bias="by_index"),
     AttentionConfig(4, 16, kv_heads=2, value_size=8, top_k=6),
     AttentionConfig(8, 16, kv_heads=1, top_k=6, indexer=True),
 )
@@ -293,7 +294,7 @@ def _work_fields(config: AttentionConfig, tiles: tuple[Tile, ...], call: _Call, 
         fields["bias"] = bias
     if "learned_bias" in config.needs:
         shape = (call.heads, query_count, key_count)
-        by_distance = not call.strided
+        by_distance = config.learned_bias == "by_distance"
         fields["learned_bias"] = random_learned_bias(shape, by_distance, wide(config.dtype), device, generator)
     if "allow" in config.needs:
         fields["allow"] = allow

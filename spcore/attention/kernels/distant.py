@@ -14,7 +14,9 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work
+from spcore.attention.kernels.dropout import derive_seed
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
 
@@ -29,7 +31,7 @@ class Parts(NamedTuple):
     """A `Work` in parts.
 
     Attributes:
-        near: The pairs whose bias has to be looked up.
+        near: The pairs whose bias has to be looked up. It has no `positions`, and so is not divided again.
         distant: For the table's first and last column, the pairs that all have that one, without the bias.
     """
 
@@ -40,9 +42,11 @@ class Parts(NamedTuple):
 def divide(work: Work, on_cpu: bool) -> Parts:
     """All of it is near unless its bias goes by distance."""
     bias = work.learned_bias
-    # Under a soft cap, the gradient of the products is not that of the bias, which `backward` relies on.
-    if bias is None or bias.positions is None or work.softcap is not None:
+    if bias is None or bias.positions is None:
         return Parts(work, {})
+    near = replace(work, learned_bias=replace(bias, positions=None))
+    if work.softcap is not None:  # the gradient of the products is then not that of the bias
+        return Parts(near, {})
     reach = bias.table.shape[1] // 2
     key = ("distant", work.tiles, reach, on_cpu)
     if key not in work.cache:
@@ -55,10 +59,14 @@ def divide(work: Work, on_cpu: bool) -> Parts:
     distant = {}
     for column in (_FIRST, _LAST):
         far_tiles, cache = work.cache[key][column]
-        if far_tiles:
-            distant[column] = replace(work, tiles=far_tiles, cache=cache, needs_lse=True, learned_bias=None)
+        if not far_tiles:
+            continue
+        dropout = work.dropout and replace(work.dropout, seed=derive_seed(work.dropout.seed, column))
+        distant[column] = replace(
+            work, tiles=far_tiles, cache=cache, needs_lse=True, dropout=dropout, learned_bias=None
+        )
     near_tiles, cache = work.cache[key][None]
-    return Parts(replace(work, tiles=near_tiles, cache=cache, needs_lse=True), distant)
+    return Parts(replace(near, tiles=near_tiles, cache=cache, needs_lse=True), distant)
 
 
 def _cut(tile: Tile, queries: np.ndarray, keys: np.ndarray, reach: int, side: int) -> Iterator[tuple[int | None, Tile]]:
@@ -89,32 +97,64 @@ def _leading(flags: np.ndarray) -> int:
     return len(flags) if flags.all() else int(flags.argmin())
 
 
-def forward(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, parts: Parts) -> Iterator[tuple[Rows, Tensor, Tensor]]:
-    """As `Kernel.forward`, for the distant parts."""
-    bias = parts.near.learned_bias
-    for column, work in parts.distant.items():
-        assert bias is not None
-        for queries, out, lse in kernel.forward(q, k, v, work):
-            yield queries, out, lse + bias.table[:, column]
+def unbiased_configs(config: AttentionConfig) -> tuple[AttentionConfig, AttentionConfig]:
+    """What the distant tiles of such a layer are to a kernel: with its own heads, and with wider ones."""
+    own = replace(config, learned_bias="none")
+    return own, replace(own, head_size=own.head_size + _CHANNELS, value_size=own.value_size + _CHANNELS, rotary_size=0)
 
 
-def backward(
-    kernel: Kernel, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, parts: Parts
-) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
-    """As `Kernel.backward`, for the distant parts.
+class DistantKernel:
+    """A `Kernel` for a bias by distance.
 
     A fused op does not return the scores' gradient. So the heads get one more channel, which is 0 in the queries and
     1 in the keys. That leaves the scores as they are, and its `dq` is the scaled sum of their gradients.
+
+    Args:
+        own: Computes the distant tiles. It need not know of a learned bias.
+        wider: The same, for the wider heads.
+        near: Computes the band, with the bias.
     """
-    bias = parts.near.learned_bias
-    if bias is None or not parts.distant:
-        return
-    head_size, value_size = q.shape[-1], v.shape[-1]
-    if bias.gradient is not None:
-        grad, q, k, v, out = (F.pad(tensor, (0, _CHANNELS)) for tensor in (grad, q, k, v, out))
-        k[..., head_size] = 1
-    for column, work in parts.distant.items():
-        for queries, keys, dq, dk, dv in kernel.backward(grad, q, k, v, out, lse - bias.table[:, column], work):
-            if bias.gradient is not None:
-                bias.gradient[:, column] += dq[..., head_size].sum(0, dtype=bias.gradient.dtype) / work.scale
-            yield queries, keys, dq[..., :head_size], dk[..., :head_size], dv[..., :value_size]
+
+    def __init__(self, own: Kernel, wider: Kernel, near: Kernel) -> None:
+        self.name = f"{own.name} and {near.name}"
+        self.rates = getattr(own, "rates", None)
+        self._own = own
+        self._wider = wider
+        self._near = near
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
+        """As `Kernel.forward`."""
+        bias, (near, distant) = work.learned_bias, divide(work, q.is_cpu)
+        yield from self._near.forward(q, k, v, near)
+        if bias is None or not distant:
+            return
+        kernel, value_size = self._own, v.shape[-1]
+        if work.dropout is not None:  # a fused op draws the same again only for the same shapes
+            kernel = self._wider
+            q, k, v = _widened(q, k, v)
+        for column, part in distant.items():
+            for queries, out, lse in kernel.forward(q, k, v, part):
+                yield queries, out[..., :value_size], lse + bias.table[:, column]
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
+    ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
+        """As `Kernel.backward`."""
+        bias, (near, distant) = work.learned_bias, divide(work, q.is_cpu)
+        yield from self._near.backward(grad, q, k, v, out, lse, near)
+        if bias is None or not distant:
+            return
+        kernel, head_size, value_size = self._own, q.shape[-1], v.shape[-1]
+        if bias.gradient is not None or work.dropout is not None:
+            kernel = self._wider
+            grad, q, k, v, out = _widened(grad, q, k, v, out)
+            k[..., head_size] = 1
+        for column, part in distant.items():
+            for queries, keys, dq, dk, dv in kernel.backward(grad, q, k, v, out, lse - bias.table[:, column], part):
+                if bias.gradient is not None:
+                    bias.gradient[:, column] += dq[..., head_size].sum(0, dtype=bias.gradient.dtype) / work.scale
+                yield queries, keys, dq[..., :head_size], dk[..., :head_size], dv[..., :value_size]
+
+
+def _widened(*tensors: Tensor) -> list[Tensor]:
+    return [F.pad(tensor, (0, _CHANNELS)) for tensor in tensors]

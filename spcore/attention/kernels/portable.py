@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spcore.attention.kernels import distant, plain
+from spcore.attention.kernels import plain
 from spcore.attention.kernels.contract import Work
+from spcore.attention.kernels.distant import DistantKernel
 from spcore.attention.kernels.merge import wide
 from spcore.attention.kernels.rates import Rates
 from spcore.attention.kernels.sparse import sparse_kernel
@@ -44,10 +45,9 @@ class PortableKernel:
         if work.indices is not None:
             yield from sparse_kernel.forward(q, k, v, work)
             return
-        if work.learned_bias is not None:
-            parts = distant.divide(work, q.is_cpu)
-            yield from distant.forward(self, q, k, v, parts)
-            work = parts.near
+        if work.learned_bias is not None and work.learned_bias.positions is not None:
+            yield from DistantKernel(self, self, self).forward(q, k, v, work)
+            return
         fused = _can_fuse(q, work)
         for tile, repeats, added in _calls(q, work, fused):
             queries, keys = _rows(tile, repeats)
@@ -75,10 +75,9 @@ class PortableKernel:
         if work.indices is not None:
             yield from sparse_kernel.backward(grad, q, k, v, out, lse, work)
             return
-        if work.learned_bias is not None:
-            parts = distant.divide(work, q.is_cpu)
-            yield from distant.backward(self, grad, q, k, v, out, lse, parts)
-            work = parts.near
+        if work.learned_bias is not None and work.learned_bias.positions is not None:
+            yield from DistantKernel(self, self, self).backward(grad, q, k, v, out, lse, work)
+            return
         head_size, value_size = q.shape[-1], v.shape[-1]
         fused = _can_fuse(q, work)
         calls = _calls(q, work, fused)

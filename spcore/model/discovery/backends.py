@@ -8,6 +8,7 @@ import torch
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel
+from spcore.attention.kernels.distant import DistantKernel, unbiased_configs
 from spcore.attention.kernels.indexer import Indexer, NoIndexer
 from spcore.attention.kernels.portable import portable_kernel
 from spcore.attention.kernels.sparse import sparse_kernel
@@ -64,11 +65,12 @@ def select_kernel(config: AttentionConfig, device: torch.device, backend: str | 
         return select_indexer(config, device, backend)  # type: ignore[return-value]
     if backend != PORTABLE:
         forced = find_backend(backend)
-        for plugin, kernel in get_registry().answers("spcore_kernel", only=forced, config=config, device=device):
-            if not all(hasattr(kernel, name) for name in ("name", "forward", "backward")):
-                raise PluginError(
-                    f"Plugin {plugin.name} answered spcore_kernel with {kernel!r}; return a Kernel or None."
-                )
+        kernel = _ask(config, device, forced)
+        if kernel is None and config.learned_bias == "by_distance" and config.softcap is None:
+            own, wider = (_ask(unbiased, device, forced) for unbiased in unbiased_configs(config))
+            if own is not None and wider is not None:
+                kernel = DistantKernel(own, wider, portable_kernel)
+        if kernel is not None:
             return kernel
         if forced is not None:
             raise SpcoreError(
@@ -82,6 +84,15 @@ def select_kernel(config: AttentionConfig, device: torch.device, backend: str | 
             )
             log.warning("portable_kernel", message=f"{problem} {_remedy(config, device)}")
     return sparse_kernel if "sparse" in config.needs else portable_kernel
+
+
+def _ask(config: AttentionConfig, device: torch.device, forced: Plugin | None) -> Kernel | None:
+    """The first backend's answer."""
+    for plugin, kernel in get_registry().answers("spcore_kernel", only=forced, config=config, device=device):
+        if not all(hasattr(kernel, name) for name in ("name", "forward", "backward")):
+            raise PluginError(f"Plugin {plugin.name} answered spcore_kernel with {kernel!r}; return a Kernel or None.")
+        return kernel
+    return None
 
 
 def _remedy(config: AttentionConfig, device: torch.device) -> str:
