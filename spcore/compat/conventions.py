@@ -56,6 +56,16 @@ def is_unused_mask(name: str, layer_arguments: Mapping[str, object]) -> bool:
     return name == "encoder_attention_mask" and layer_arguments.get("encoder_hidden_states") is None
 
 
+def is_image_memory(name: str) -> bool:
+    """Whether a memory of this name has a row for each tile of an image, and is passed only until it is cached."""
+    return name == "cross_attention_states"
+
+
+def has_own_decoder_inputs(parameters: Collection[str]) -> bool:
+    """Whether a model whose `forward` has these parameters takes two sequences, each with its own mask."""
+    return "decoder_input_ids" in parameters
+
+
 @contextmanager
 def explaining_unmatched_features() -> Iterator[None]:
     """transformers checks that each placeholder token gets one feature, and does so on every rank alike."""

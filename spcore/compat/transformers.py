@@ -33,6 +33,7 @@ PREPARE_CACHE = "_prepare_cache_for_generation"
 LOGITS_PROCESSOR = "_get_logits_processor"
 STOPPING_CRITERIA = "_get_stopping_criteria"
 ENCODE_IMAGES = TRANSFORMERS.key("PreTrainedModel", "_prepare_multimodal_encoder_kwargs_for_generation")  # not in 5.17
+SPLIT_SEGMENTS = "_postprocess_outputs"  # of speech models, which generate a recording's segments one by one
 _GENERATION_STEPS = [
     TRANSFORMERS.member("PreTrainedModel", name, "`generate`")
     for name in (PREPARE_CACHE, LOGITS_PROCESSOR, STOPPING_CRITERIA)
@@ -115,6 +116,11 @@ def _forward_globals(cls: Any) -> dict[str, Any]:
     return getattr(inspect.unwrap(cls.forward), "__globals__", {})
 
 
+def hides_padding_unless_cached(model_class: type) -> bool:
+    """Whether the model's decoder masks its padding tokens if it gets no mask and no cache. It trains without one."""
+    return "make_default_2d_attention_mask" in _forward_globals(model_class)
+
+
 def home_of(function: Any) -> str:
     """The name of the module whose code it is, or "". `functools.wraps` does not change that."""
     while isinstance(function, partial):
@@ -154,6 +160,11 @@ def left_to_the_module(length: int, hints: Mapping[str, Any]) -> bool | None:
     if hints.get("allow_is_causal_skip"):
         return True
     return False if hints.get("allow_is_bidirectional_skip") else None
+
+
+def is_bidirectional(hints: Mapping[str, Any]) -> bool:
+    """Whether a mask function's arguments are those of a mask that is not causal, as cross-attention's is."""
+    return "allow_is_bidirectional_skip" in hints and not hints.get("allow_is_causal_skip")
 
 
 def captured_outputs(layer: nn.Module) -> list[list[Any]]:

@@ -30,6 +30,9 @@ class Tower:
         stream_dim: For hidden states with several residual streams, the dimension that counts those: 2 for
             `[batch, length, streams, features]`, and 0 for `[streams, batch, length, features]`.
         cache_argument: The name under which the model takes and returns its cache, if it has one of its own.
+        memory: For layers with cross-attention, the name of their argument `[batch, length, features]` that they attend
+            to, such as an encoder's output. It is split too, and a layer gets its shard as `[1, m, features]`.
+        memory_mask: The name of their argument that masks the `memory`.
         class_token: Whether each image has a class token. It is only reported, by `detect` and `spcore inspect`.
         replicated: Whether the stack's tokens are never split. Every rank runs it whole, unless it is `by_sample`.
         by_sample: Where it is `replicated`, or cannot be split by token, give each rank some of the images or clips
@@ -51,6 +54,8 @@ class Tower:
     merge: int = 1
     stream_dim: Literal[0, 2] | None = None
     cache_argument: str | None = None
+    memory: str = ""
+    memory_mask: str = ""
     class_token: bool = False
     replicated: bool = False
     by_sample: bool = False

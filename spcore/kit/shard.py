@@ -17,6 +17,7 @@ from spcore.attention.kernels.dropout import Dropout, answering_rank, derive_see
 from spcore.attention.kernels.indexer import Indexer, Ranges, Selection, indexer_config
 from spcore.attention.kernels.sparse import attend_sparse, sparse_config
 from spcore.attention.mask import Mask
+from spcore.attention.memory import Memory
 from spcore.compat.torch import in_backward
 from spcore.distributed.layout import Layout
 from spcore.distributed.selective import hidden_from_checkpoint
@@ -26,7 +27,8 @@ from spcore.kit.forward import Forward
 from spcore.kit.lazy import Lazy, Sharded, assemble, is_shard
 from spcore.thread_value import ThreadValue
 
-Keys = tuple[Tensor, Tensor] | Latent
+KeysAndValues = tuple[Tensor, Tensor]
+Keys = KeysAndValues | Latent
 
 _attention_config = lru_cache(maxsize=256)(AttentionConfig)  # validating one is a noticeable part of a decoding step
 
@@ -53,6 +55,10 @@ class RunningPass(Protocol):
 
     def dropout_seed(self, config: AttentionConfig) -> int: ...
 
+    def attend_to_memory(
+        self, shard: Shard, q: Tensor, keys: KeysAndValues, own: KeysAndValues | None, config: AttentionConfig
+    ) -> Tensor: ...
+
     def layer_cache(self, index: int) -> LayerCache | None: ...
 
     def note_uncached(self, mixer: nn.Module) -> None: ...
@@ -74,6 +80,7 @@ class Shard:
         self.given_mask = given_mask  # from transformers, the caller or the plugin's `Wrap`
         self.implied_causal: bool | None = None  # see `compat.transformers.left_to_the_module`
         self.has_segments = False  # whether `given_mask` stands for the layer's `cu_seqlens`
+        self.memory: Memory | None = None  # what the layer's cross-attention reads
         self.in_layer = True  # false once the layer has returned
         self.mixed = False  # whether anything in the layer has taken notice of the split
         self.records_graph = False  # whether its token mixers ran with gradients on
@@ -251,6 +258,54 @@ class Shard:
             **mask.nearest_config,
         )
         return self.tower_pass.attend(self, _cast(q, dtype), keys, mask, config, sinks)
+
+    @torch.compiler.disable
+    def cross_attention(
+        self,
+        q: Tensor,
+        keys: tuple[Tensor, Tensor],
+        *,
+        own_keys: tuple[Tensor, Tensor] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """Attention of this rank's queries over all of the layer's `Tower.memory`. Every rank must call it.
+
+        A cache keeps the keys of the first call, and later ones get a memory of a row or two, which does not count.
+
+        Args:
+            q: `[n, H, D]`.
+            keys: `(k [m, G, D], v [m, G, Dv])`, from the `m` rows of the memory that the layer was given.
+            own_keys: `(k [n, G, D], v [n, G, Dv])`, if the layer's own tokens join the same softmax, under its mask.
+            scale: Of the scores. By default, `D ** -0.5`.
+            softcap: The scores become `softcap * tanh(scores / softcap)`.
+            dropout: The probability with which an attention weight is dropped. Pass 0 in evaluation.
+
+        Returns:
+            `[n, H, Dv]`.
+        """
+        self.mixed = True
+        k, v = keys
+        if self.memory is None or len(k) != self.memory.rows:
+            raise SpcoreError(
+                "These keys are not those of the layer's memory. Name that argument in `Tower.memory`, and give a key "
+                "for each of its rows."
+            )
+        dtype = compute_dtype(q)
+        config = _attention_config(
+            q.shape[1],
+            q.shape[2],
+            kv_heads=k.shape[1],
+            value_size=v.shape[2],
+            scale=None if scale is None else float(scale),
+            dtype=dtype,
+            softcap=softcap or None,
+            implementation=self.tower_pass.implementation,
+            dropout=dropout,
+        )
+        own = None if own_keys is None else (_cast(own_keys[0], dtype), _cast(own_keys[1], dtype))
+        return self.tower_pass.attend_to_memory(self, _cast(q, dtype), (_cast(k, dtype), _cast(v, dtype)), own, config)
 
     @torch.compiler.disable
     def sparse_attention(

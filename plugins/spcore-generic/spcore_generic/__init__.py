@@ -41,6 +41,7 @@ def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
 @spcore.hookimpl
 def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
     from spcore_generic.chunking import chunking_patches
+    from spcore_generic.cross import cross_patches
     from spcore_generic.pixtral import BLOCK_MASK, PIXTRAL
     from spcore_generic.stacks import GenericTower
 
@@ -48,7 +49,7 @@ def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
         return [BLOCK_MASK]
     if not isinstance(tower, GenericTower):
         return None
-    patches = chunking_patches(tower)
+    patches = [*chunking_patches(tower), *cross_patches(tower)]
     if hasattr(tower.module, _DROP_TOKENS):
         patches.append(spcore.Patch((type(tower.module), _DROP_TOKENS), _keep_tokens))
     return patches

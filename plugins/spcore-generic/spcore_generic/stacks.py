@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spcore import Tower
+from spcore_generic.cross import memory_fields
 
 _SOUND_ARGUMENT = re.compile(r"input_(features|values)|audio_.*")
 _SOUND_CLASS = re.compile(r"Audio|Speech|Conformer")
@@ -134,6 +135,7 @@ def _claim(stack: Stack, stacks: list[Stack]) -> GenericTower:
         tokenwise=tuple(".".join([*prefix, name]) for name in norms),
         by_sample=not (takes_text and takes_cache),  # all but a decoder
         siblings=tuple(other.path[-1] for other in stacks if other.owner is stack.owner and other != stack),
+        **memory_fields(stack.owner.get_submodule(stack.path[-1])),
     )
 
 

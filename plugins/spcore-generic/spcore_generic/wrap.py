@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from spcore import Forward, Mask, RaggedWrap, Shard, Tower, UnsupportedModelError
+from spcore_generic.cross import split_query_length
 from spcore_generic.stacks import GenericTower, attention_modules, parameters
 
 _REMEDY = "It needs a plugin of its own (`spcore new-plugin`)."
@@ -39,6 +40,8 @@ class GenericWrap(RaggedWrap):
                 special[name] = shard.split(value[:, 0])[:, None]
             elif name in _BY_ROW and isinstance(value, Tensor):
                 special[name] = value[:1]
+            elif name == "query_length" and shard.forward.tower.memory:
+                special[name] = split_query_length(shard, value)
             elif name in _SHARED:
                 special[name] = value
             else:
@@ -74,9 +77,6 @@ def structure_refusal(tower: Tower) -> str | None:
     indexers = [name for name in classes if name.endswith("Indexer")]
     if indexers:
         return f"The layers at {label} choose their keys with {indexers[0]}, which would see one shard alone. {_REMEDY}"
-    has_encoder = getattr(getattr(module, "config", None), "is_encoder_decoder", False)
-    if has_encoder and "encoder_hidden_states" in parameters(module):
-        return f"The layers at {label} attend to an encoder, and cross-attention is not split. {_REMEDY}"
     if isinstance(tower, GenericTower) and tower.siblings:
         others = " and ".join(f"`{name}`" for name in tower.siblings)
         return (
@@ -94,11 +94,11 @@ def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | N
     is_callers_mask = isinstance(given, Mapping) or (isinstance(given, Tensor) and given.ndim > 2)
     packed = len(forward.documents) > batch_size
     for name, value in arguments.items():
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor) or name in (forward.tower.memory, forward.tower.memory_mask):
             continue
         # Were the other sequence as long as this one, it would be split alike, and be given this one's mask.
         if _OTHER_SEQUENCE.fullmatch(name):
-            return f"The layers at {label} attend to `{name}`, and cross-attention is not split. Leave that input out."
+            return f"The layers at {label} get a second sequence, `{name}`, in a way that is not known. {_REMEDY}"
         if name in _BY_ROW and bool((value != value[:1]).any()):
             return f"The layers at {label} get `{name}` that differ between rows. Pass rows that agree in one batch."
         if name == "cu_seqlens" and forward.tower.kind != "text" and not _attention_takes_edges(forward):

@@ -129,7 +129,6 @@ def test_it_claims_only_transformers_models():
     [
         ("cpmant", "AutoModelForCausalLM", {}, "code of their own, such as CpmAnt"),
         ("fnet", "AutoModelForMaskedLM", {}, "code of their own"),
-        ("bart", "AutoModelForSeq2SeqLM", {}, "cross-attention"),
     ],
 )
 def test_parallelize_refuses_with_the_reason(model_type, model_class, settings, reason):
@@ -137,12 +136,6 @@ def test_parallelize_refuses_with_the_reason(model_type, model_class, settings, 
     with pytest.raises(spcore.UnsupportedModelError, match=reason):
         spcore.parallelize(model)
     assert model(**text()).logits.isfinite().all()
-
-
-def test_cross_attention_to_a_sequence_of_the_same_length_is_refused():
-    model = spcore.parallelize(tiny("gpt2", add_cross_attention=True))
-    with pytest.raises(spcore.UnsupportedModelError, match="attend to `encoder_hidden_states`"):
-        model(**text(), encoder_hidden_states=torch.zeros(2, 19, 64))
 
 
 def test_an_argument_for_each_row_must_be_the_same_for_all():

@@ -184,6 +184,13 @@ class Turn:
             return plan.restore(out.to(q.dtype))
         return fold_sinks(plan.restore(out), plan.restore(lse), sinks)[0].to(q.dtype)
 
+    def results_on_own_keys(
+        self, q: Tensor, k: Tensor, v: Tensor, store: Store, mask: Mask, config: AttentionConfig, kernel: Kernel
+    ) -> Tensor:
+        """In a decoding step: the packed results over this rank's entries alone, for the caller to merge."""
+        plan = self._plan(None, store, mask, config, q)
+        return plan.restore(pack_result(*plan.compute(q, k, v, kernel, self._dropout(config))))
+
     def _dropout(self, config: AttentionConfig) -> Dropout | None:
         """The ranks may draw the same seed, and they number their entries alike, so each derives its own."""
         if not config.dropout:

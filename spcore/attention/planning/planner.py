@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from spcore.attention.config import AttentionConfig
+from spcore.attention.exchange.crossing import Crossing
 from spcore.attention.exchange.gather import Gather
 from spcore.attention.exchange.schedule import Schedule, make_schedule
 from spcore.attention.exchange.ulysses import Block, Exchange
@@ -121,6 +122,11 @@ class Planner:
         """
         key = (layout, mask.key, config, on_cpu, latent_size, rates)
         return self._cached(key, lambda: self._make_plan(layout, mask, config, on_cpu, latent_size, rates))
+
+    def crossing(self, mask: Mask, queries: Layout, keys: Layout, config: AttentionConfig) -> Crossing:
+        """The exchange for queries and keys that have a layout each, as in cross-attention."""
+        key = (queries.runs, keys.runs, mask.key, config.heads // config.kv_heads)
+        return self._cached(key, lambda: Crossing.plan(mask, queries, keys, config))
 
     def _make_layout(self, masks: Sequence[Mask], merge: int, slack: float, token_cost: float) -> Layout:
         ranks = self.group.size

@@ -256,6 +256,8 @@ def _prepare_arguments(call: Call, entered: _MethodCall, tower: SplitTower | Non
     if "attention_mask" in parameters and cache_of(call.parallel, arguments) is None:
         withheld = tower is not None and default_cache is not None and default_cache.cache is not None
         documents.prevent_packing_at_jumps(arguments, packing=packing, cache_withheld=withheld)
+    if tower is None and conventions.has_own_decoder_inputs(parameters):
+        marks = {}  # they are the encoder's, and the model hands each tower its own
     in_transformers = call.nesting.in_transformers or tower is not None or isinstance(module, PreTrainedModel)
     return Nesting(marks, default_cache, in_transformers, entered.compiler or call.nesting.compiler)
 

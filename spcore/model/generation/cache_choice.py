@@ -20,7 +20,7 @@ from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.kit.documents import Marks, is_packed
 from spcore.model.discovery.towers import mixers
-from spcore.model.generation.split_cache import SplitCache, new_cache
+from spcore.model.generation.split_cache import SplitCache, new_cache, unwrapped_cache
 from spcore.model.generation.withheld import WithheldCache, withhold
 from spcore.model.split.call import Call, DefaultCache
 from spcore.model.split.offload import is_checkpointed
@@ -30,7 +30,8 @@ from spcore.model.split.tower import SplitTower
 
 def cache_of(parallel: Parallel, arguments: Mapping[str, Any]) -> Any:
     """The cache among a call's arguments, under any of its names; or None."""
-    return next((arguments[name] for name in parallel.cache_names if arguments.get(name) is not None), None)
+    cache = next((arguments[name] for name in parallel.cache_names if arguments.get(name) is not None), None)
+    return unwrapped_cache(cache)
 
 
 def choose_cache(
@@ -59,7 +60,7 @@ def choose_cache(
 
     # 2. `use_cache=True` gets a split one. Otherwise the model must not make an ordinary one.
     use_cache = arguments.get("use_cache")
-    wants_cache = use_cache and not _checkpointing_drops_it(module)
+    wants_cache = use_cache and not _training_drops_it(module)
     if wants_cache and _add_split_cache(call.parallel, module, parameters, arguments):
         return None
     if "use_cache" in parameters and (tower is not None or not wants_cache):
@@ -83,7 +84,15 @@ def choose_cache(
             default.cache = cache_of(call.parallel, arguments)
         else:
             default.cache = WithheldCache(reason or "it was not asked to")
+            _mask_as_if_cached(module, arguments)
     return default
+
+
+def _mask_as_if_cached(decoder: nn.Module, arguments: dict[str, Any]) -> None:
+    tokens = arguments.get("input_ids")
+    has_no_mask = arguments.get("attention_mask") is None
+    if has_no_mask and tokens is not None and compat.hides_padding_unless_cached(type(decoder)):
+        arguments["attention_mask"] = torch.ones_like(tokens)
 
 
 def _add_split_cache(
@@ -101,8 +110,10 @@ def _add_split_cache(
     return arguments[cache_name] is not None
 
 
-def _checkpointing_drops_it(module: nn.Module) -> bool:
+def _training_drops_it(module: nn.Module) -> bool:
     """As transformers does, and so the call may be packed."""
+    if module.training and compat.hides_padding_unless_cached(type(module)):
+        return True
     trains = module.training and torch.is_grad_enabled()
     return trains and any(getattr(inner, "gradient_checkpointing", False) for inner in module.modules())
 
@@ -123,7 +134,7 @@ def _stock_returns_one(tower: SplitTower) -> bool:
     # Some decoders never read `is_decoder`, and leave it False.
     is_causal = any(map(_is_always_causal, mixers(tower.spec, tower.layers[0])))
     decodes = tower.spec.kind == "text" and (is_causal or getattr(config, "is_decoder", True))
-    return decodes and getattr(config, "use_cache", False) and not _checkpointing_drops_it(tower.spec.module)
+    return decodes and getattr(config, "use_cache", False) and not _training_drops_it(tower.spec.module)
 
 
 def _is_always_causal(mixer: nn.Module) -> bool:

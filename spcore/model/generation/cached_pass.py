@@ -15,10 +15,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from spcore.attention.cache.decoding import Turn
+from spcore.attention.cache.decoding import Turn, merge_outputs
 from spcore.attention.cache.store import Store
 from spcore.attention.config import AttentionConfig
+from spcore.attention.cross import Source, config_under, results_on_own_keys
 from spcore.attention.engine import Latent
+from spcore.attention.kernels.dropout import derive_seed
 from spcore.attention.mask import Mask
 from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
@@ -26,10 +28,11 @@ from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.kit.cache import LayerCache
 from spcore.kit.documents import Marks, padding_only
-from spcore.kit.shard import Keys, Shard, running_shard
+from spcore.kit.shard import Keys, KeysAndValues, Shard, running_shard
 from spcore.kit.wrap import Wrap
+from spcore.model.generation.cached_memories import CachedMemories
 from spcore.model.generation.patch_watch import PatchWatch
-from spcore.model.generation.split_cache import SplitCache
+from spcore.model.generation.split_cache import SplitCache, unwrapped_cache
 from spcore.model.guard.inputs import Inputs
 from spcore.model.hf.placeholder import Placeholder, mask_behind, plain_placeholder
 from spcore.model.patching.patches import patch_interceptor
@@ -58,12 +61,14 @@ class CachedPass(TowerPass):
     builds_cache = True
     _turn: Turn
     _placeholder: Tensor
+    _memories: CachedMemories
 
     def __init__(self, call: Call, tower: SplitTower, arguments: dict[str, Any], cache: SplitCache) -> None:
         super().__init__(call, tower, arguments)
         _check_can_extend(cache, tower, call.parallel.group)
         self.past = cache.get_seq_length()
         self._cache = cache
+        self._memories = CachedMemories(tower, call.parallel.group, call.graph, cache)
         self._attention_calls: Counter[int] = Counter()  # by layer, since one may attend several times
         self._step_masks: dict[Mask, Mask] = {}  # transformers' masks that `run_layer` has seen, and the layers' own
         self._shared: dict[int, _SharedKeys] = {}  # by the layer that has stored them
@@ -97,6 +102,8 @@ class CachedPass(TowerPass):
 
     def _is_plain_decoding_step(self, layer: nn.Module) -> bool:
         if not self.past or self.layout.size > 1 or type(self._tower.wrap) is not Wrap or torch.is_grad_enabled():
+            return False
+        if self._tower.spec.memory:
             return False
         if self._batch_size == 1:
             return True
@@ -141,7 +148,7 @@ class CachedPass(TowerPass):
         if not self.past:
             layout = super()._choose_layout(first_mask, width)
         else:  # the cache, not the layout, balances the attention
-            sharing = Group(None) if new_tokens <= _FEW_TOKENS else group
+            sharing = Group(None) if new_tokens <= _FEW_TOKENS or self._cache.joins_memory else group
             layout = Layout.contiguous(sharing, self._batch_size * new_tokens)
         self._turn = Turn(group, self._parallel.channel, layout, self._batch_size, self.past, new_tokens)
         self._cache.intact = False
@@ -150,7 +157,9 @@ class CachedPass(TowerPass):
     def _split_arguments(
         self, shard: Shard, arguments: dict[str, Any], hidden_name: str, masks: list[str]
     ) -> dict[str, Any]:
-        without_cache = {name: None if value is self._cache else value for name, value in arguments.items()}
+        without_cache = {
+            name: None if unwrapped_cache(value) is self._cache else value for name, value in arguments.items()
+        }
         return super()._split_arguments(shard, without_cache, hidden_name, masks)
 
     def _call_layer(self, shard: Shard, layer: nn.Module, arguments: dict[str, Any], positional: int) -> Any:
@@ -182,9 +191,7 @@ class CachedPass(TowerPass):
         layer = self._cache.layers[shard.index]
         number = self._attention_calls[shard.index]
         self._attention_calls[shard.index] += 1
-        _, length = self.forward.shape
-        # The first position that the next call's window can reach. This call's own queries may need earlier ones.
-        keep_from = max(length - layer.window + 1, 0) if layer.window else 0
+        keep_from = self._keep_from(layer.window)
 
         to_store = (keys.values.flatten(1)[:, None],) if isinstance(keys, Latent) else keys
         source = self._shared.get(self._cache.key_sources.get(shard.index, -1)) if number == 0 else None
@@ -215,6 +222,11 @@ class CachedPass(TowerPass):
                 store.forget(keep_from)
         return out
 
+    def _keep_from(self, window: int | None) -> int:
+        """The first position that the next call's window can reach. This call's own queries may need earlier ones."""
+        _, length = self.forward.shape
+        return max(length - window + 1, 0) if window else 0
+
     def _attend_to_stores(
         self, q: Tensor, keys: Keys, stores: list[Store], mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
@@ -224,6 +236,47 @@ class CachedPass(TowerPass):
             else:
                 k, v = stores[0].flat, stores[1].flat
             return self._turn.attend(q, k, v, stores[0], mask, config, self.kernel(config, q.device), sinks)
+
+    def attend_to_memory(
+        self, shard: Shard, q: Tensor, keys: KeysAndValues, own: KeysAndValues | None, config: AttentionConfig
+    ) -> Tensor:
+        if shard.cache is None:  # a checkpoint's recomputation
+            return super().attend_to_memory(shard, q, keys, own, config)
+        keys = self._memories.keys_of(shard.index, keys)
+        layer = self._cache.layers[shard.index]
+        keep_from = self._keep_from(layer.window)
+        stores = []
+        for part, tensor in enumerate(own or ()):
+            store, finish = self._turn.append(layer.stores, ("joint", part), tensor, 0 if self.past else keep_from)
+            finish()
+            stores.append(store)
+            self._cache.joins_memory = True
+        if not self.past:
+            return super().attend_to_memory(shard, q, keys, own, config)
+
+        with torch.no_grad():
+            if self.layout.size > 1:
+                return super().attend_to_memory(shard, q, keys, None, config)
+            out = self._decode_with_memory(shard, q, keys, stores, config)
+        for store in stores if keep_from else ():
+            store.forget(keep_from)
+        return out
+
+    def _decode_with_memory(
+        self, shard: Shard, q: Tensor, keys: KeysAndValues, stores: list[Store], config: AttentionConfig
+    ) -> Tensor:
+        """Every rank has all the queries, and attends to its share of the memory, and of the `stores` if any."""
+        assert shard.memory is not None
+        source = Source(*keys, shard.memory.layout, shard.memory.mask)
+        seed = derive_seed(self.dropout_seed(config), self._turn.group.rank) if config.dropout else 0
+        results = [results_on_own_keys(self._parallel.engine, q, self.layout, source, config, seed)]
+        if stores:
+            config = config_under(config, shard.mask)
+            k, v = stores
+            kernel = self.kernel(config, q.device)
+            results.append(self._turn.results_on_own_keys(q, k.flat, v.flat, k, shard.mask, config, kernel))
+        of_all_ranks = self._turn.channel.all_gather(torch.stack(results))
+        return merge_outputs(of_all_ranks.flatten(0, 1)).to(q.dtype)
 
     def layer_cache(self, index: int) -> LayerCache:
         layer = self._cache.layers[index]

@@ -51,7 +51,7 @@ def _has_tokens(cache: DynamicCache) -> bool:
 
 def _tower_can_fill(tower: SplitTower, patched: set[nn.Module]) -> bool:
     config = getattr(tower.spec.module, "config", None)
-    if tower.spec.fallback or getattr(config, "output_attentions", False):
+    if tower.spec.fallback or tower.spec.memory or getattr(config, "output_attentions", False):
         return False
     # A patched mixer may keep its keys in a way of its own.
     if tower.spec.kind == "text" and not patched.isdisjoint(tower.layers.modules()):

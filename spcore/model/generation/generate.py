@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +10,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedModel, StoppingCriteriaList
+from transformers import (
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationConfig,
+    GenerationMixin,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
 from transformers.generation.streamers import BaseStreamer
+from transformers.utils import ModelOutput
 
 from spcore.compat import transformers as compat
 from spcore.distributed.agreement import agree, describe
 from spcore.distributed.decoding_channel import DecodingChannel
 from spcore.errors import SpcoreError
-from spcore.model.generation.split_cache import new_cache
+from spcore.model.generation.split_cache import SplitCache, new_cache
 from spcore.model.patching.arguments import by_name, by_position, parameter_names
 from spcore.model.patching.overrides import Override
 from spcore.model.replicas.randomness import first_ranks_host_draws, first_ranks_torch_draws, host_fingerprint
@@ -39,6 +48,7 @@ def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Over
         compat.PREPARE_CACHE: _prepare_cache,
         compat.LOGITS_PROCESSOR: _logits_processor,
         compat.STOPPING_CRITERIA: _stopping_criteria,
+        compat.SPLIT_SEGMENTS: _split_segments,
     }
     for method, handler in handlers.items():
         if hasattr(type(module), method):  # otherwise `generate` says so, and training still works
@@ -59,6 +69,11 @@ class _UnlessAlone:
 
 def _generate(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
     compat.check_can_generate(model)
+    if kwargs.get("return_token_timestamps"):
+        raise SpcoreError(
+            "return_token_timestamps needs the weights of cross-attention, which a split model never builds. "
+            "return_timestamps=True works. For each token's time, generate inside spcore.unsplit(model)."
+        )
     peers, channel = parallel.peers, parallel.peers_channel
     arguments = by_name(parameter_names(type(model), "generate"), args, kwargs)
     device = compute_device(model, arguments.values())
@@ -141,11 +156,23 @@ def _prepare_cache(parallel: Parallel, model: PreTrainedModel, original: _Method
         return result
     for name in compat.CACHE_ARGUMENTS:
         stock_cache = model_kwargs.get(name)
+        if type(stock_cache) is EncoderDecoderCache:
+            stock_cache = stock_cache.self_attention_cache
         if type(stock_cache) is DynamicCache and not stock_cache.offloading:
             split_cache = new_cache(parallel, model)
             if split_cache is not None:
                 model_kwargs[name] = split_cache
     return result
+
+
+def _split_segments(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    """The stock method copies each row's keys into a new cache, where one rank's share would pass for them all."""
+    output = by_name(parameter_names(type(model), compat.SPLIT_SEGMENTS), args, kwargs).get("seek_outputs")
+    if isinstance(output, ModelOutput):
+        for name in compat.CACHE_ARGUMENTS:
+            if isinstance(output.get(name), SplitCache):
+                OrderedDict.__delitem__(output, name)
+    return original(*args, **kwargs)
 
 
 def _logits_processor(

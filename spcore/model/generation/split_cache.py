@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, CacheLayerMixin, DynamicCache, PreTrainedConfig
+from transformers import Cache, CacheLayerMixin, DynamicCache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel
 
 from spcore.attention.cache.store import Store
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError
 from spcore.model.patching.overrides import source_of
+from spcore.model.split.memories import SplitMemory
 from spcore.model.split.state import Parallel
 
 
@@ -31,6 +32,7 @@ class SplitLayer(CacheLayerMixin):
         length: How many tokens of each batch row have been cached, on all ranks together.
         stores: What is split over the ranks. Attention has two, for its keys and its values.
         state: What every rank holds whole, such as a recurrent state.
+        memory: For each cross-attention in the layer, this rank's keys and values, each `[rows, heads, size]`.
     """
 
     is_sliding = False  # masks always cover every position; the window only decides what is dropped
@@ -41,6 +43,7 @@ class SplitLayer(CacheLayerMixin):
         self.length = 0
         self.stores: dict[Hashable, Store] = {}
         self.state: dict[str, Tensor] = {}
+        self.memory: list[tuple[Tensor, Tensor]] = []
 
     @property
     def keys(self) -> Tensor | None:
@@ -52,10 +55,12 @@ class SplitLayer(CacheLayerMixin):
 
     @property
     def is_initialized(self) -> bool:
-        return self.length > 0 and bool(self.stores or self.state)
+        return self.length > 0 and bool(self.stores or self.state or self.memory)
 
     def _live(self, index: int) -> Tensor | None:
         stores = list(self.stores.values())
+        if not stores and self.memory:
+            return self.memory[0][index].transpose(0, 1)[None]
         return stores[index].live if index < len(stores) else None
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -78,6 +83,7 @@ class SplitLayer(CacheLayerMixin):
         self.length = 0
         self.stores = {}
         self.state = {}
+        self.memory = []
 
     def length_after_crop(self, tokens: int) -> int:
         """A crop keeps `tokens` positions, or, if that is negative, removes so many."""
@@ -120,9 +126,20 @@ class SplitCache(Cache):
         self.rows = 0  # the batch size
         self.intact = True  # false while a call extends it, and so for good if that call fails
         self.uncached: str | None = None  # a token mixer that has stored nothing
+        self.memory: SplitMemory | None = None  # how the keys of cross-attention are split
+        self.joins_memory = False  # whether they share a softmax with the cached tokens' own
 
     def __repr__(self) -> str:
         return f"SplitCache(tokens={self.get_seq_length()}, rows={self.rows}, ranks={self.ranks})"
+
+    @property
+    def self_attention_cache(self) -> SplitCache:
+        """Itself: an encoder-decoder's code takes it for an `EncoderDecoderCache`."""
+        return self
+
+    def reset(self) -> None:
+        super().reset()
+        self.memory = None
 
     def __iter__(self) -> NoReturn:
         raise SpcoreError("A split cache has no whole keys and values. `cache.layers[i].keys` are this rank's entries.")
@@ -150,6 +167,8 @@ class SplitCache(Cache):
         rows = torch.arange(self.rows)[index]  # row numbers, also from a list or a bool mask
         super().reorder_cache(rows)
         self.rows = len(rows)
+        if self.memory is not None:  # its keys stay where they are
+            self.memory = self.memory._replace(rows=self.memory.rows[rows.numpy()])
 
     batch_select_indices = reorder_cache
 
@@ -160,10 +179,20 @@ class SplitCache(Cache):
         raise SpcoreError("Assisted decoding cannot continue from a split cache. Call generate without the cache.")
 
 
+def unwrapped_cache(cache: Any) -> Any:
+    """A decoder may put its split cache into an `EncoderDecoderCache`, whose other half stays empty."""
+    if isinstance(cache, EncoderDecoderCache) and isinstance(cache.self_attention_cache, SplitCache):
+        return cache.self_attention_cache
+    return cache
+
+
 def new_cache(parallel: Parallel, module: nn.Module) -> SplitCache | None:
     """An empty cache for the decoder inside `module`; None unless it has exactly one."""
     inside = set(map(source_of, module.modules()))
     decoders = [tower for tower in parallel.towers if tower.spec.kind == "text" and tower.spec.module in inside]
+    if len(decoders) > 1 and isinstance(module, PreTrainedModel) and module.config.is_encoder_decoder:
+        in_decoder = set(map(source_of, module.get_decoder().modules()))
+        decoders = [tower for tower in decoders if tower.spec.module in in_decoder]
     if len(decoders) != 1:
         return None
     (decoder,) = decoders

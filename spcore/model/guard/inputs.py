@@ -25,6 +25,8 @@ FLAGS = (1, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 1)
 WHOLE = tuple(range(len(FLAGS)))
 # Two shards of unequal length, out of order, that differ in every statistic of the flags. Neither has token 0 first.
 SHARDS = ((8, 3, 12, 0, 6, 11, 2, 9), (5, 10, 1, 7, 4))
+# So many tokens of a memory belong to each of the probe's, which attends to them alone.
+MEMORY_TOKENS = 3
 _HIDDEN_SCALE = 0.02  # small, so that the residual stream does not drown what a layer adds to it
 
 
@@ -38,6 +40,7 @@ class Inputs:
         merge: How many of the module's input tokens make one token of the probe.
         from_end: Where a shape could count the tokens in several dimensions, take the last rather than the first.
         token_dim: The dimension of the hidden states that counts the tokens, from the end.
+        memory: The name of the argument that the module attends to, if it has one.
     """
 
     arguments: Mapping[str, Any]
@@ -45,10 +48,11 @@ class Inputs:
     merge: int = 1
     from_end: bool = True
     token_dim: int = -2
+    memory: str = ""
 
     @classmethod
     def of_layer(cls, tower: Tower, arguments: Mapping[str, Any], positional: int) -> Inputs:
-        return cls(arguments, positional, token_dim=-3 if tower.stream_dim == 2 else -2)
+        return cls(arguments, positional, token_dim=-3 if tower.stream_dim == 2 else -2, memory=tower.memory)
 
     @property
     def hidden(self) -> Tensor:
@@ -82,6 +86,8 @@ class Inputs:
         for name, value in self.arguments.items():
             if name in compat.CACHE_ARGUMENTS:
                 made[name] = None
+            elif name == self.memory and isinstance(value, Tensor):
+                made[name] = _make_memory(value, generator, tokens, poisoned)
             else:
                 made[name] = map_tensors(_unshared(value), make_up)
         return made
@@ -123,6 +129,14 @@ class Inputs:
         if len(dims) > 1 and dims[0] == 0:  # that one counts the batch's rows
             dims = dims[1:]
         return dims[-1] if self.from_end else dims[0]
+
+
+def _make_memory(real: Tensor, generator: torch.Generator, tokens: Sequence[int], poisoned: int | None) -> Tensor:
+    """`[1, MEMORY_TOKENS * len(tokens), features]`. So each experiment tries both sequences at once."""
+    values = torch.randn((len(WHOLE), MEMORY_TOKENS, real.shape[-1]), generator=generator, device="cpu")
+    if poisoned is not None:
+        values[poisoned] = torch.nan
+    return values[list(tokens)].flatten(0, 1)[None].to(real.device, real.dtype)
 
 
 def _unshared(value: object) -> object:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from spcore.attention.engine import Latent
 from spcore.compat.torch import TorchDispatchMode, tensor_leaves
 from spcore.kit.shard import Shard, running_shard
+from spcore.model.guard.inputs import MEMORY_TOKENS
 from spcore.model.guard.sandbox import python_modules
 from spcore.model.hf.attention import probe_attention
 from spcore.model.hf.masks import mask_collector
@@ -89,10 +90,16 @@ class Trace(TorchDispatchMode):
             self.seen[Place(module, decisive, self._notes[module, decisive])] = tensor.clone()
 
     def attention(self, query: Tensor, key: Tensor | Latent, value: Tensor) -> Tensor:
-        """In the place of the attention function: each token sees itself alone."""
+        """In the place of the attention function: each token sees itself alone, or its own tokens of a memory."""
         if isinstance(key, Latent):
             key, value = (tensor.transpose(0, 1)[None] for tensor in key.expand(key.values, *key.weights))
+        tokens = query.shape[2]
+        if key.shape[2] == (1 + MEMORY_TOKENS) * tokens:  # its own keys, and then the memory's
+            own = self.attention(query, key[:, :, :tokens], value[:, :, :tokens])
+            return own + self.attention(query, key[:, :, tokens:], value[:, :, tokens:])
         self.note((query, key, value), decisive=True)
+        if key.shape[2] == MEMORY_TOKENS * tokens:
+            value = value.unflatten(2, (tokens, MEMORY_TOKENS)).mean(3)
         return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2).contiguous()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

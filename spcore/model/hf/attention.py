@@ -58,6 +58,11 @@ def attention(
         )
     _check_other_arguments(module, shard, others)
 
+    if not isinstance(key, Latent) and _has_keys_of_memory(shard, key, value):
+        _check_shapes(module, shard, query)
+        _check_cross_attention(module, shard, attention_mask, is_causal, s_aux)
+        return _cross_attention(shard, query, key, value, scale=scaling, softcap=softcap, dropout=dropout or 0.0), None
+
     keys: Keys
     if isinstance(key, Latent):
         _check_shapes(module, shard, query)
@@ -76,6 +81,44 @@ def _tokens_first(tensor: Tensor) -> Tensor:
     return tensor.squeeze(0).transpose(0, 1)
 
 
+def _has_keys_of_memory(shard: Shard, key: Tensor, value: Tensor) -> bool:
+    """A memory's shard is never as long as the layer's own, whatever the two sequences are: `Memories` sees to that."""
+    memory = shard.memory
+    if memory is None:
+        return False
+    rows = memory.rows + shard.layout.rows * memory.is_joint
+    return all(tensor.ndim == 4 and tensor.shape[0] == 1 and tensor.shape[2] == rows for tensor in (key, value))
+
+
+def _check_cross_attention(
+    module: nn.Module, shard: Shard, attention_mask: object, is_causal: bool | None, sinks: Tensor | None
+) -> None:
+    assert shard.memory is not None
+    name = type(module).__name__
+    keeps_mask = not shard.memory.is_masked if attention_mask is None else has_placeholder_form(attention_mask)
+    if not keeps_mask:
+        raise UnsupportedModelError(f"{name} makes or changes its attention mask itself. A plugin has to patch it.")
+    if sinks is not None:
+        raise UnsupportedModelError(f"{name} has sinks in its cross-attention, which spcore does not implement.")
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if causal and not shard.memory.is_joint and shard.tower_pass.implementation != "eager":
+        raise UnsupportedModelError(
+            f"{name} calls itself causal, so {shard.tower_pass.implementation} would hide a part of the memory from it "
+            'in a batch without padding. Load the model with attn_implementation="eager".'
+        )
+
+
+def _cross_attention(shard: Shard, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    assert shard.memory is not None
+    k, v = _tokens_first(key), _tokens_first(value)
+    own_keys = None
+    if shard.memory.is_joint:
+        tokens = shard.layout.rows
+        own_keys = k[:tokens], v[:tokens]
+        k, v = k[tokens:], v[tokens:]
+    return shard.cross_attention(_tokens_first(query), (k, v), own_keys=own_keys, **options).unsqueeze(0)
+
+
 def _choose_mask(module: nn.Module, shard: Shard, attention_mask: object, is_causal: bool | None) -> Mask:
     if isinstance(attention_mask, Mask):
         return attention_mask
@@ -83,6 +126,8 @@ def _choose_mask(module: nn.Module, shard: Shard, attention_mask: object, is_cau
         raise UnsupportedModelError(
             f"{type(module).__name__} makes or changes its attention mask itself. A plugin has to patch it."
         )
+    if shard.forward.tower.memory and attention_mask is not None and is_causal is False:
+        is_causal = None  # a module that serves both kinds of attention says so because it has been given a mask
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if shard.has_segments and (causal or attention_mask is not None):
         raise UnsupportedModelError(
@@ -103,8 +148,8 @@ def _check_shapes(module: nn.Module, shard: Shard, *tensors: Tensor) -> None:
         if len(shape) != 4 or shape[0] != 1 or shape[2] != tokens:
             raise UnsupportedModelError(
                 f"{type(module).__name__} attends with tensors of shapes {[list(each.shape) for each in tensors]}, "
-                f"which are not the layer's {tokens} tokens. Cross-attention and regrouped tokens need a plugin that "
-                "handles them."
+                f"which are not the layer's {tokens} tokens. A plugin has to name its `Tower.memory`, or handle "
+                "tokens that it regroups."
             )
 
 

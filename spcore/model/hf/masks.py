@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.masking_utils import bidirectional_mask_function
 
 from spcore.attention.mask import Mask
 from spcore.compat import transformers as compat
 from spcore.errors import SpcoreError, UnsupportedModelError
-from spcore.model.hf.placeholder import Placeholder
+from spcore.model.hf.placeholder import AllKeys, Placeholder
 from spcore.model.hf.predicates import Predicate, mask_from_predicate
 from spcore.model.report.whole import WholeParts
 from spcore.thread_value import ThreadValue
@@ -57,18 +58,23 @@ def describe_mask(
         raise UnsupportedModelError("A layer builds an attention mask of its own. A plugin has to patch it.")
     past = int(q_offset)
     shape = (batch_size, kv_length) if attention_mask is None else attention_mask.shape
+    misfit = ""
     if kv_length != past + q_length or shape != (batch_size, kv_length):
-        raise SpcoreError(
+        misfit = (
             f"The attention mask has shape {list(shape)}, but there are {batch_size} rows of {past + q_length} tokens. "
-            "Pass a mask with one entry for each token; spcore does not split cross-attention."
+            "Pass a mask with one entry for each token."
         )
+        may_be_over_memory = shape == (batch_size, kv_length) and compat.is_bidirectional(hints) and not past
+        if not may_be_over_memory:
+            raise SpcoreError(misfit)
 
-    unpadded = mask_from_predicate(mask_function, batch_size, kv_length, use_vmap=use_vmap)
-    mask = unpadded if attention_mask is None else unpadded.with_keys(attention_mask.bool().flatten())
-    collector.pending.append(mask)
-
-    has_padding = mask is not unpadded
-    implied_causal = None if has_padding or past else compat.left_to_the_module(kv_length, hints)
+    mask = implied_causal = None
+    if not misfit:
+        unpadded = mask_from_predicate(mask_function, batch_size, kv_length, use_vmap=use_vmap)
+        mask = unpadded if attention_mask is None else unpadded.with_keys(attention_mask.bool().flatten())
+        collector.pending.append(mask)
+        has_padding = mask is not unpadded
+        implied_causal = None if has_padding or past else compat.left_to_the_module(kv_length, hints)
     stock_arguments = dict(
         hints,
         batch_size=batch_size,
@@ -80,7 +86,11 @@ def describe_mask(
         use_vmap=use_vmap,
         device=device,
     )
-    return Placeholder.of(mask, implied_causal, partial(_stock_mask, collector.whole, stock_arguments), device)
+    placeholder = Placeholder.of(mask, implied_causal, partial(_stock_mask, collector.whole, stock_arguments), device)
+    placeholder.misfit = misfit
+    if mask_function is bidirectional_mask_function:
+        placeholder.all_keys = AllKeys(attention_mask)
+    return placeholder
 
 
 def _stock_mask(whole: WholeParts, arguments: dict[str, Any]) -> Tensor:

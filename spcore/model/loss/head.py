@@ -16,6 +16,7 @@ from spcore.compat.torch import own_modules
 from spcore.kit.lazy import Sharded, assemble
 from spcore.model.loss.cross_entropy import causal_lm_loss
 from spcore.model.loss.logits import LazyLogits
+from spcore.model.loss.seq2seq import Seq2SeqLogits
 from spcore.model.patching.overrides import Changes, ModuleProxy
 from spcore.model.split.call import Call
 from spcore.model.split.state import Reduce
@@ -55,9 +56,10 @@ def head_changes(call: Call, model: PreTrainedModel, name: str, arguments: Mappi
     """A proxy for the head; and, if its logits stay lazy, a loss function that can take them."""
     head = own_modules(model)[name]
     if isinstance(head, nn.ModuleList):  # one for each codebook, whose logits the model joins
-        return {(model, name): [ModuleProxy(each, partial(_run_head, call, False)) for each in head]}
+        return {(model, name): [ModuleProxy(each, partial(_run_head, call, None)) for each in head]}
     lazy = _wants_lazy_logits(call, model, arguments) or _is_scored_outside(call, arguments)
-    changes: Changes = {(model, name): ModuleProxy(head, partial(_run_head, call, lazy))}
+    lazy_class = Seq2SeqLogits if getattr(model.config, "is_encoder_decoder", False) else LazyLogits
+    changes: Changes = {(model, name): ModuleProxy(head, partial(_run_head, call, lazy_class if lazy else None))}
     if lazy and arguments.get("labels") is not None:
         changes.update(loss_changes(call, model))
     return changes
@@ -80,20 +82,22 @@ def _drops_logits(call: Call, model: nn.Module, arguments: Mapping[str, Any]) ->
     return call.split and call.filled is None and not wanted and isinstance(model, GenerationMixin)
 
 
-def _run_head(call: Call, lazy: bool, head: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+def _run_head(call: Call, lazy: type[LazyLogits] | None, head: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    """`lazy` is the class of the logits, unless they are to be computed at once."""
     if call.is_on_shard:
         return head(*args, **kwargs)
     call.ran_head = True
     group = call.parallel.group
     takes_hidden_alone = len(args) == 1 and not kwargs
     tokens = math.prod(args[0].shape[:-1]) if takes_hidden_alone else 0
-    lazy = lazy and isinstance(getattr(head, "out_features", None), int)  # lazy logits must know their shape
-    if tokens == 0 or (not lazy and tokens < _FEW_TOKENS * group.size):
+    if not isinstance(getattr(head, "out_features", None), int):  # lazy logits must know their shape
+        lazy = None
+    if tokens == 0 or (lazy is None and tokens < _FEW_TOKENS * group.size):
         return head(*map_tensors(args, assemble), **kwargs)
     hidden = Sharded.evenly(args[0], group)
     with call.around_tokenwise(head, hidden.local):
-        if lazy:
-            return LazyLogits.of(hidden, head, call.graph)
+        if lazy is not None:
+            return lazy.of(hidden, head, call.graph)
         with call.randomness.own():
             return hidden.with_local(head(hidden.local))
 

@@ -45,9 +45,9 @@ class LazyLogits(Lazy):
     def of(
         cls, hidden: Sharded, head: nn.Module, graph: CallGraph, operations: tuple[_Operation, ...] = ()
     ) -> LazyLogits:
-        no_logits = hidden.local.new_empty(0, dtype=compute_dtype(hidden.local))
-        dtype = _replay(operations, no_logits).dtype
         shape = (*hidden.token_shape, cast(int, head.out_features))
+        no_logits = hidden.local.new_empty(0, shape[-1], dtype=compute_dtype(hidden.local))
+        dtype = _replay(operations, no_logits).dtype
         logits = cls.make(shape, dtype, hidden.local, _refuse_gradient)
         logits.hidden = hidden
         logits.head = head
@@ -96,8 +96,11 @@ class LazyLogits(Lazy):
         is_pointwise = getattr(function, "__name__", "") in _POINTWISE
         if not is_pointwise or not all(_is_constant(value, self.device) for value in (*args, *kwargs.values())):
             return NotImplemented
+        return self.followed_by(function, args, kwargs)
+
+    def followed_by(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LazyLogits:
         operations = (*self.operations, _Operation(function, args, kwargs))
-        return LazyLogits.of(self.hidden, self.head, self.graph, operations)
+        return self.of(self.hidden, self.head, self.graph, operations)
 
 
 def _replay(operations: tuple[_Operation, ...], logits: Tensor) -> Tensor:

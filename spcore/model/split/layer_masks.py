@@ -11,7 +11,7 @@ from spcore.attention.mask import Mask
 from spcore.compat.conventions import is_unused_mask
 from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.kit.forward import Forward
-from spcore.model.hf.placeholder import mask_behind
+from spcore.model.hf.placeholder import check_fits_tokens, mask_behind
 from spcore.model.split.tower import SplitTower
 
 
@@ -44,6 +44,8 @@ class LayerMasks:
     def of_layer(self, arguments: Mapping[str, Any], names: list[str]) -> Mask | None:
         """The plugin's mask, or else transformers', or else the caller's own. `names` are the `mask_names`."""
         from_plugin = self._tower.wrap.mask(self._forward, arguments)
+        for name in names:
+            check_fits_tokens(arguments[name])
         if from_plugin is not None:
             return self.within_documents(from_plugin)
         value = self._only_mask(arguments, names) if names else _mask_in_dict(arguments)

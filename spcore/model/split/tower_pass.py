@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from spcore.attention.config import AttentionConfig
+from spcore.attention.cross import Source, attend_across
 from spcore.attention.kernels.contract import Kernel
 from spcore.attention.kernels.dropout import derive_seed
 from spcore.attention.mask import Mask
@@ -23,7 +24,7 @@ from spcore.kit.cache import LayerCache
 from spcore.kit.documents import Marks
 from spcore.kit.forward import Forward
 from spcore.kit.lazy import Lazy, Sharded, assemble, enter_shard, is_shard
-from spcore.kit.shard import Keys, Shard, running_shard
+from spcore.kit.shard import Keys, KeysAndValues, Shard, running_shard
 from spcore.kit.stacked import is_stacked
 from spcore.model.gradients.origins import own_leaf
 from spcore.model.guard import custom_attention
@@ -34,6 +35,7 @@ from spcore.model.patching.overrides import Changes, ModuleProxy, shadowed
 from spcore.model.split import recompute, streams
 from spcore.model.split.call import Call
 from spcore.model.split.layer_masks import LayerMasks, mask_names
+from spcore.model.split.memories import Memories
 from spcore.model.split.tokenwise import run_on_streams, run_tokenwise, share_tokens
 from spcore.model.split.tower import SplitTower
 from spcore.nested import map_tensors
@@ -78,6 +80,7 @@ class TowerPass:
         self._randomness = call.randomness
         self._tower = tower
         self._arguments = arguments
+        self._memories = Memories(tower, call.parallel.group, call.graph)
         self._compiler = call.nesting.compiler
 
     @contextmanager
@@ -99,7 +102,7 @@ class TowerPass:
             self._arguments.clear()
             self.splits.clear()
             vars(self).pop("_masks", None)  # not there if no layer has run
-            del self._call
+            del self._call, self._memories
 
     def _proxies(self) -> Changes:
         spec = self._tower.spec
@@ -128,7 +131,7 @@ class TowerPass:
         if not self.started:
             self._describe_batch(hidden)
         self._check_same_tokens(index, hidden)
-        masks = mask_names(arguments)
+        masks = [name for name in mask_names(arguments) if name != self._tower.spec.memory_mask]
         mask = self._masks.of_layer(arguments, masks)
         if not self.started:
             self.layout = self._choose_layout(mask, hidden.shape[-1])
@@ -200,6 +203,8 @@ class TowerPass:
         by_core: dict[str, Any] = {hidden_name: local_hidden}
         by_core.update({name: None for name in PACKING_ARGUMENTS if name in arguments})
         by_core.update({name: placeholder for name in masks})
+        if spec.memory:
+            by_core.update(self._memories.split_arguments(shard, arguments, local_hidden.device))
 
         # Another argument may be the very same tensor as the hidden states.
         self.splits[id(whole_hidden)] = (whole_hidden, local_hidden)
@@ -338,6 +343,16 @@ class TowerPass:
         all_heads = getattr(getattr(self._tower.spec.module, "config", None), "num_attention_heads", None)
         has_own_heads = config.heads * axis_size == all_heads
         return derive_seed(self.group_seed("attention"), peers.rank % axis_size if has_own_heads else 0)
+
+    def attend_to_memory(
+        self, shard: Shard, q: Tensor, keys: KeysAndValues, own: KeysAndValues | None, config: AttentionConfig
+    ) -> Tensor:
+        assert shard.memory is not None
+        sources = [Source(*keys, shard.memory.layout, shard.memory.mask)]
+        if own is not None:
+            sources.append(Source(*own, self.layout, shard.mask))
+        seed = self.dropout_seed(config) if config.dropout else 0
+        return attend_across(self._parallel.engine, q, self.layout, sources, config, seed)
 
     def layer_cache(self, index: int) -> LayerCache | None:
         return None

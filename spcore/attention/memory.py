@@ -1,0 +1,88 @@
+"""The second sequence that cross-attention reads, such as an encoder's output, and the mask over it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spcore.attention.mask import Mask
+from spcore.distributed.layout import Layout
+from spcore.errors import SpcoreError
+
+
+@dataclass(frozen=True)
+class Memory:
+    """How a layer's memory is split.
+
+    Attributes:
+        layout: Which rank holds which of its tokens.
+        rows: The length of the shard that the layer is given. It may end in rows that stand for no token.
+        mask: For each of the layer's own tokens, the tokens of the memory that it sees.
+        is_masked: Whether the layer was given a mask for it. Otherwise a token sees its batch row's whole memory.
+        is_joint: Whether the layer attends to its own keys and then the memory's, in one softmax.
+    """
+
+    layout: Layout
+    rows: int
+    mask: Mask
+    is_masked: bool
+    is_joint: bool
+
+
+def memory_mask(given: Tensor | None, memory_rows: np.ndarray, length: int, memory_length: int) -> Mask:
+    """A mask whose queries are the batch's tokens, and whose keys are the memory's. It waits for the device.
+
+    Args:
+        given: `[batch or 1, heads or 1, length or 1, parts]`, bool or additive, as for `Mask.dense`. Each entry stands
+            for one of so many equal parts of a row's memory: a token, or a whole image.
+        memory_rows: For each batch row, the row of the memory that it reads.
+        length: The number of queries in a batch row.
+        memory_length: The number of tokens in a row of the memory.
+    """
+    batch_size = len(memory_rows)
+
+    def token_numbers(positions: np.ndarray | int) -> np.ndarray:
+        return np.broadcast_to(positions + memory_rows[:, None] * memory_length, (batch_size, length)).ravel()
+
+    if given is None:
+        return Mask(token_numbers(0), token_numbers(memory_length))
+    _check_fits(given, batch_size, length, memory_length)
+    parts = given.shape[-1]
+    part_length = memory_length // parts
+    is_bool = given.dtype == torch.bool
+    visible = given.clone() if is_bool else given > torch.finfo(given.dtype).min
+
+    on_host = visible.cpu().numpy()
+    in_any_head = on_host.any(1)
+    first = in_any_head.argmax(-1)
+    stop = np.where(in_any_head.any(-1), parts - in_any_head[..., ::-1].argmax(-1), first)
+    has_holes = bool((on_host.sum(-1) != (stop - first)[:, None]).any())
+    has_bias = not is_bool and bool((visible & (given != 0)).any())
+
+    def entry(table: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        rows = table.expand(batch_size, -1, length, -1)
+        part = key % memory_length // part_length
+        return rows[query // length, head if table.shape[1] > 1 else 0, query % length, part]
+
+    return Mask(
+        token_numbers(first * part_length),
+        token_numbers(stop * part_length),
+        allow=(lambda head, query, key: entry(visible, head, query, key)) if has_holes else None,
+        bias=(lambda head, query, key: entry(given, head, query, key)) if has_bias else None,
+    )
+
+
+def _check_fits(mask: Tensor, batch_size: int, length: int, memory_length: int) -> None:
+    has_queries = mask.ndim == 4 and mask.shape[0] in (1, batch_size) and mask.shape[2] in (1, length)
+    if not has_queries or mask.shape[3] == 0 or memory_length % mask.shape[3]:
+        raise SpcoreError(
+            f"The mask for cross-attention has shape {list(mask.shape)}, but {batch_size} rows of {length} tokens "
+            f"attend to {memory_length} tokens each. Pass [{batch_size}, {memory_length}]."
+        )
+    if mask.requires_grad and torch.is_grad_enabled():
+        raise SpcoreError("spcore computes no gradient for an attention mask. Pass mask.detach().")
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise SpcoreError(f"A dense attention mask must be bool or additive float, not {mask.dtype}. Convert it.")
