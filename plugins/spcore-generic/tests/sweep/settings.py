@@ -1,0 +1,132 @@
+"""What some types need before their default config gives a tiny model that runs, and that has their usual layers."""
+
+import torch
+
+
+def _rope(**settings):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **settings}}
+
+
+def _parts(**model_types):
+    return {name: {"model_type": model_type} for name, model_type in model_types.items()}
+
+
+def _vocabulary(name_of):
+    """For images that become words: 32 codes, and the markers."""
+    return {"<image>": 120, "<|extra_200|>": 121, **{name_of(code): 130 + code for code in range(32)}}
+
+
+_EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
+_HEAD = {"head_dim": 128}
+_SMALL = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "head_dim": 16}
+# Scales are stored divided by this. At its default, large weights put stock eager and stock sdpa 1% apart.
+_MILD = {"initializer_range": 1.0}
+_WINDOWED = {**_SMALL, "num_key_value_heads": 2, "sliding_window": 6}
+_GLM_ROPE = _rope(mrope_section=[8, 12, 12], partial_rotary_factor=0.5)
+_QWEN_ROPE = _rope(mrope_section=[16, 24, 24])
+_MOE_OCR = {**_EXPERTS, "mlp_layer_types": ["dense"] + ["sparse"] * 31}
+_TILES = {"image_grid_pinpoints": [[56, 112], [112, 56], [56, 56]]}
+_SAM = {"window_size": 3}
+_LAST_TWO = {"adapter_config": {"vision_feature_layer": [-1, -2]}}
+_VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
+_TOKENIZER = {"num_filters": 8, "downsampling_ratios": [2, 4], "depths": [1, 1, 1]}
+_EARLY_MERGER = {"insert_layer_id": 0, "vision_config": {"insert_layer_id": 0}}
+_AUDIO_MERGED_BY_4 = {"audio_config": {"intermediate_size": 256}}
+
+# The default config of these types lacks a kind of layer that checkpoints have, or does not run. Their examples have all.
+FROM_EXAMPLE = (
+    *("bamba", "granitemoehybrid", "lfm2", "lfm2_moe", "recurrent_gemma", "zamba", "zamba2"),
+    *("big_bird", "kolibri1_1", "minimax_m3_vl_text", "qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"),
+    "minimax_m3_vl",
+)
+# Whole tiny configs, where the layers depend on each other in a way of the type's own.
+WHOLE_CONFIGS = {
+    "dory": {**_WINDOWED, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, **_MILD},
+    "reformer": {"vocab_size": 256, "hidden_size": 64, "axial_pos_embds": False, "is_decoder": True},
+}
+# Arguments of the full-size config. They also apply where the type is a part of another.
+DEFAULTS = {
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {**_EXPERTS, "first_k_dense_replace": 1},
+    "dots1": {**_EXPERTS, "first_k_dense_replace": 1},
+    "gemma4_text": {"num_kv_shared_layers": 12},
+    "hunyuan_v1_dense": _HEAD,
+    "hunyuan_v1_moe": {**_HEAD, "num_experts": 8, "moe_topk": 2},
+    "ministral": _HEAD,
+    "nemotron": {"num_key_value_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+    "beit": {"use_relative_position_bias": True},
+    "data2vec-vision": {"use_relative_position_bias": True},
+    "gemma4": {"vision_config": {}, "audio_config": {}},
+    "gemma4_unified": {"vision_config": {}, "audio_config": {}},
+    "nemotron_h_omni": {"audio_config": {}},
+}
+# Changes to the full-size config once it is made, which leave a part's other fields as they are. They apply likewise.
+CHANGES = {
+    "apertus1p5": {
+        "vision_config": {**_VQ, "attn_resolutions": [128]},
+        "audio_config": {"hidden_size": 64, "codebook_dim": 64},
+    },
+    "deepseek_ocr2_text": _MOE_OCR,
+    "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "ernie4_5_vl_moe_text": _rope(mrope_section=[22, 22, 20]),
+    "glm4v_text": _GLM_ROPE,
+    "glm4v_moe_text": _GLM_ROPE,
+    "glm_ocr_text": _GLM_ROPE,
+    "hunyuan_vl_text": {**_HEAD, **_rope(mrope_section=[16, 16, 16, 16])},
+    "molmo2": _LAST_TWO,
+    "molmo3": _LAST_TWO,
+    "qwen2_vl_text": _QWEN_ROPE,
+    "qwen2_5_vl_text": _QWEN_ROPE,
+    "qwen2_5_omni_text": _QWEN_ROPE,
+    "paddleocr_vl_text": _QWEN_ROPE,
+}
+# For the fields of towers that `shrink_config` leaves, because a checkpoint's processor depends on them.
+CEILINGS = {
+    r"max_source_positions": 48,
+    r"n_window": 8,
+    r"n_window_infer": 32,
+    r"context_size": 20,
+    r"num_query_tokens|latent_query_num|resampler_num_latents|canvas_length": 8,
+    r"pooling_kernel_size": 2,
+    r"conv_dim|(output|latent|downsample|nemo_conv|post_conv_.*)_channels|.*_out_channel": 64,
+    r"output_proj_dims|mm_embed_dim|codebook_dim": 64,
+    r"num_conv_pos_embeddings": 16,
+    r"apply_spec_augment": 0,
+}
+# Changes to the tiny config.
+TINY = {
+    "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "chameleon": {
+        "vocabulary_map": _vocabulary(
+            lambda code: "IMGIMG" + "".join(chr(65 + int(digit)) for digit in str(code)) + "Z"
+        ),
+        "vq_config": {**_VQ, "num_embeddings": 32, "resolution": 8},
+    },
+    "emu3": {
+        "vocabulary_map": _vocabulary(lambda code: f"<|visual token {code:06}|>"),
+        "vq_config": {**_VQ, "codebook_size": 32, "attn_resolutions": [1], "hidden_size": 32},
+    },
+    "glmasr": _AUDIO_MERGED_BY_4,
+    "voxtral": _AUDIO_MERGED_BY_4,
+    "janus": {"vq_config": {**_VQ, "num_embeddings": 32}},
+    "llava_next": _TILES,
+    "llava_next_video": _TILES,
+    "llava_onevision": _TILES,
+    "minicpm_ocr": _EARLY_MERGER,
+    "minicpmv4_6": _EARLY_MERGER,
+    "minicpmv4_7": _EARLY_MERGER,
+    "mllama": {"vision_config": {"vision_output_dim": 128}},
+    "phi4_multimodal": {"vision_config": {"crop_size": 56}},
+    "qianfan_ocr": {"vision_config": {"image_size": [56, 56]}},
+    "qwen2_5_omni": {"enable_audio_output": False},
+    "qwen3_omni_moe": {"enable_audio_output": False},
+    "vibevoice_asr": {"acoustic_tokenizer_encoder_config": _TOKENIZER, "semantic_tokenizer_encoder_config": _TOKENIZER},
+    "vipllava": {"vision_feature_layer": [-1, -2]},
+}
+
+
+@torch.no_grad()
+def adjust_weights(model, model_type):
+    pass
