@@ -95,8 +95,8 @@ snapshot: $(READY) ## Record the public interface of the commit RELEASE in tests
 	PYTHONPATH=$$tree$$(printf ':%s' "$$tree"/plugins/*) $(BIN)/python tests/released/interface.py \
 		"$$tree" $$(git rev-parse --short $(RELEASE)) > "$$tree/snapshot" && mv "$$tree/snapshot" tests/released/$(VERSION).txt
 
-sweep: $(READY) ## Check every causal LM type in transformers, and rewrite the table in docs/
-	$(BIN)/python plugins/spcore-generic/tests/sweep.py $(ARGS)
+sweep: $(READY) ## Check every model type in transformers, and rewrite the table in docs/
+	$(BIN)/python plugins/spcore-generic/tests/sweep $(ARGS)
 
 dist: $(READY) ## Build all wheels in dist/
 	rm -rf dist
