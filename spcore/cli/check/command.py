@@ -28,6 +28,9 @@ def check(
     audio: Annotated[Path | None, typer.Option(metavar="FILE", help="A sound file, such as a WAV or an MP3.")] = None,
     tiny: Annotated[bool, typer.Option("--tiny", help="Shrink the checkpoint's config; random weights.")] = False,
     generate: Annotated[int, typer.Option(min=0, metavar="N", help="Also compare N greedily generated tokens.")] = 0,
+    float64: Annotated[
+        bool, typer.Option("--float64", help="Compute in float64, to tell rounding from a fault.")
+    ] = False,
     device: Annotated[str, typer.Option(help="The type of device that the ranks use.")] = "cpu",
     backend: Backend = None,
     as_json: Json = False,
@@ -62,7 +65,8 @@ def check(
         inputs = Inputs(given_text, images, length, full_images, new_tokens=generate, sound=sound)
         batch = make_batch(source, skeleton, inputs)
         options = {"strategy": strategy, "ulysses_size": ulysses_size, "backend": backend}
-        comparison = run_check(Check(source, batch, options, device, new_tokens=generate), ranks, show)
+        dtype = "float64" if float64 else "float32"
+        comparison = run_check(Check(source, batch, options, device, generate, dtype), ranks, show)
 
     result = {"model": model, "class": type(skeleton).__name__, "strategy": strategy, **comparison}
     if as_json:
@@ -75,7 +79,7 @@ def check(
 
 def _print_result(result: dict[str, Any]) -> None:
     shapes = ", ".join(f"{name} {shape}" for name, shape in result["inputs"].items())
-    say(f"{result['model']}: {result['class']}, {result['weights']} weights, float32 on {result['device']}")
+    say(f"{result['model']}: {result['class']}, {result['weights']} weights, {result['dtype']} on {result['device']}")
     say(f"Inputs: {shapes}\n{result['plan']}\n")
     _print_errors(result["errors"], result["mismatches"])
     say()
@@ -92,6 +96,8 @@ def _print_result(result: dict[str, Any]) -> None:
         say(f"\nPASSED: on {ranks}, every error is under {result['tolerance']:g}.", style="green")
     else:
         say(f"\nFAILED: on {ranks}, {len(result['mismatches'])} results differ from the stock model's.", style="red")
+        if result["dtype"] == "float32":
+            say("Some models magnify rounding on some inputs. An error that is only rounding goes with --float64.")
 
 
 def _print_errors(errors: dict[str, float | None], mismatches: list[str]) -> None:

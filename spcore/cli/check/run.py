@@ -20,6 +20,7 @@ from spcore.cli.measuring import measure
 from spcore.cli.models import Source
 from spcore.cli.output import Show, explained, ranks_text
 from spcore.cli.ranks import threads_per_rank
+from spcore.nested import map_tensors
 from spcore.testing.comparison import TOLERANCE, Step, batch_on, relative_error, run_step, step_errors
 from spcore.testing.generation import generate_step
 from spcore.testing.launch import report, run_ranks
@@ -35,6 +36,7 @@ class Check:
         options: For `parallelize`.
         device: The type of device that the ranks use.
         new_tokens: How many tokens to generate after the training step, or 0.
+        dtype: Of the weights and the batch, `"float32"` or `"float64"`.
     """
 
     source: Source
@@ -42,10 +44,16 @@ class Check:
     options: dict[str, Any]
     device: str
     new_tokens: int
+    dtype: str = "float32"
 
     @cached_property
     def model(self) -> PreTrainedModel:
-        return self.source.build()
+        return self.source.build().to(getattr(torch, self.dtype))
+
+    def batch_on_device(self) -> dict[str, Any]:
+        dtype = getattr(torch, self.dtype)
+        batch = batch_on(self.device, self.batch)
+        return map_tensors(batch, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     def __getstate__(self) -> dict[str, Any]:
         """Forked ranks share the parent's weights; spawned ones load their own."""
@@ -88,6 +96,7 @@ def run_check(check: Check, ranks: int, show: Show) -> dict[str, Any]:
         "passed": not mismatches,
         "weights": "random" if check.source.is_tiny else "checkpoint",
         "device": check.device,
+        "dtype": check.dtype,
         "threads": threads,
         "inputs": {name: list(value.shape) for name, value in check.batch.items() if isinstance(value, Tensor)},
         "plan": by_rank[0].plan,
@@ -113,7 +122,7 @@ def _for_json(number: float) -> float | None:
 def _run_stock(check: Check, path: Path) -> dict[str, Any]:
     """Store the stock results in `path`, and return the step's summary."""
     model = check.model.to(check.device)
-    batch = batch_on(check.device, check.batch)
+    batch = check.batch_on_device()
     problem = "The stock model fails on this input, without spcore"
     with explained(problem, "Try a shorter --length, or other input."):
         step, summary = _measured_step(model, batch, check.device)
@@ -129,7 +138,7 @@ def _run_stock(check: Check, path: Path) -> dict[str, Any]:
 def _run_split(check: Check, path: Path) -> _RankResult:
     """Compare this rank's results with the stock ones in `path`."""
     model = check.model.to(check.device)
-    batch = batch_on(check.device, check.batch)
+    batch = check.batch_on_device()
     report("parallelizing")
     parallelize(model, **check.options)
     step, summary = _measured_step(model, batch, check.device)
