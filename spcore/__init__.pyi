@@ -47,6 +47,7 @@ from .kit.family import Family as Family
 from .kit.family import Projector as Projector
 from .kit.family import Tower as Tower
 from .kit.forward import Forward as Forward
+from .kit.mixers.centred import centred_convolution as centred_convolution
 from .kit.mixers.convolution import causal_convolution as causal_convolution
 from .kit.mixers.handover import Handover as Handover
 from .kit.mixers.scan import recurrent_scan as recurrent_scan
