@@ -1,14 +1,18 @@
-"""Dense float64 attention: the reference that kernels are checked against."""
+"""What kernels are checked against: dense float64 attention, and the statistics of independent draws."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from spcore.attention.kernels.contract import Work
+
+_DEVIATIONS = 6  # by which a share of random draws may miss its expectation
+_RATE_ROUNDING = 0.01  # a fused op may round the probability to a byte
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,9 @@ class DenseResults:
     d_table: Tensor | None
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: Tensor, work: Work) -> DenseResults:
+def dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: Tensor, work: Work, kept: Tensor | None = None
+) -> DenseResults:
     """Compute `work` on the CPU from a whole matrix of scores.
 
     Args:
@@ -46,7 +52,9 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: T
         grad: `[Q, H, Dv]`, the gradient of the merged output.
         remote_lse: `[Q, H]`, the log-sum-exp of the keys on other ranks, which only the merged results count.
         work: Says which keys each query sees, and how the scores are changed.
+        kept: `[H, Q, K]`, the weights that `work.dropout` keeps.
     """
+    after_dropout = 1.0 if kept is None or work.dropout is None else kept.double() * work.dropout.factor
     grad = grad.double()
     group_size = q.shape[1] // k.shape[1]
     with torch.enable_grad():
@@ -61,12 +69,12 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: T
         # All the remote keys together act as one more key, whose score is their log-sum-exp.
         all_scores = torch.cat([scores, remote_lse.T[..., None]], dim=-1)
         weights = all_scores.softmax(-1)
-        local_weights, remote_weight = weights[..., :-1], weights[..., -1]
+        local_weights, remote_weight = weights[..., :-1] * after_dropout, weights[..., -1]
         remote_out = grad.flip(-1)  # any values of this shape will do
         merged_out = torch.einsum("hqk,khd->qhd", local_weights, values) + remote_weight.T[..., None] * remote_out
         dq, dk, dv, *d_table = torch.autograd.grad(merged_out, leaves, grad)
 
-    own_weights = scores.softmax(-1).nan_to_num(0.0)  # a query that sees no key gets zeros
+    own_weights = scores.softmax(-1).nan_to_num(0.0) * after_dropout  # a query that sees no key gets zeros
     return DenseResults(
         out=torch.einsum("hqk,khd->qhd", own_weights, values),
         lse=scores.logsumexp(-1).T,
@@ -77,6 +85,40 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, grad: Tensor, remote_lse: T
         dv=dv,
         d_table=d_table[0] if d_table else None,
     )
+
+
+def check_independent(kept: Tensor, kept_otherwise: Tensor, work: Work) -> None:
+    """Assert that the weights `[H, Q, K]` which are kept under two seeds look like independent draws."""
+    assert work.dropout is not None
+    heads, queries, keys = kept.shape
+    zeros = (torch.zeros(tokens, heads, 1, device="cpu") for tokens in (queries, keys))
+    visible = _scores(*zeros, work).isfinite()
+    share = 1 - work.dropout.probability
+    _check_share("Of the weights, the share that is kept", kept[visible], share)
+
+    def compare(what: str, first: Tensor, second: Tensor, visible: Tensor) -> None:
+        _check_share(f"For {what}, the share of equal draws", (first == second)[visible], share**2 + (1 - share) ** 2)
+
+    compare("two seeds", kept, kept_otherwise, visible)
+    compare("two heads", kept[1:], kept[:-1], visible[1:] & visible[:-1])
+    for first, second in pairwise(work.tiles):
+        height, width = map(min, first.shape, second.shape)
+        one, other = (
+            (..., slice(tile.q_start, tile.q_start + height), slice(tile.k_start, tile.k_start + width))
+            for tile in (first, second)
+        )
+        compare("two tiles", kept[one], kept[other], visible[one] & visible[other])
+
+
+def _check_share(description: str, outcomes: Tensor, expected: float) -> None:
+    count = len(outcomes)
+    if not count:
+        return
+    found = float(outcomes.sum()) / count
+    # The second term is for few draws, whose sum is far from normal.
+    spread = math.sqrt(expected * (1 - expected) / count) + 1 / count
+    if abs(found - expected) > _DEVIATIONS * spread + _RATE_ROUNDING:
+        raise AssertionError(f"The dropout is not random. {description} is {found:.3f}, and not {expected:.3f}.")
 
 
 def _scores(q: Tensor, k: Tensor, work: Work) -> Tensor:

@@ -10,10 +10,12 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work, work_for
+from spcore.attention.kernels.dropout import local_dropout
 from spcore.attention.kernels.indexer import Indexer, NoIndexer
 from spcore.attention.kernels.merge import Softmax, Sum, wide
 from spcore.attention.tiles import Tile
@@ -22,7 +24,7 @@ from spcore.distributed.runs import Rows
 from spcore.errors import SpcoreError
 from spcore.host.registry import get_registry
 from spcore.model.discovery.backends import find_backend, select_indexer, select_kernel
-from spcore.testing.dense import DenseResults, dense_attention
+from spcore.testing.dense import DenseResults, check_independent, dense_attention
 from spcore.testing.indexers import check_indexer
 from spcore.testing.learned_bias import random_learned_bias, with_gradient
 
@@ -42,6 +44,8 @@ _CONFIGS = (
     AttentionConfig(4, 32, kv_heads=2, dtype=torch.bfloat16, softcap=1.5, bias=True, masking="asymmetric"),
     AttentionConfig(4, 16, kv_heads=2, learned_bias="by_distance"),
     AttentionConfig(2, 16, learned_bias="by_index"),
+    AttentionConfig(4, 64, kv_heads=2, dropout=0.25),
+    AttentionConfig(4, 64, kv_heads=2, dtype=torch.bfloat16, dropout=0.25),
     AttentionConfig(4, 16, kv_heads=2, value_size=8, top_k=6),
     AttentionConfig(8, 16, kv_heads=1, top_k=6, indexer=True),
 )
@@ -114,6 +118,7 @@ def check_kernel(
 ) -> list[AttentionConfig]:
     """Assert that a kernel's outputs, log-sum-exps and gradients are those of dense float64 attention.
 
+    With dropout, the kernel's draws are read from its outputs. They must look random, and be the same in both passes.
     An indexer must pick the best keys, with each query's range running from its first key in any tile to its last.
     The check needs no ranks, leaves the random state untouched, and is safe to call inside a forward pass.
 
@@ -225,14 +230,34 @@ def _check_tiles(kernel: Kernel, config: AttentionConfig, device: torch.device, 
         inputs = _random_inputs(config, call, query_count, key_count, generator)
         remote_lse = torch.randn(query_count, call.heads, generator=generator, dtype=torch.float64, device="cpu") + 2
         cpu_work = work_for(config, **_work_fields(config, tiles, call, torch.device("cpu")))
-        expected = dense_attention(*inputs, remote_lse, cpu_work)
-
         given = _copy_to(device, inputs, call)
         work = work_for(config, **_work_fields(config, tiles, call, device), cache=cache, tied=call.tied)
+        kept = _check_draws(kernel, given, work, cpu_work) if config.dropout else None
+        expected = dense_attention(*inputs, remote_lse, cpu_work, kept)
         _check_call(kernel, given, work, expected)
         for after, before in zip(given, inputs, strict=True):
             if not torch.equal(after.cpu(), before):
                 raise AssertionError("The kernel changed its inputs, or yielded a view of them.")
+
+
+def _check_draws(kernel: Kernel, inputs: _Inputs, work: Work, cpu_work: Work) -> Tensor:
+    """Find which weights the kernel keeps, as `[H, Q, K]`, and check that they look random. It may draw as it likes."""
+    assert work.dropout is not None
+    other_seed = local_dropout(work.dropout.probability, work.dropout.seed + 1)
+    kept, kept_otherwise = (_kept_weights(kernel, inputs, each) for each in (work, replace(work, dropout=other_seed)))
+    check_independent(kept, kept_otherwise, cpu_work)
+    return kept
+
+
+def _kept_weights(kernel: Kernel, inputs: _Inputs, work: Work) -> Tensor:
+    """With each of some keys' values in a channel of its own, the output shows those keys' weights."""
+    key_count, kv_heads, value_size = inputs.v.shape
+    kept = []
+    for channels in torch.eye(key_count, device="cpu").split(value_size, dim=1):
+        v = F.pad(channels, (0, value_size - channels.shape[1]))[:, None].repeat(1, kv_heads, 1).to(inputs.v)
+        out, _ = _forward(kernel, inputs._replace(q=torch.zeros_like(inputs.q), v=v), replace(work, tied=False))
+        kept.append(out.cpu() != 0)
+    return torch.cat(kept, dim=2)[..., :key_count].transpose(0, 1)
 
 
 def _calls(config: AttentionConfig) -> list[_Call]:
@@ -296,6 +321,8 @@ def _work_fields(config: AttentionConfig, tiles: tuple[Tile, ...], call: _Call, 
         shape = (call.heads, query_count, key_count)
         by_distance = config.learned_bias == "by_distance"
         fields["learned_bias"] = random_learned_bias(shape, by_distance, wide(config.dtype), device, generator)
+    if "dropout" in config.needs:
+        fields["dropout"] = local_dropout(config.dropout, call.seed)
     if "allow" in config.needs:
         fields["allow"] = allow
     if config.top_k is not None:

@@ -62,6 +62,7 @@ def _smallest_like(config: AttentionConfig) -> AttentionConfig:
         masking="asymmetric" if "allow" in config.needs else "causal",
         top_k=config.top_k,
         indexer=config.indexer,
+        dropout=config.dropout,
     )
 
 

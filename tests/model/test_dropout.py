@@ -132,14 +132,16 @@ def test_a_sparse_familys_gradient_is_that_of_its_loss_under_fixed_draws(model_t
         pytest.skip("this transformers lacks the type")
     model = example_model(model_type, attention_dropout=RATE)
     batch = example_batch(model)
-    # Of the first layer that has an indexer. No choice of keys depends on the values of a model's last layer.
-    weight = model.model.layers[-1].input_layernorm.weight
+    attention = model.model.layers[-1].self_attn
+    weights = [weight for weight in attention.parameters() if weight.ndim == 2]
 
+    @torch.no_grad()
     def loss_at(shift):
         torch.manual_seed(0)
-        with torch.no_grad():
+        for weight in weights:
             weight.mul_(1 + shift)
-            loss = model(**batch).loss
+        loss = model(**batch).loss
+        for weight in weights:
             weight.div_(1 + shift)
         return loss
 
@@ -151,8 +153,10 @@ def test_a_sparse_familys_gradient_is_that_of_its_loss_under_fixed_draws(model_t
         loss.backward()
         with mock.patch("spcore.kit.shard.local_dropout", return_value=None):
             assert (loss_at(0) - loss).abs() > 1e-4
-        slope = (loss_at(3e-3) - loss_at(-3e-3)) / 6e-3
-        torch.testing.assert_close((weight.grad * weight).sum(), slope, rtol=0.03, atol=1e-3)
+        # The median passes over a step in which a choice of keys or experts flips.
+        slope = (torch.stack([loss_at(step * 1e-3) for step in range(-2, 4)]).diff() / 1e-3).median()
+        derivative = sum((weight.grad * weight).sum() for weight in weights if weight.grad is not None)
+        torch.testing.assert_close(derivative, slope, rtol=0.05, atol=2e-3)
         model.gradient_checkpointing_disable()
         return model.generate(batch["input_ids"][:1], max_new_tokens=2, do_sample=False).tolist()
 

@@ -98,7 +98,7 @@ MISTAKES = {
 
 def test_the_portable_kernel_passes():
     needs = {need for config in check_kernel("portable") for need in config.needs}
-    assert needs == {"softcap", "bias", "allow", "sparse"}
+    assert needs == {"softcap", "bias", "allow", "dropout", "learned_bias", "sparse"}
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -149,3 +149,37 @@ def test_it_can_run_once_inside_a_checkpointed_forward_pass():
     assert torch.equal(state, torch.get_rng_state())
     with torch.inference_mode():
         assert check_kernel(portable_kernel, PLAIN, tiles=[Tile(0, 9, 0, 9)]) == [PLAIN]
+
+
+class MisDrawing:
+    """The portable kernel, with other draws than it is given in either pass."""
+
+    name = "mis-drawing"
+
+    def __init__(self, forward, backward):
+        self.changes = forward, backward
+
+    def changed(self, work, change):
+        keeps = work.dropout.keeps
+        return replace(work, dropout=replace(work.dropout, keeps=lambda *indices: keeps(*change(*indices))))
+
+    def forward(self, *args):
+        return spcore.portable_kernel.forward(*args[:-1], self.changed(args[-1], self.changes[0]))
+
+    def backward(self, *args):
+        return spcore.portable_kernel.backward(*args[:-1], self.changed(args[-1], self.changes[1]))
+
+
+def test_a_kernel_may_make_its_own_draws_if_they_are_random_and_replayed():
+    def check(forward, backward=None):
+        tiles = [spcore.Tile(0, 30, 0, 30), spcore.Tile(30, 60, 30, 60)]
+        config = spcore.AttentionConfig(4, 32, dropout=0.25)
+        check_kernel(MisDrawing(forward, backward or forward), config, tiles=tiles)
+
+    check(lambda head, query, key: (head, query, key + 1))
+    with pytest.raises(AssertionError, match="The dq is off"):
+        check(lambda head, query, key: (head, query, key + 1), lambda *indices: indices)
+    with pytest.raises(AssertionError, match="two heads"):
+        check(lambda head, query, key: (head * 0, query, key))
+    with pytest.raises(AssertionError, match="two tiles"):
+        check(lambda head, query, key: (head, query % 30, key % 30))

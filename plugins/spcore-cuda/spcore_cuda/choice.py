@@ -44,17 +44,18 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
 
 def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | None:
     """The answer to `spcore_kernel` for dense attention."""
-    if config.dtype == torch.float64 or not config.needs <= {"softcap", "bias", "allow"}:
+    is_plain = config.needs <= {"dropout"} and config.dropout < 1
+    if config.dtype == torch.float64 or not (is_plain or config.needs <= {"softcap", "bias", "allow"}):
         return None
 
     def passes(kind: type) -> bool:
         return passes_trial(kind, config, device, *_TRIALS[kind])
 
-    if config.needs:
+    if not is_plain:
         return FlexKernel(may_fall_back=True) if passes(FlexKernel) else None
     offered = offered_ops(config, device)
-    if FlashKernel in offered:
-        # These are as fast as cuDNN on any tiles, so they get them all.
+    if FlashKernel in offered and not config.dropout:
+        # These are as fast as cuDNN on any tiles, so they get them all. But they have no dropout.
         for later in later_versions(config.implementation, major_capability(device)):
             if passes_trial(later, config, device, *_TRIALS[FlashKernel]):
                 return later()
@@ -79,7 +80,7 @@ def offered_ops(config: AttentionConfig, device: torch.device) -> set[type]:
             torch.empty(1, 2, 256, padded_size(size), dtype=config.dtype, device=device, requires_grad=True)
             for size in (head_size, head_size, value_size)
         )
-        return backends.SDPAParams(q, k, v, None, 0.0, True, False)
+        return backends.SDPAParams(q, k, v, None, config.dropout, True, False)
 
     with torch.cuda.device(device), torch.inference_mode(False), torch.enable_grad():
         as_given = layer(config.head_size, config.value_size)

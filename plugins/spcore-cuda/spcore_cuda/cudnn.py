@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from spcore import Kernel, Rows, Work
 from spcore_cuda import cudnn_share
 from spcore_cuda.cudnn_share import Sizes, padded_shape
+from spcore_cuda.draws import Draws
 from spcore_cuda.tensors import aligned, heads_first, padded_size, tokens_first
 
 # A query with this log-sum-exp gives every key a weight of zero, and so adds nothing to their gradients.
@@ -27,14 +29,15 @@ class CudnnKernel:
     name = "cudnn"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        for tile in work.tiles:
+        for number, tile in enumerate(work.tiles):
+            draws = Draws(work.dropout, self.name, number)
             real_queries = tile.shape[0]
             queries, keys = padded_shape(tile)
             inputs = _input(q, tile.q_start, queries), _input(k, tile.k_start, keys), _input(v, tile.k_start, keys)
-            # After the inputs: no bias, with the lse, no dropout, the mask, and no debug mask.
-            out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-                *inputs, None, True, 0.0, tile.is_causal, False, scale=work.scale
-            )
+            # After the inputs: no bias, with the lse, the dropout, the mask, and no debug mask.
+            options = None, True, draws.probability, tile.is_causal, False
+            op = partial(torch.ops.aten._scaled_dot_product_cudnn_attention, *inputs, *options, scale=work.scale)
+            out, lse = draws.forward(q.device, op, state_at=6)
             out = tokens_first(out, v.shape[-1])
             lse = lse.reshape(q.shape[1], -1).T
             yield tile.queries, out[:real_queries], lse[:real_queries]
@@ -42,8 +45,9 @@ class CudnnKernel:
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
     ) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
-        seed = q.new_empty((), dtype=torch.int64)  # read only with dropout
-        for tile in work.tiles:
+        no_state = q.new_empty((), dtype=torch.int64)
+        for number, tile in enumerate(work.tiles):
+            draws = Draws(work.dropout, self.name, number)
             real_queries, real_keys = tile.shape
             queries, keys = padded_shape(tile)
             # The op wants these two in one layout.
@@ -60,14 +64,13 @@ class CudnnKernel:
                 _input(v, tile.k_start, keys),
                 merged,
                 statistics,
-                seed,
-                seed,
+                *draws.state(no_state),
                 bias,
                 offsets,
                 offsets,
                 queries,
                 keys,
-                0.0,
+                draws.probability,
                 tile.is_causal,
                 scale=work.scale,
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 import spcore
 from spcore import Rows, Tile, TileBatch, Work
 from spcore_cuda.calls import Call, pack, pack_in_place, reads_a_cache
+from spcore_cuda.draws import Draws
 from spcore_cuda.tensors import dense, padded_size
 
 _MAX_TILES = 64  # in one call
@@ -24,23 +26,25 @@ class EfficientKernel:
     name = "efficient"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
-        calls, others = self._plan(work, q.device, in_place=reads_a_cache(work.tiles))
-        for call in calls:
+        calls, others = self._plan(work, q.device, in_place=work.dropout is None and reads_a_cache(work.tiles))
+        for number, call in enumerate(calls):
+            draws = Draws(work.dropout, self.name, number)
             queries, keys = call.batch.queries, call.batch.keys
             mask_type, window = _efficient_mask(call.batch)
-            out, lse, *_ = torch.ops.aten._efficient_attention_forward(
+            op = partial(
+                torch.ops.aten._efficient_attention_forward,
                 *_ungrouped(q.shape[1], q[queries], k[keys], v[keys]),
                 bias=None,
-                cu_seqlens_q=call.q_offsets,
-                cu_seqlens_k=call.k_offsets,
+                **_offsets(call, work),
                 max_seqlen_q=call.max_queries,
                 max_seqlen_k=call.max_keys,
-                dropout_p=0.0,
+                dropout_p=draws.probability,
                 custom_mask_type=mask_type,
                 compute_log_sumexp=True,
                 scale=work.scale,
                 window_size=window,
             )
+            out, lse = draws.forward(q.device, op, state_at=2)
             yield queries, out[0, ..., : v.shape[-1]], lse.transpose(1, 2)[call.places]
         if others.tiles:
             yield from spcore.portable_kernel.forward(q, k, v, others)
@@ -50,26 +54,27 @@ class EfficientKernel:
     ) -> Iterator[tuple[Rows, Rows, Tensor, Tensor, Tensor]]:
         calls, others = self._plan(work, q.device)
         heads = q.shape[1]
-        seed = torch.zeros((), dtype=torch.int64, device="cpu")  # read only with dropout
-        for call in calls:
+        no_state = torch.zeros((), dtype=torch.int64, device="cpu")
+        for number, call in enumerate(calls):
+            draws = Draws(work.dropout, self.name, number)
             queries, keys = call.batch.queries, call.batch.keys
             mask_type, window = _efficient_mask(call.batch)
             # The op takes the lse as [sequences, heads, padded length].
             statistics = lse.new_full((len(call.batch.tiles), heads, padded_size(call.max_queries, 32)), torch.inf)
             statistics.transpose(1, 2)[call.places] = lse[queries]
             *inputs, merged = _ungrouped(heads, grad[queries], q[queries], k[keys], v[keys], out[queries])
+            seed, offset = draws.state(no_state)
             dq, dk, dv, _ = torch.ops.aten._efficient_attention_backward(
                 *inputs,
                 bias=None,
                 out=merged,
-                cu_seqlens_q=call.q_offsets,
-                cu_seqlens_k=call.k_offsets,
+                **_offsets(call, work),
                 max_seqlen_q=call.max_queries,
                 max_seqlen_k=call.max_keys,
                 logsumexp=statistics,
-                dropout_p=0.0,
+                dropout_p=draws.probability,
                 philox_seed=seed,
-                philox_offset=seed,
+                philox_offset=offset,
                 custom_mask_type=mask_type,
                 bias_requires_grad=False,
                 scale=work.scale,
@@ -81,7 +86,8 @@ class EfficientKernel:
 
     def _plan(self, work: Work, device: torch.device, *, in_place: bool = False) -> tuple[list[Call], Work]:
         """The op's calls, and the work that is left for the portable kernel."""
-        key = (self.name, device, in_place)
+        most_tiles = _MAX_TILES if work.dropout is None else 1  # see `_offsets`
+        key = (self.name, device, in_place, most_tiles)
         if key not in work.cache:
             parts = [_divide(tile) for tile in work.tiles]
             fused = sorted((tile for tile, _ in parts if tile is not None), key=_length_class)
@@ -89,10 +95,17 @@ class EfficientKernel:
             pack_tiles = pack_in_place if in_place else pack
             calls: list[Call] = []
             for _, alike in groupby(fused, _length_class):
-                calls += pack_tiles(alike, device, _MAX_TILES)
+                calls += pack_tiles(alike, device, most_tiles)
             work.cache[key] = (calls, others, {})  # the portable kernel needs a cache of its own for its tiles
         calls, others, cache = work.cache[key]
         return calls, replace(work, tiles=others, cache=cache, needs_lse=True)
+
+
+def _offsets(call: Call, work: Work) -> dict[str, Tensor | None]:
+    """With dropout, each call is one dense tile, as torch's own calls are: the op numbers its draws by the lengths."""
+    if work.dropout is not None:
+        return {"cu_seqlens_q": None, "cu_seqlens_k": None}
+    return {"cu_seqlens_q": call.q_offsets, "cu_seqlens_k": call.k_offsets}
 
 
 def _divide(tile: Tile) -> tuple[Tile | None, Tile | None]:

@@ -21,13 +21,14 @@ from torch import Tensor
 from spcore import Rates
 from spcore_cuda.calls import Call
 from spcore_cuda.cudnn_share import RATES
+from spcore_cuda.draws import Draws
 from spcore_cuda.ragged import FlashKernel
 
 log = logging.getLogger("spcore.cuda")
 
 
 class _LaterFlash(FlashKernel):
-    """What versions 3 and 4 have in common.
+    """What versions 3 and 4 have in common. Neither has dropout, so neither is chosen for it.
 
     Attributes:
         interface: The module that has the functions.
@@ -52,14 +53,16 @@ class Flash3Kernel(_LaterFlash):
     majors = range(9, 10)
     forward_function = "_flash_attn_forward"
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float, draws: Draws) -> tuple[Tensor, Tensor]:
         options = {"softmax_scale": scale, "causal": call.is_causal, **call.window(unlimited=-1)}
         # With 0 splits, the op decides whether to spread a few queries' keys over the GPU.
         splits = 1 if torch.are_deterministic_algorithms_enabled() else 0
         out, lse, *_ = self.interface._flash_attn_forward(q, k, v, **self._ragged(call), **options, num_splits=splits)
         return out, lse
 
-    def differentiate(self, inputs: list[Tensor], lse: Tensor, call: Call, scale: float) -> tuple[Tensor, ...]:
+    def differentiate(
+        self, inputs: list[Tensor], lse: Tensor, call: Call, scale: float, draws: Draws
+    ) -> tuple[Tensor, ...]:
         _, q, k, v, _ = inputs
         grads = {name: like.new_empty(like.shape) for name, like in (("dq", q), ("dk", k), ("dv", v))}
         self.interface._flash_attn_backward(
@@ -80,12 +83,14 @@ class Flash4Kernel(_LaterFlash):
     majors = range(9, 13)
     forward_function = "_flash_attn_fwd"
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float, draws: Draws) -> tuple[Tensor, Tensor]:
         options = {"softmax_scale": scale, "causal": call.is_causal, **call.window(unlimited=None)}
         out, lse, *_ = self.interface._flash_attn_fwd(q, k, v, **self._ragged(call), **options, return_lse=True)
         return out, lse
 
-    def differentiate(self, inputs: list[Tensor], lse: Tensor, call: Call, scale: float) -> tuple[Tensor, ...]:
+    def differentiate(
+        self, inputs: list[Tensor], lse: Tensor, call: Call, scale: float, draws: Draws
+    ) -> tuple[Tensor, ...]:
         grad, q, k, v, out = inputs
         options = {"softmax_scale": scale, "causal": call.is_causal, **call.window(unlimited=None)}
         deterministic = torch.are_deterministic_algorithms_enabled()

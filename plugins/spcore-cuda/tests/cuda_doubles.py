@@ -38,21 +38,38 @@ def scores(q, k, visible, scale):
     return (torch.einsum("qhd,khd->hqk", q.float(), k) * scale).masked_fill(~visible, -math.inf)
 
 
-def attend(q, k, v, visible, scale):
+class Philox:
+    """A call's dropout. The draws depend on the state and on each sequence's place and shape, as the real ones may."""
+
+    def __init__(self, probability, seed=None, offset=None):
+        self.probability = probability
+        if seed is None:  # a forward pass takes the state from the generator
+            seed, offset = torch.randint(1 << 40, (2,)) if probability else torch.zeros(2, dtype=torch.int64)
+        self.state = seed, offset
+        self.generator = torch.Generator().manual_seed(int(seed) ^ int(offset) >> 1 if probability else 0)
+
+    def factors(self, shape):
+        if not self.probability:
+            return 1.0
+        return (torch.rand(shape, generator=self.generator) >= self.probability) / (1 - self.probability)
+
+
+def attend(q, k, v, visible, scale, draws=None):
     logits = scores(q, k, visible, scale)
-    weights = logits.softmax(-1).to(q.dtype).float()
+    weights = logits.softmax(-1).to(q.dtype).float() * (draws.factors(logits.shape) if draws else 1.0)
     out = torch.einsum("hqk,khd->qhd", weights, v.float().repeat_interleave(q.shape[1] // k.shape[1], 1))
     return out.to(q.dtype), logits.logsumexp(-1)
 
 
-def differentiate(grad, q, k, v, out, lse, visible, scale):
+def differentiate(grad, q, k, v, out, lse, visible, scale, draws=None):
     """From the given `out` and `lse [H, T]`, as the real ops do."""
     group = q.shape[1] // k.shape[1]
     weights = (scores(q, k, visible, scale) - lse[..., None]).exp()
     grad, all_k, all_v = grad.float(), *(t.float().repeat_interleave(group, 1) for t in (k, v))
-    along = torch.einsum("qhd,khd->hqk", grad, all_v) - (grad * out.float()).sum(-1).T[..., None]
+    factors = draws.factors(weights.shape) if draws else 1.0
+    along = torch.einsum("qhd,khd->hqk", grad, all_v) * factors - (grad * out.float()).sum(-1).T[..., None]
     d_scores = weights * along * scale
-    dk, dv = torch.einsum("hqk,qhd->khd", d_scores, q.float()), torch.einsum("hqk,qhd->khd", weights, grad)
+    dk, dv = torch.einsum("hqk,qhd->khd", d_scores, q.float()), torch.einsum("hqk,qhd->khd", weights * factors, grad)
     dk, dv = (t.unflatten(1, (-1, group)).sum(2) for t in (dk, dv))
     return tuple(t.to(q.dtype) for t in (torch.einsum("hqk,khd->qhd", d_scores, all_k), dk, dv))
 
@@ -112,19 +129,22 @@ class Ops:
         window_size_right=None,
     ):
         check_loads(q, k, v)
-        assert dropout == 0 and not debug
+        assert not debug
+        draws = Philox(dropout)
         self.calls.append(("flash", q.shape, k.shape))
         is_dense = cu_q is None
         if is_dense:
             (q,), (k,), (v,) = q, k, v
             cu_q, cu_k = (torch.tensor([0, len(t)], dtype=torch.int32) for t in (q, k))
         tiles = self.flash_tiles(q, k, v, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right)
-        outs, lses = zip(*(attend(q[rows], k[keys], v[keys], seen, scale) for rows, keys, seen in tiles), strict=True)
+        outs, lses = zip(
+            *(attend(q[rows], k[keys], v[keys], seen, scale, draws) for rows, keys, seen in tiles), strict=True
+        )
         out, lse = torch.cat(outs), torch.cat(lses, 1)
         if not is_dense and max_q == 1 and q.shape[1] > k.shape[1]:
             lse = torch.full_like(lse, math.nan)  # the op trades queries for heads, and reorders its statistics
-        unused = torch.empty(0)
-        return (out[None], lse[None], unused, unused, unused) if is_dense else (out, lse, unused, unused, unused)
+        others = torch.stack(draws.state).to(torch.uint64), torch.empty(0), torch.empty(0)
+        return (out[None], lse[None], *others) if is_dense else (out, lse, *others)
 
     def _flash_attention_backward(
         self,
@@ -148,12 +168,15 @@ class Ops:
         window_size_right,
     ):
         check_loads(grad, q, k, v, out)
-        assert dropout == 0 and seed.shape == (2,) and seed.dtype == torch.uint64 and grad.shape == out.shape == q.shape
+        draws = Philox(dropout, *seed.view(torch.int64))
+        assert seed.shape == (2,) and seed.dtype == torch.uint64 and grad.shape == out.shape == q.shape
         assert lse.shape == (q.shape[1], len(q)) and lse.is_contiguous() and lse.dtype == torch.float32
         tiles = self.flash_tiles(
             q, k, v, cu_q, cu_k, max_q, max_k, causal, window_size_left, window_size_right, backward=True
         )
-        parts = [differentiate(grad[i], q[i], k[j], v[j], out[i], lse[:, i], seen, scale) for i, j, seen in tiles]
+        parts = [
+            differentiate(grad[i], q[i], k[j], v[j], out[i], lse[:, i], seen, scale, draws) for i, j, seen in tiles
+        ]
         return tuple(map(torch.cat, zip(*parts, strict=True)))
 
     def cudnn_mask(self, q, k, causal):
@@ -164,9 +187,10 @@ class Ops:
         self, q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale
     ):
         check_loads(q, k, v)
-        assert bias is None and with_lse and dropout == 0 and not debug
+        assert bias is None and with_lse and not debug
+        draws = Philox(dropout)
         self.calls.append(("cudnn", q.shape, k.shape, q.stride(), k.stride(), v.stride(), causal))
-        out, lse = attend(*(t[0].transpose(0, 1) for t in (q, k, v)), self.cudnn_mask(q, k, causal), scale)
+        out, lse = attend(*(t[0].transpose(0, 1) for t in (q, k, v)), self.cudnn_mask(q, k, causal), scale, draws)
         unused = torch.empty(0)
         return (
             out.transpose(0, 1)[None],
@@ -175,8 +199,7 @@ class Ops:
             unused,
             q.shape[2],
             k.shape[2],
-            unused,
-            unused,
+            *draws.state,
             unused,
         )
 
@@ -184,12 +207,20 @@ class Ops:
         self, grad, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, max_k, dropout, causal, *, scale
     ):
         check_loads(grad, q, k, v, out)
-        assert bias is cu_q is cu_k is None and (max_q, max_k, dropout) == (q.shape[2], k.shape[2], 0)
+        assert bias is cu_q is cu_k is None and (max_q, max_k) == (q.shape[2], k.shape[2])
         assert seed.dtype == offset.dtype == torch.int64 and grad.stride() == out.stride()
         assert lse.shape == (*q.shape[:3], 1) and lse.is_contiguous() and lse.dtype == torch.float32
         tensors = (t[0].transpose(0, 1) for t in (grad, q, k, v, out))
-        grads = differentiate(*tensors, lse[0, ..., 0], self.cudnn_mask(q, k, causal), scale)
+        grads = differentiate(
+            *tensors, lse[0, ..., 0], self.cudnn_mask(q, k, causal), scale, Philox(dropout, seed, offset)
+        )
         return tuple(t.transpose(0, 1)[None] for t in grads)
+
+    def efficient_offsets(self, q, k, cu_q, cu_k, dropout):
+        if cu_q is None:
+            return (torch.tensor([0, t.shape[1]], dtype=torch.int32) for t in (q, k))
+        assert not dropout, "torch never calls it so"
+        return cu_q, cu_k
 
     def efficient_tiles(self, q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window, *, backward=False):
         assert len(q) == 1 and q.shape[2] == k.shape[2] == v.shape[2], "no grouped heads"
@@ -206,15 +237,17 @@ class Ops:
         self, q, k, v, bias, cu_q, cu_k, max_q, max_k, dropout, mask_type, with_lse, *, scale, window_size=None
     ):
         check_loads(q, k, v)
-        assert bias is None and dropout == 0 and with_lse
+        assert bias is None and with_lse
+        draws = Philox(dropout)
+        cu_q, cu_k = self.efficient_offsets(q, k, cu_q, cu_k, dropout)
         self.calls.append(("efficient", q.shape, k.shape, (len(cu_q) - 1) * max_q))
         out = q.new_empty(*q.shape[:3], v.shape[-1])
         lse = torch.full((len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32), math.inf)
         for n, (i, j, seen) in enumerate(
             self.efficient_tiles(q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window_size)
         ):
-            out[0, i], lse[n, :, : len(seen)] = attend(q[0, i], k[0, j], v[0, j], seen, scale)
-        return out, lse, torch.empty(0), torch.empty(0), max_q, max_k
+            out[0, i], lse[n, :, : len(seen)] = attend(q[0, i], k[0, j], v[0, j], seen, scale, draws)
+        return out, lse, *draws.state, max_q, max_k
 
     def _efficient_attention_backward(
         self,
@@ -239,11 +272,13 @@ class Ops:
         window_size=None,
     ):
         check_loads(grad, q, k, v, out)
-        assert bias is None and dropout == 0 and not d_bias and out.is_contiguous()
+        assert bias is None and not d_bias and out.is_contiguous()
+        draws = Philox(dropout, seed, offset)
+        cu_q, cu_k = self.efficient_offsets(q, k, cu_q, cu_k, dropout)
         assert lse.shape == (len(cu_q) - 1, q.shape[2], -(-max_q // 32) * 32) and lse.is_contiguous()
         tiles = self.efficient_tiles(q, k, v, cu_q, cu_k, max_q, max_k, mask_type, window_size, backward=True)
         parts = [
-            differentiate(grad[0, i], q[0, i], k[0, j], v[0, j], out[0, i], lse[n, :, : len(seen)], seen, scale)
+            differentiate(grad[0, i], q[0, i], k[0, j], v[0, j], out[0, i], lse[n, :, : len(seen)], seen, scale, draws)
             for n, (i, j, seen) in enumerate(tiles)
         ]
         return *(torch.cat(grads)[None] for grads in zip(*parts, strict=True)), torch.empty(0)

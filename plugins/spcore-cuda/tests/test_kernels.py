@@ -34,7 +34,7 @@ def run(kernel, config, work, queries, keys=None):
 def test_every_accepted_config_is_exact(device, caplog):
     checked = check_kernel("cuda", device=device)
     assert {config.dtype for config in checked} == {torch.float16, torch.bfloat16, torch.float32}
-    assert {need for config in checked for need in config.needs} == {"softcap", "bias", "allow"}
+    assert {need for config in checked for need in config.needs} == {"softcap", "bias", "allow", "dropout"}
     assert not [record for record in caplog.records if record.name in ("spcore.cuda", "spcore.trial")], (
         "an op was replaced"
     )
@@ -201,3 +201,16 @@ def test_it_is_idle_on_the_host():
 
 def test_the_entry_module_imports_no_torch():
     subprocess.run([sys.executable, "-c", "import spcore_cuda, sys; assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(("config", "name"), [(HALF, "cudnn+flash"), (SINGLE, "efficient")])
+def test_dropout_is_drawn_inside_the_ops_and_replayed(doubles, monkeypatch, config, name):
+    config = replace(config, head_size=64, value_size=64, rotary_size=64, dropout=0.25)
+    monkeypatch.setattr(choice, "passes_trial", lambda *args: True)
+    kernel = choice.choose_kernel(config, CPU)
+    before = torch.get_rng_state()
+    check_kernel(kernel, config, tiles=DOCUMENTS)
+    assert kernel.name == name and {call[0] for call in doubles.calls} == set(name.split("+"))
+    assert torch.equal(torch.get_rng_state(), before)
+    for declined in (replace(config, dropout=1.0), replace(config, softcap=2.0)):
+        assert choice.choose_kernel(declined, CPU) is None

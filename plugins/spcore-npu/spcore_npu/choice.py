@@ -54,7 +54,7 @@ _TRIALS: dict[type, list[tuple[Tile, ...]]] = {
 
 def choose_kernel(config: AttentionConfig, device: torch.device) -> Kernel | LightningIndexer | None:
     """The answer to `spcore_kernel`."""
-    if not config.needs:
+    if config.needs <= {"dropout"} and config.dropout < 1:
         return _choose_dense(config, device)
     if config.needs == {"sparse"} and fits_sparse(config):
         kinds: list[type] = [SparseKernel, SparseForwardKernel]
@@ -79,6 +79,8 @@ def _choose_dense(config: AttentionConfig, device: torch.device) -> Kernel | Non
 
     if not passes(FusionKernel):
         return None
+    if config.dropout:  # the others only speed up inference
+        return FusionKernel()
     fits_unpad = config.masking == "none" and config.dtype != torch.float32 and config.head_size == config.value_size
     if _wants_unpad() and fits_unpad and passes(UnpadKernel):
         return UnpadKernel()

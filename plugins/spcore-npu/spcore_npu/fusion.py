@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from spcore import Rows, TileBatch, Work
+from spcore import Dropout, Rows, TileBatch, Work
 
 # The op's limits for one call.
 MAX_SEQUENCES = 1024
@@ -30,8 +30,9 @@ class FusionKernel:
     name = "npu-fusion"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, work: Work) -> Iterator[tuple[Rows, Tensor, Tensor]]:
-        for call in plan_calls(work, q.device):
-            yield call.attend(q, k, v, work.scale, value_size=max(q.shape[-1], v.shape[-1]))
+        size = max(q.shape[-1], v.shape[-1])
+        for number, call in enumerate(plan_calls(work, q.device)):
+            yield call.attend(q, k, v, work.scale, value_size=size, dropout=work.dropout, number=number)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, work: Work
@@ -39,7 +40,8 @@ class FusionKernel:
         import torch_npu
 
         size = max(q.shape[-1], v.shape[-1])
-        for call in plan_calls(work, q.device):
+        for number, call in enumerate(plan_calls(work, q.device)):
+            draws = {} if work.dropout is None else work.dropout.saved[FusionKernel.name, number]
             queries, keys = call.batch.queries, call.batch.keys
             inputs = [call.to_layout(tensor, size) for tensor in (q[queries], k[keys], v[keys], grad[queries])]
             merged = call.to_layout(out[queries], size)
@@ -54,6 +56,7 @@ class FusionKernel:
                 attention_in=merged,
                 scale_value=work.scale,
                 **call.arguments,
+                **draws,
             )
             yield queries, keys, _from_layout(dq, q), _from_layout(dk, k), _from_layout(dv, v)
 
@@ -84,17 +87,36 @@ class Call:
         has_one_shape = len({tile.shape for tile in tiles}) == 1
         return "BSND" if has_one_shape and not has_gaps else "TND"
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, *, value_size: int) -> tuple[Rows, Tensor, Tensor]:
-        """The batch's query rows, output and log-sum-exp. Values get `value_size` channels, and keys at least that."""
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        *,
+        value_size: int,
+        dropout: Dropout | None = None,
+        number: int = 0,
+    ) -> tuple[Rows, Tensor, Tensor]:
+        """The batch's query rows, output and log-sum-exp. Values get `value_size` channels, and keys at least that.
+
+        What the gradient op needs to draw the same `dropout` is saved there, under this call's `number`.
+        """
         import torch_npu
 
         queries, keys = self.batch.queries, self.batch.keys
         heads = q.shape[1]
         size = max(q.shape[-1], value_size)
         inputs = self.to_layout(q[queries], size), self.to_layout(k[keys], size), self.to_layout(v[keys], value_size)
-        out, peak, total, *_ = torch_npu.npu_fusion_attention(
-            *inputs, heads, self.layout, scale=scale, **self.arguments
-        )
+        op = partial(torch_npu.npu_fusion_attention, *inputs, heads, self.layout, scale=scale, **self.arguments)
+        if dropout is None:
+            out, peak, total, *_ = op()
+        else:
+            keep_prob = 1 - dropout.probability
+            with dropout.seeded(q.device, FusionKernel.name, number):
+                out, peak, total, _, seed, offset, numels = op(keep_prob=keep_prob)
+            draws = {"keep_prob": keep_prob, "seed": seed, "offset": offset, "numels": numels}
+            dropout.saved[FusionKernel.name, number] = draws
         lse = (peak[..., 0] + total[..., 0].log()).flatten()[self.places(heads)]
         return queries, _from_layout(out, v), lse
 

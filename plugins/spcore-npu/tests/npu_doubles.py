@@ -32,7 +32,7 @@ SCHEMAS = {
     f"Tensor? atten_mask=None, float scale=1.0, {OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
     "npu_fusion_attention_grad": "(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, "
     "*, Tensor softmax_max, Tensor softmax_sum, Tensor attention_in, Tensor? atten_mask=None, float scale_value=1.0, "
-    f"{OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"{OPTIONS}, int seed=0, int offset=0, int numels=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "_npu_flash_attention_unpad": "(Tensor query, Tensor key, Tensor value, Tensor seq_len, float scale_value, "
     "int num_heads, int num_kv_heads, Tensor(a!) out) -> ()",
     "npu_sparse_flash_attention": "(Tensor query, Tensor key, Tensor value, Tensor sparse_indices, float scale_value, "
@@ -103,6 +103,13 @@ def scores(q, k, seen, scale):
     return (torch.einsum("qhd,khd->hqk", q.float(), for_each_head(k, q)) * scale).masked_fill(~seen, -math.inf)
 
 
+def dropout_factors(keep_prob, seed, offset):
+    """A function that gives each sequence's in turn."""
+    assert 0 < keep_prob <= 1
+    generator = torch.Generator().manual_seed(seed ^ offset >> 1)
+    return lambda like: (torch.rand(like.shape, generator=generator) < keep_prob) / keep_prob if keep_prob < 1 else 1.0
+
+
 def for_each_head(tensor, q):
     return tensor.float().repeat_interleave(q.shape[1] // tensor.shape[1], 1)
 
@@ -142,19 +149,22 @@ class Ops:
             assert atten_mask.dtype in (torch.bool, torch.uint8) and torch.equal(atten_mask.bool(), COMPRESSED)
             self.masks.append(atten_mask)
 
-    def npu_fusion_attention(self, query, key, value, heads, layout, *, scale=1.0, **options):
+    def npu_fusion_attention(self, query, key, value, heads, layout, *, scale=1.0, keep_prob=1.0, **options):
+        seed, offset = torch.randint(1 << 40, (2,)).tolist() if keep_prob < 1 else (0, 0)
+        factors = dropout_factors(keep_prob, seed, offset)
         self.calls.append(("fusion", layout, query.shape))
         self.check_mask(**options)
         q, k, v = (t.flatten(0, -3) for t in (query, key, value))
         outs, peaks, totals = [], [], []
         for rows, keys, seen in sequences(query, key, value, heads, layout, **options):
             logits = scores(q[rows], k[keys], seen, scale)
-            outs.append(torch.einsum("hqk,khd->qhd", logits.softmax(-1), for_each_head(v[keys], q)))
+            outs.append(torch.einsum("hqk,khd->qhd", logits.softmax(-1) * factors(logits), for_each_head(v[keys], q)))
             peaks.append(logits.amax(-1).flatten())
             totals.append((logits - logits.amax(-1, keepdim=True)).exp().sum(-1).flatten())
         shape = statistics_shape(query, layout)
         peak, total = (torch.cat(blocks)[:, None].repeat(1, 8).view(shape) for blocks in (peaks, totals))
-        return torch.cat(outs).to(q.dtype).reshape(*query.shape[:-1], -1), peak, total, torch.empty(0), 0, 0, 0
+        out = torch.cat(outs).to(q.dtype).reshape(*query.shape[:-1], -1)
+        return out, peak, total, torch.empty(0), seed, offset, query.numel()
 
     def npu_fusion_attention_grad(
         self,
@@ -169,8 +179,14 @@ class Ops:
         softmax_sum,
         attention_in,
         scale_value=1.0,
+        keep_prob=1.0,
+        seed=0,
+        offset=0,
+        numels=0,
         **options,
     ):
+        assert keep_prob == 1 or numels == query.numel(), "not the forward pass's count"
+        factors = dropout_factors(keep_prob, seed, offset)
         self.calls.append(("fusion_grad", layout, query.shape))
         self.check_mask(**options)
         assert key.shape == value.shape
@@ -185,10 +201,11 @@ class Ops:
             block = slice(rows.start * heads, rows.stop * heads)
             peak, total = (t.view(-1, 8)[block, 0].view(heads, -1, 1) for t in (softmax_max, softmax_sum))
             weights = (scores(q[rows], k[keys], seen, scale_value) - peak).exp() / total
-            along = torch.einsum("qhd,khd->hqk", grad[rows], for_each_head(v[keys], q))
+            kept = factors(weights)
+            along = torch.einsum("qhd,khd->hqk", grad[rows], for_each_head(v[keys], q)) * kept
             d_scores = weights * (along - (grad[rows] * out[rows]).sum(-1).T[..., None]) * scale_value
             dq[rows] = torch.einsum("hqk,khd->qhd", d_scores, for_each_head(k[keys], q))
-            for target, left, right in ((dk, d_scores, q), (dv, weights, grad)):
+            for target, left, right in ((dk, d_scores, q), (dv, weights * kept, grad)):
                 target[keys] = torch.einsum("hqk,qhd->khd", left, right[rows]).unflatten(1, (k.shape[1], -1)).sum(2)
         grads = (d.to(t.dtype).view(t.shape) for d, t in zip((dq, dk, dv), (query, key, value), strict=True))
         return *grads, torch.empty(0), torch.empty(0)

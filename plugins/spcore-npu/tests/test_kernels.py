@@ -224,3 +224,9 @@ def test_other_devices_never_import_torch_npu(monkeypatch):
 
 def test_the_entry_module_imports_no_torch():
     subprocess.run([sys.executable, "-c", "import spcore_npu, sys; assert 'torch' not in sys.modules"], check=True)
+
+
+def test_dropout_is_drawn_inside_the_op_and_replayed(double):
+    config = AttentionConfig(2, 64, dropout=0.25)
+    check_kernel("npu", config, tiles=[Tile(0, 30, 0, 30, None, 0), Tile(30, 50, 30, 70), Tile(50, 60, 10, 20)])
+    assert {op for op, *_ in double.calls} == {"fusion", "fusion_grad"}

@@ -49,6 +49,7 @@ class Ring:
     Attributes:
         peers: for each block of the schedule, the rank that holds this rank's heads there.
         seed: of the dropout, if the config has any.
+        dropouts: that of each call of the kernel, by its own seed, for the backward pass.
         needs_lse: whether the caller will use the log-sum-exp.
         failure: an error of the computation waits here, for the caller to raise once its own transfers have ended too.
         bias_gradient: in a backward pass that trains the mask's learned bias, this rank's part of it is summed here.
@@ -62,6 +63,7 @@ class Ring:
     kernel: Kernel
     expand: Expand | None = None
     seed: int = 0
+    dropouts: dict[int, Dropout] = field(default_factory=dict)
     needs_lse: bool = True
     failure: Failure = field(default_factory=Failure)
     bias_gradient: Tensor | None = None
@@ -146,10 +148,13 @@ class Ring:
         return on_local_rows(bias, heads, queries.numbers(device), keys.numbers(device), positions)
 
     def _dropout(self, step: Step, device: torch.device, first_head: int) -> Dropout:
-        keeps = self._on_local_rows(keep_rule(self.config.dropout, self.seed), step, device, first_head)
         # No two calls of a kernel, on any ranks, start at the same head, query and key.
         (first_query, _), (first_key, _) = self.schedule.queries.runs[0], step.keys.runs[0]
-        return Dropout(self.config.dropout, derive_seed(self.seed, first_head, first_query, first_key), keeps)
+        call_seed = derive_seed(self.seed, first_head, first_query, first_key)
+        if call_seed not in self.dropouts:
+            keeps = self._on_local_rows(keep_rule(self.config.dropout, self.seed), step, device, first_head)
+            self.dropouts[call_seed] = Dropout(self.config.dropout, call_seed, keeps)
+        return self.dropouts[call_seed]
 
     def _are_consecutive(self, step: Step, following: Step) -> bool:
         return (following.target - step.target) % len(self.peers) == 1

@@ -7,7 +7,10 @@ pair costs one multiplication and one comparison.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,23 +31,50 @@ answering_rank: ThreadValue[int] = ThreadValue(0)
 class Dropout:
     """The attention dropout of one call of a kernel, as `Work.dropout`.
 
-    The weights are dropped after the softmax, so the log-sum-exp still counts every key. A kernel obeys `keeps`, or has
-    its fused op draw from `seed`. The backward pass gets the same seed, tiles and shapes as the forward one.
+    The weights are dropped after the softmax, so the log-sum-exp still counts every key. A kernel obeys `keeps`, or
+    lets its fused op draw inside `seeded`. The backward pass gets the forward one's `Dropout`, tiles and shapes.
 
     Attributes:
         probability: With which a weight is dropped.
-        seed: For a fused op's own generator. It is below `2 ** 56`, and differs between the calls of a kernel.
+        seed: It is below `2 ** 56`, and differs between the calls of a kernel.
         keeps: `keeps(head, query, key)`, called like `Work.allow`, is false for the pairs to drop.
+        saved: The kernel's own, for what an op needs to draw the same in the backward pass, such as a Philox offset.
     """
 
     probability: float
     seed: int
     keeps: Pointwise
+    saved: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
     def factor(self) -> float:
         """What the weights that are kept are multiplied by."""
         return 1 / (1 - self.probability) if self.probability < 1 else 0.0
+
+    @contextmanager
+    def seeded(self, device: torch.device, name: str, number: int) -> Iterator[None]:
+        """Around one call of a fused op: the device's generator follows from `seed`, and is put back afterwards.
+
+        Each call needs another pair of `name`, which is the kernel's, and `number`. Do not yield a result inside.
+        """
+        state = torch.Generator(device).manual_seed(digest(repr((self.seed, name, number)))).get_state()
+        before = swap_generator_state(device, state)
+        try:
+            yield
+        finally:
+            swap_generator_state(device, before)
+
+
+def swap_generator_state(device: torch.device, state: Tensor) -> Tensor:
+    """Set the state of the device's default generator, and return the earlier one."""
+    if device.type == "cpu":
+        before = torch.get_rng_state()
+        torch.set_rng_state(state)
+    else:
+        module = torch.get_device_module(device)
+        before = module.get_rng_state(device)
+        module.set_rng_state(state, device)
+    return before
 
 
 def draw_seed() -> int:

@@ -57,11 +57,13 @@ def attention(
             f"{type(module).__name__} was called outside its tower's layers. A plugin has to cover that use."
         )
     _check_other_arguments(module, shard, others)
+    if not (dropout and module.training):  # eager attention goes by the mode, whatever it is given
+        dropout = 0.0
 
     if not isinstance(key, Latent) and _has_keys_of_memory(shard, key, value):
         _check_shapes(module, shard, query)
         _check_cross_attention(module, shard, attention_mask, is_causal, s_aux)
-        return _cross_attention(shard, query, key, value, scale=scaling, softcap=softcap, dropout=dropout or 0.0), None
+        return _cross_attention(shard, query, key, value, scale=scaling, softcap=softcap, dropout=dropout), None
 
     keys: Keys
     if isinstance(key, Latent):
@@ -72,7 +74,7 @@ def attention(
         keys = _tokens_first(key), _tokens_first(value)
     mask = _choose_mask(module, shard, attention_mask, is_causal)
     out = shard.attention(
-        _tokens_first(query), keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout or 0.0
+        _tokens_first(query), keys, mask=mask, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout
     )
     return out.unsqueeze(0), None
 

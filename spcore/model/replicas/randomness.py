@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcore.attention.kernels.dropout import draw_seed
+from spcore.attention.kernels.dropout import draw_seed, swap_generator_state
 from spcore.distributed.agreement import checksum, digest
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
@@ -168,8 +168,4 @@ def _states(devices: list[torch.device]) -> list[Tensor]:
 
 def _swap(devices: list[torch.device], states: list[Tensor]) -> list[Tensor]:
     """Set the generators' states, and return the earlier ones."""
-    before = _states(devices)
-    torch.set_rng_state(states[0])
-    for device, state in zip(devices[1:], states[1:], strict=True):
-        torch.get_device_module(device).set_rng_state(state, device)
-    return before
+    return [swap_generator_state(device, state) for device, state in zip(devices, states, strict=True)]
