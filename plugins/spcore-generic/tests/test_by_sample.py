@@ -234,7 +234,11 @@ def got_ocr2():
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(3, 100, (3, LENGTH), generator=generator)
     tokens[:, 2] = model.config.image_token_id
-    return model, {"input_ids": tokens, "labels": tokens, "pixel_values": torch.randn(3, 3, 64, 64, generator=generator)}
+    return model, {
+        "input_ids": tokens,
+        "labels": tokens,
+        "pixel_values": torch.randn(3, 3, 64, 64, generator=generator),
+    }
 
 
 def test_a_windowed_tower_passes_the_conformance_kit():
@@ -301,7 +305,11 @@ def test_a_tower_that_the_guard_refuses_falls_back_and_its_first_try_leaves_no_t
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "cause"),
-    [("swin", {}, "SwinModel"), ("wavlm", {"conv_dim": [8] * 7}, "`encoder.layers`"), ("convnext", {}, "ConvNextModel")],
+    [
+        ("swin", {}, "SwinModel"),
+        ("wavlm", {"conv_dim": [8] * 7}, "`encoder.layers`"),
+        ("convnext", {}, "ConvNextModel"),
+    ],
 )
 def test_an_encoder_alone_is_refused(model_type, settings, cause):
     with torch.device("meta"):

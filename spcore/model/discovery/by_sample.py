@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+
+from transformers import PreTrainedModel
 
 from spcore.errors import UnsupportedModelError
 from spcore.kit.family import Tower
 from spcore.model.discovery.towers import layers_of
+from spcore.model.patching.arguments import parameter_names
+
+_ALONE = (
+    "Beside a decoder, spcore would give each rank some of this encoder's samples. Alone, that is data parallelism: "
+    "use DDP or FSDP2."
+)
 
 
 def settle_by_sample(towers: Sequence[Tower], find_wrap: Callable[[Tower], object]) -> tuple[Tower, ...]:
@@ -34,3 +43,15 @@ def settle_by_sample(towers: Sequence[Tower], find_wrap: Callable[[Tower], objec
 
 def _must_be_split(tower: Tower) -> bool:
     return not tower.replicated and not tower.by_sample
+
+
+@contextmanager
+def naming_data_parallelism(model: object) -> Iterator[None]:
+    """Adds to the refusal of an encoder that stands alone what would work for it."""
+    try:
+        yield
+    except UnsupportedModelError as refusal:
+        is_encoder = isinstance(model, PreTrainedModel) and not model.can_generate()
+        if is_encoder and "input_ids" not in parameter_names(type(model)):
+            refusal.args = (f"{refusal} {_ALONE}",)
+        raise

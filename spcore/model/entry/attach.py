@@ -20,6 +20,7 @@ from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError, SpcoreError
 from spcore.log import get_logger
 from spcore.model.discovery.backends import Backends
+from spcore.model.discovery.by_sample import naming_data_parallelism
 from spcore.model.discovery.detect import Detection, detect, find_wrap
 from spcore.model.discovery.towers import mixers
 from spcore.model.entry.entry import Entry
@@ -77,10 +78,10 @@ def attach(model: nn.Module, group: Group, options: Options, parts: Parts) -> No
         peers.use_device(device)
     parallel = None
     try:
-        with _failing_together(peers):
+        with _failing_together(peers), naming_data_parallelism(model):
             parallel, found = _prepare(model, group, peers, options, parts)
         _check_ranks_agree(parallel, found)
-        with _failing_together(peers):
+        with _failing_together(peers), naming_data_parallelism(model):
             _check_weights_agree(parallel)
             _install(parallel, found)
     except BaseException:

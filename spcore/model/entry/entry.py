@@ -187,8 +187,8 @@ def _only_decodes(module: nn.Module, cache: object) -> bool:
 
 def _enter_module(call: Call, entered: _MethodCall) -> Any:
     """A tower with `by_sample` first chooses how to run."""
-    encoder = call.parallel.encoder_of(entered.module) if call.split and entered.method == "forward" else None
-    if encoder is None:
+    encoder = call.parallel.encoder_of(entered.module)
+    if encoder is None or entered.method != "forward" or not call.split or call.is_on_shard:
         return _run_module(call, entered)
     _refuse_attention_weights(entered.module, entered.arguments)
     tower = EncoderCall(
