@@ -12,6 +12,7 @@ _FRAMES = 96
 _SAMPLES_A_FRAME = 320
 _MASKS = ("input_features_mask", "feature_attention_mask", "input_values_mask", "padding_mask")
 _BINS = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim", "input_size")
+_OTHER_BINS = ("audio_embed_dim", "feature_size")
 
 
 def audio_forms(model):
@@ -42,14 +43,13 @@ def _with_mask(model, inputs, mask):
     names = parameters(model)
     # `attention_mask` is the text's, if there is text.
     candidates = _MASKS if "input_ids" in names else (*_MASKS, "attention_mask")
-    name = next((name for name in candidates if name in names), None)
-    if name is None:
-        return inputs
-    return {**inputs, name: mask.bool() if model.config.model_type.startswith("gemma") else mask}
+    if model.config.model_type.startswith("gemma"):
+        mask = mask.bool()
+    return {**inputs, **{name: mask for name in candidates if name in names}}
 
 
 def _bins(config):
-    bins = next((getattr(config, name) for name in (*_BINS, "audio_embed_dim") if hasattr(config, name)), 128)
+    bins = next((getattr(config, name) for name in (*_BINS, *_OTHER_BINS) if hasattr(config, name)), 128)
     return bins * getattr(config, "num_stacked_frames", 1)
 
 
@@ -58,6 +58,8 @@ def _spectrograms(model, name, bins_first, rows):
     # Whisper's encoder, and those derived from it, take one length only.
     frames = 2 * getattr(config, "max_source_positions", _FRAMES // 2)
     frames = getattr(config, "max_length", None) or frames
+    if hasattr(config, "n_window"):
+        frames = 6 * config.n_window  # three chunks
     mask = _mask(frames, rows)
     features = torch.randn(len(rows), frames, _bins(config)) * mask[..., None]
     return _with_mask(model, {name: features.mT.contiguous() if bins_first else features}, mask)

@@ -27,6 +27,8 @@ def image_forms(model):
             return [partial(form, model)]
     if "pixel_values" not in names:
         return []
+    if model.config.model_type in _BY_TYPE:
+        return [partial(_BY_TYPE[model.config.model_type], model)]
     if hasattr(model.config, "image_grid_pinpoints"):
         return [partial(_any_resolution, model)]
     if "image_sizes" in names and (config.model_type == "pixtral" or not hasattr(config, "image_size")):
@@ -130,8 +132,8 @@ def _strip(model, rows):
 
 def _strips(model, rows):
     side = _patch(model)
-    frames = torch.randn(len(rows), _CHANNELS, side, side * 4 * 8)
-    return {"pixel_values_videos": frames, "target_sizes_videos": torch.tensor([[4, 8]], dtype=torch.int32)}
+    frames = torch.randn(1, _CHANNELS, side, side * 4 * 8 * len(rows))
+    return {"pixel_values_videos": frames, "target_sizes_videos": torch.tensor([[4, 8]] * len(rows), dtype=torch.int32)}
 
 
 def _padded(model, rows):
@@ -221,7 +223,8 @@ def _pooled(model, rows):
     inputs = {"pixel_values": patches, "image_token_pooling": pooling, "image_num_crops": torch.tensor(crops)}
     inputs["image_grids"] = torch.tensor([[2, 2, 2, 2 * (count - 1)] for count in crops])
     if "image_position_ids" in parameters(model):
-        inputs["image_position_ids"] = torch.cartesian_prod(torch.arange(4), torch.arange(4)).repeat(sum(crops), 1, 1)
+        positions = torch.cartesian_prod(torch.arange(1), torch.arange(4), torch.arange(4))
+        inputs["image_position_ids"] = positions.repeat(sum(crops), 1, 1)
     return inputs
 
 
@@ -231,6 +234,17 @@ def _pooled_frames(model, rows):
     return {"pixel_values_videos": patches, "video_token_pooling": pooling, "video_grids": grids}
 
 
+def _bare_patches(model, rows):
+    """A token for each patch, with no tower."""
+    return {"pixel_values": torch.randn(1, sum(3 + row for row in rows), _CHANNELS * _patch(model) ** 2)}
+
+
+def _voxels(model, rows):
+    side, depth = _patch(model), _vision_config(model).temporal_patch_size
+    return {"pixel_values": torch.randn(sum(3 + row for row in rows), depth, side, side, _CHANNELS)}
+
+
+_BY_TYPE = {"fuyu": _bare_patches, "inkling_mm_model": _voxels}
 # By the argument that only this form has.
 _FORMS = {
     "image_grid_hw": _flat_grids,

@@ -14,17 +14,21 @@ def placeholder_id(model, modality):
     config = called_part(model).config
     if hasattr(config, "latent_query_num"):
         return KOSMOS_PLACEHOLDER
+    if config.model_type == "instructblipvideo":
+        modality = "video"  # its `pixel_values` are one
     return marker(config, f"{modality}_token_id", f"{modality}_token_index", f"{modality}_patch_id")
 
 
 def marker(config, *names):
     """The first of these ids that the config or one of its sub-configs has."""
+    vocabulary = getattr(config, "vocabulary_map", None)
+    if vocabulary and "image_token_id" in names:
+        return vocabulary["<image>"]
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         for name in names:
             if isinstance(value := getattr(part, name, None), int):
                 return value
-    vocabulary = getattr(config, "vocabulary_map", None) or {}
-    return vocabulary.get("<image>") if "image_token_id" in names else None
+    return None
 
 
 @torch.no_grad()

@@ -1,7 +1,5 @@
 """What some types need before their default config gives a tiny model that runs, and that has their usual layers."""
 
-import torch
-
 
 def _rope(**settings):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **settings}}
@@ -37,8 +35,8 @@ _AUDIO_MERGED_BY_4 = {"audio_config": {"intermediate_size": 256}}
 FROM_EXAMPLE = (
     *("bamba", "granitemoehybrid", "lfm2", "lfm2_moe", "recurrent_gemma", "zamba", "zamba2"),
     *("big_bird", "kolibri1_1", "minimax_m3_vl_text", "qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"),
-    "minimax_m3_vl",
 )
+MULTIMODAL_FROM_EXAMPLE = ("dots3_note", "glm5_next", "llama4", "minimax_m3_vl")
 # Whole tiny configs, where the layers depend on each other in a way of the type's own.
 WHOLE_CONFIGS = {
     "dory": {**_WINDOWED, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, **_MILD},
@@ -58,15 +56,14 @@ DEFAULTS = {
     "xmod": {"default_language": "en_XX"},
     "beit": {"use_relative_position_bias": True},
     "data2vec-vision": {"use_relative_position_bias": True},
-    "gemma4": {"vision_config": {}, "audio_config": {}},
-    "gemma4_unified": {"vision_config": {}, "audio_config": {}},
-    "nemotron_h_omni": {"audio_config": {}},
 }
 # Changes to the full-size config once it is made, which leave a part's other fields as they are. They apply likewise.
 CHANGES = {
     "apertus1p5": {
-        "vision_config": {**_VQ, "attn_resolutions": [128]},
-        "audio_config": {"hidden_size": 64, "codebook_dim": 64},
+        "image_token_offset": 130,
+        "audio_token_offset": 162,
+        "vision_config": {**_VQ, "codebook_size": 32, "resolution": 8, "attn_resolutions": [4]},
+        "audio_config": {"hidden_size": 64, "codebook_dim": 64, "codebook_size": 32, "num_filters": 4},
     },
     "deepseek_ocr2_text": _MOE_OCR,
     "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
@@ -76,6 +73,22 @@ CHANGES = {
     "glm_ocr_text": _GLM_ROPE,
     "hunyuan_vl_text": {**_HEAD, **_rope(mrope_section=[16, 16, 16, 16])},
     "molmo2": _LAST_TWO,
+    "gemma4": {"vision_config": {}, "audio_config": {}},
+    "gemma4_unified": {"vision_config": {}, "audio_config": {}},
+    "nemotron_h_omni": {"audio_config": {"projection_hidden_size": 64, "projection_bias": False}},
+    "fun_asr_nano": {
+        "adaptor_config": {"intermediate_size": 16, "hidden_size": 64},
+        "text_config": {"hidden_size": 64},
+    },
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "2/4", "spatial_target_layers": [1] * 4},
+    "kyutai_speech_to_text": {"num_codebooks": 4, "audio_pad_token_id": 0},
+    "lfm2_vl": {"text_config": {"layer_types": ["conv", "full_attention"] * 16}},
+    "mimi": {"upsample_groups": 64, "num_filters": 4, "num_quantizers": 4, "codebook_size": 128},
+    "muse_spark_audio": {"patch_sizes": [4, 2], "hidden_sizes": [32, 64], "depths": [1, 1], "num_hidden_layers": 2},
+    "qwen2_5_omni_audio_encoder": {"n_window": 16},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
+    "step3p7": {"text_config": {"sliding_window": 512, "layer_types": ["full_attention", *["sliding_attention"] * 44]}},
     "molmo3": _LAST_TWO,
     "qwen2_vl_text": _QWEN_ROPE,
     "qwen2_5_vl_text": _QWEN_ROPE,
@@ -85,8 +98,7 @@ CHANGES = {
 # For the fields of towers that `shrink_config` leaves, because a checkpoint's processor depends on them.
 CEILINGS = {
     r"max_source_positions": 48,
-    r"n_window": 8,
-    r"n_window_infer": 32,
+    r"n_window_infer": 200,
     r"context_size": 20,
     r"num_query_tokens|latent_query_num|resampler_num_latents|canvas_length": 8,
     r"pooling_kernel_size": 2,
@@ -108,6 +120,10 @@ TINY = {
         "vocabulary_map": _vocabulary(lambda code: f"<|visual token {code:06}|>"),
         "vq_config": {**_VQ, "codebook_size": 32, "attn_resolutions": [1], "hidden_size": 32},
     },
+    "granite4_vision": {**_TILES, "vision_config": {"image_size": 56, "patch_size": 14}},
+    "inkling_mm_model": {"vision_config": {"patch_size": 2, "n_layers": 3, "num_hidden_layers": 3}},  # fewer need scipy
+    "muse_glimmer": {"out_hidden_size": 256},
+    "muse_spark": {"out_hidden_size": 256},
     "glmasr": _AUDIO_MERGED_BY_4,
     "voxtral": _AUDIO_MERGED_BY_4,
     "janus": {"vq_config": {**_VQ, "num_embeddings": 32}},
@@ -118,15 +134,10 @@ TINY = {
     "minicpmv4_6": _EARLY_MERGER,
     "minicpmv4_7": _EARLY_MERGER,
     "mllama": {"vision_config": {"vision_output_dim": 128}},
-    "phi4_multimodal": {"vision_config": {"crop_size": 56}},
+    "phi4_multimodal": {"vision_config": {"crop_size": 56}, "audio_config": {"input_size": 80}},
     "qianfan_ocr": {"vision_config": {"image_size": [56, 56]}},
     "qwen2_5_omni": {"enable_audio_output": False},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "vibevoice_asr": {"acoustic_tokenizer_encoder_config": _TOKENIZER, "semantic_tokenizer_encoder_config": _TOKENIZER},
     "vipllava": {"vision_feature_layer": [-1, -2]},
 }
-
-
-@torch.no_grad()
-def adjust_weights(model, model_type):
-    pass

@@ -34,7 +34,7 @@ def outputs_of(model, batch, seed=0):
     no_cache = {"use_cache": False} if "use_cache" in parameters(model) else {}
     output = called_part(model)(**batch, **no_cache)
     masks = [batch[name] for name in ("attention_mask", "decoder_attention_mask") if name in batch]
-    return {name: _zero_padding(tensor, masks) for name, tensor in _named_tensors("output", output)}
+    return {name: _zero_padding(_without_bans(tensor), masks) for name, tensor in _named_tensors("output", output)}
 
 
 def training_step(model, batch, seed=0):
@@ -57,7 +57,7 @@ def generation(model, prompt):
     output = called_part(model.eval()).generate(
         **prompt, **lengths, do_sample=False, num_beams=1, return_dict_in_generate=True, output_logits=True
     )
-    return Step({"logits": torch.stack(output.logits)}, {})
+    return Step({"logits": _without_bans(torch.stack(output.logits))}, {})
 
 
 def _named_tensors(name, value):
@@ -67,6 +67,11 @@ def _named_tensors(name, value):
     elif isinstance(value, Mapping | list | tuple):
         for key, child in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _named_tensors(f"{name}.{key}", child)
+
+
+def _without_bans(tensor):
+    """A huge logit, which only bans a token, would drown every difference in the others."""
+    return tensor.masked_fill(tensor.abs() > 1e30, -1)
 
 
 def _zero_padding(tensor, masks):

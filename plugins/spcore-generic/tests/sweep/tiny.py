@@ -13,6 +13,7 @@ from sweep.kinds import CAUSAL, KINDS, classes
 
 _MOST_PARAMETERS = 10**7
 _VOCABULARY = 256
+_FIRST_MARKER = 100  # the ids below it are words
 _DROPOUT = r".*(drop(out)?|drop_path)(_(prob|p|rate|ratio))?|dropout_.*"
 
 
@@ -33,7 +34,9 @@ def tiny_model(model_type, kind=None):
     torch.manual_seed(0)
     model = _build(model_class, config, kind)
     enlarge_weights(model)
-    settings.adjust_weights(model, model_type)
+    for name, buffer in model.named_buffers():
+        if name.endswith((".embed", ".embed_sum")):
+            buffer.normal_()  # a codebook of zeros would give every signal the same code
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # not every rate is in the config
@@ -78,22 +81,34 @@ def _fields(config):
 
 
 def tiny_config(model_type, kind):
-    if model_type in settings.FROM_EXAMPLE:
-        return example_model(model_type).config
-    if model_type in settings.WHOLE_CONFIGS and (kind == CAUSAL or model_type not in classes(CAUSAL)):
-        return transformers.AutoConfig.for_model(model_type, **settings.WHOLE_CONFIGS[model_type])
-    config = _default_config(model_type)
     if kind == CAUSAL:
-        if hasattr(config, "is_decoder"):
-            config.is_decoder = True
-        return shrink_config(config)
-    fields = _shrink_further(shrink_config(config).to_dict(), ids={})
+        return _causal_config(model_type)
+    if model_type in (*settings.FROM_EXAMPLE, *settings.MULTIMODAL_FROM_EXAMPLE):
+        config = example_model(model_type).config
+    else:
+        config = shrink_config(_with_changes(_default_config(model_type), model_type))
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or _VOCABULARY
+    fields = _shrink_further(config.to_dict(), vocabulary, ids={})
     return type(config)(**_merged(fields, settings.TINY.get(model_type, {})))
 
 
+def _causal_config(model_type):
+    if model_type in settings.FROM_EXAMPLE:
+        return example_model(model_type).config
+    if model_type in settings.WHOLE_CONFIGS:
+        return transformers.AutoConfig.for_model(model_type, **settings.WHOLE_CONFIGS[model_type])
+    config = _default_config(model_type)
+    if hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    return shrink_config(config)
+
+
 def _default_config(model_type):
-    """The full-size config, with what `settings` adds to it and to its sub-configs."""
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings.DEFAULTS.get(model_type, {})))
+    return transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings.DEFAULTS.get(model_type, {})))
+
+
+def _with_changes(config, model_type):
+    """The full-size config, with what `settings` changes in it and in its sub-configs."""
     fields = config.to_dict()
     changed = _merged(_with_defaults_of_parts(fields), settings.CHANGES.get(model_type, {}))
     return config if changed == fields else type(config)(**changed)
@@ -117,19 +132,19 @@ def _merged(fields, changes):
     return merged
 
 
-def _shrink_further(fields, ids):
+def _shrink_further(fields, vocabulary, ids):
     """Apply `settings.CEILINGS`, and move the markers that `shrink_config` does not know into the vocabulary."""
     tiny = {}
     for name, value in fields.items():
         ceiling = next((most for pattern, most in settings.CEILINGS.items() if re.fullmatch(pattern, str(name))), None)
         if isinstance(value, dict):
-            value = _shrink_further(value, ids)
+            value = _shrink_further(value, vocabulary, ids)
         elif ceiling is not None:
             value = _capped(value, ceiling)
-        elif type(value) is int and value >= _VOCABULARY and str(name).endswith("_id"):
-            value = ids.setdefault(value, _VOCABULARY // 2 + len(ids))
+        elif type(value) is int and value >= vocabulary and str(name).endswith(("_id", "_token_index")):
+            value = ids.setdefault(value, _FIRST_MARKER + len(ids))
         elif value is None and re.fullmatch(r"(image|video|audio)_token_(id|index)", str(name)):
-            value = ids.setdefault(name.partition("_")[0], _VOCABULARY // 2 + len(ids))
+            value = ids.setdefault(name.partition("_")[0], _FIRST_MARKER + len(ids))
         tiny[name] = value
     return tiny
 
