@@ -17,6 +17,7 @@ PLUGINS: dict[str, str] = {
     "deepseek_v3": "spcore-moe",
     "deepseek_v32": "spcore-glm-dsa",
     "deepseek_v4": "spcore-deepseek-v4",
+    "dinov3_vit": "spcore-clip",
     "dots3_note": "spcore-glm-dsa",
     "dots3_note_text": "spcore-glm-dsa",
     "falcon": "spcore-falcon",

@@ -14,6 +14,7 @@ _VOCABULARY = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1}
 _VISION = {**_LAYERS, "image_size": 16, "patch_size": 4}
 _TEXT = {**_LAYERS, **_VOCABULARY, "eos_token_id": 127, "max_position_embeddings": 77}
 _DECODER = {**_LAYERS, **_VOCABULARY, "model_type": "llama", "eos_token_id": 2, "num_key_value_heads": 2}
+_REGISTERS = {"num_register_tokens": 2, "pos_embed_rescale": None}  # a rescaling is drawn anew at each step
 _IMAGES = 3
 
 
@@ -71,6 +72,7 @@ examples = {
     "vit": Example(
         config={**_VISION, "num_labels": 5}, model_class="AutoModelForImageClassification", batch=_labelled_images
     ),
+    "dinov3_vit": Example(config={**_VISION, **_REGISTERS}, model_class="AutoModel", batch=_images),
     "llava": Example(
         config={
             "text_config": _DECODER,

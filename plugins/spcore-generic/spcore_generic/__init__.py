@@ -28,12 +28,15 @@ def spcore_detect(model: nn.Module) -> list[spcore.Tower | spcore.Projector]:
 
 @spcore.hookimpl
 def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
+    from spcore_generic.kosmos import KosmosDecoderWrap, is_kosmos_decoder
     from spcore_generic.pixtral import PIXTRAL, PixtralWrap
     from spcore_generic.stacks import GenericTower
     from spcore_generic.wrap import make_wrap
 
     if PIXTRAL.owns(tower):
         return PixtralWrap()
+    if isinstance(tower, GenericTower) and is_kosmos_decoder(tower):
+        return KosmosDecoderWrap()
     # Refusals wait until here, where it is known that no other plugin has taken the tower.
     return make_wrap(tower) if isinstance(tower, GenericTower) else None
 
@@ -42,7 +45,9 @@ def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
 def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
     from spcore_generic.chunking import chunking_patches
     from spcore_generic.cross import cross_patches
+    from spcore_generic.kosmos import mask_patches
     from spcore_generic.pixtral import BLOCK_MASK, PIXTRAL
+    from spcore_generic.spatial_convolution import convolution_patches
     from spcore_generic.stacks import GenericTower
 
     if PIXTRAL.owns(tower):
@@ -50,6 +55,7 @@ def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
     if not isinstance(tower, GenericTower):
         return None
     patches = [*chunking_patches(tower), *cross_patches(tower)]
+    patches += [*mask_patches(tower), *convolution_patches(tower)]
     if hasattr(tower.module, _DROP_TOKENS):
         patches.append(spcore.Patch((type(tower.module), _DROP_TOKENS), _keep_tokens))
     return patches

@@ -126,6 +126,8 @@ class Inputs:
             return None
         if self.hidden.ndim == 2:  # a tower without a batch dimension
             return 0 if 0 in dims else None
+        if dims == [0, 1] and tensor.ndim == 2 and tensor.is_floating_point() and length > 1:
+            return 0  # a table `[tokens, size]`, on a rank that happens to have as many tokens
         if len(dims) > 1 and dims[0] == 0:  # that one counts the batch's rows
             dims = dims[1:]
         return dims[-1] if self.from_end else dims[0]

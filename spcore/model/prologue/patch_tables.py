@@ -1,7 +1,7 @@
 """Rules for `[patches, features]`, as a ragged tower has it: its patch embedding, its merger and its projector.
 
-Each operation here treats the rows by themselves, so whatever transformers builds from them runs on the shard, and needs
-no proof. A rule returns `NotImplemented` for all that it is not sure of, and the function then runs on the whole tensor.
+Each operation here treats the rows by themselves, so whatever transformers builds from them runs on the shard, with no
+proof. A rule returns `NotImplemented` for all that it is not sure of, and the function then runs on the whole tensor.
 """
 
 from __future__ import annotations
