@@ -21,7 +21,7 @@ class Memory:
         layout: Which rank holds which of its tokens.
         rows: The length of the shard that the layer is given. It may end in rows that stand for no token.
         mask: For each of the layer's own tokens, the tokens of the memory that it sees.
-        is_masked: Whether the layer was given a mask for it. Otherwise a token sees its batch row's whole memory.
+        is_masked: Whether the stock layer would have a mask for it. Otherwise a token sees its batch row's whole memory.
         is_joint: Whether the layer attends to its own keys and then the memory's, in one softmax.
     """
 

@@ -61,6 +61,11 @@ def is_image_memory(name: str) -> bool:
     return name == "cross_attention_states"
 
 
+def is_memory_flag(name: str) -> bool:
+    """Whether a layer's 4-D "mask" of this name only says, for each token, if it sees any of such a memory."""
+    return name == "full_text_row_masked_out_mask"
+
+
 def has_own_decoder_inputs(parameters: Collection[str]) -> bool:
     """Whether a model whose `forward` has these parameters takes two sequences, each with its own mask."""
     return "decoder_input_ids" in parameters

@@ -43,6 +43,7 @@ def spcore_wrap(tower: spcore.Tower) -> spcore.Wrap | None:
 
 @spcore.hookimpl
 def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
+    from spcore_generic.capacity import capacity_patches
     from spcore_generic.chunking import chunking_patches
     from spcore_generic.cross import cross_patches
     from spcore_generic.kosmos import mask_patches
@@ -54,7 +55,7 @@ def spcore_patch(tower: spcore.Tower) -> list[spcore.Patch] | None:
         return [BLOCK_MASK]
     if not isinstance(tower, GenericTower):
         return None
-    patches = [*chunking_patches(tower), *cross_patches(tower)]
+    patches = [*chunking_patches(tower), *cross_patches(tower), *capacity_patches(tower)]
     patches += [*mask_patches(tower), *convolution_patches(tower)]
     if hasattr(tower.module, _DROP_TOKENS):
         patches.append(spcore.Patch((type(tower.module), _DROP_TOKENS), _keep_tokens))

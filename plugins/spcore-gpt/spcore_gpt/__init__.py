@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import spcore
@@ -16,14 +17,24 @@ def _tower(model_type: str, layers: str, attention: str, *tokenwise: str) -> Tow
     return Tower(model_type=model_type, layers=layers, attention=(attention,), tokenwise=tokenwise, priority=-1)
 
 
+def _bart_decoder(model_type: str, *tokenwise: str) -> Tower:
+    return replace(
+        _tower(model_type, "layers", "self_attn", *tokenwise),
+        attention=("self_attn", "encoder_attn"),
+        memory="encoder_hidden_states",
+        memory_mask="encoder_attention_mask",
+    )
+
+
 _FAMILY = spcore.Family(
     {
         "GPTNeoModel": _tower("gpt_neo", "h", "attn.attention", "ln_f"),
         "GPTNeoXJapaneseModel": _tower("gpt_neox_japanese", "layers", "attention", "final_layer_norm"),
         "OpenAIGPTModel": _tower("openai-gpt", "h", "attn"),
-        "XGLMModel": _tower("xglm", "layers", "self_attn", "layer_norm"),
-        "TrOCRDecoder": _tower("trocr", "layers", "self_attn"),
-        "MvpDecoder": _tower("mvp", "layers", "self_attn", "layernorm_embedding"),
+        "XGLMModel": _bart_decoder("xglm", "layer_norm"),
+        "TrOCRDecoder": _bart_decoder("trocr"),
+        "MvpDecoder": _bart_decoder("mvp", "layernorm_embedding"),
+        "MvpEncoder": _tower("mvp", "layers", "self_attn", "layernorm_embedding"),
         "MegatronBertModel": _tower("megatron-bert", "encoder.layer", "attention.self", "encoder.ln"),
         "RemBertModel": _tower("rembert", "encoder.layer", "attention.self", "encoder.embedding_hidden_mapping_in"),
         "RoFormerModel": _tower("roformer", "encoder.layer", "attention.self"),

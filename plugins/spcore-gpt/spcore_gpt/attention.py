@@ -39,11 +39,17 @@ def openai_attend(original: Original, self: Any, q: Tensor, k: Tensor, v: Tensor
     return [_attend(q, k.mT, v, _rate(self.attn_dropout), scale=None if self.scale else 1.0)]
 
 
-def bart_forward(original: Original, self: Any, hidden_states: Tensor, **_: Any) -> tuple[Tensor, None]:
+def bart_forward(
+    original: Original, self: Any, hidden_states: Tensor, key_value_states: Tensor | None = None, **_: Any
+) -> tuple[Tensor, None]:
     """In place of the `forward` of an attention module in BART's style: `[1, n, hidden]` in and out."""
-    q, k, v = (_split_heads(linear(hidden_states), self.head_dim) for linear in (self.q_proj, self.k_proj, self.v_proj))
-    dropout = self.dropout if self.training else 0.0
-    return self.out_proj(_merge_heads(_attend(q, k, v, dropout, scale=self.scaling))), None
+    shard = spcore.current_shard()
+    attend = shard.attention if key_value_states is None else shard.cross_attention
+    source = hidden_states if key_value_states is None else key_value_states
+    projected = (self.q_proj(hidden_states), self.k_proj(source), self.v_proj(source))
+    q, k, v = (tensor.squeeze(0).unflatten(1, (-1, self.head_dim)) for tensor in projected)
+    out = attend(q, (k, v), scale=self.scaling, dropout=self.dropout if self.training else 0.0)
+    return self.out_proj(out.flatten(1).unsqueeze(0)), None
 
 
 def bert_forward(original: Original, self: Any, hidden_states: Tensor, *args: Any, **_: Any) -> tuple[Tensor, None]:

@@ -53,13 +53,13 @@ def _has_causal_mask(model_type: str) -> bool:
 def check_arguments(forward: Forward, arguments: Mapping[str, Any]) -> None:
     """Refuse a call, by the arguments of its tower and those of a layer."""
     name = type(forward.tower.module).__name__
-    if arguments.get("encoder_hidden_states") is not None:
+    if arguments.get("encoder_hidden_states") is not None and not forward.tower.memory:
         raise UnsupportedModelError(
-            f"The layers of {name} attend to `encoder_hidden_states`, and cross-attention is not split. "
+            f"The layers of {name} attend to `encoder_hidden_states`, and their cross-attention is not split. "
             "Leave that input out."
         )
-    mask = forward.arguments.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.ndim == 4 and mask.dtype == torch.bool:
+    masks = (forward.arguments.get(key) for key in ("attention_mask", "encoder_attention_mask"))
+    if any(isinstance(mask, Tensor) and mask.ndim == 4 and mask.dtype == torch.bool for mask in masks):
         raise SpcoreError(
             f"{name} adds a 4-D mask to its scores, so a bool one would hide nothing. "
             "Pass a float mask: 0 for a visible key, and the dtype's lowest value for a hidden one."

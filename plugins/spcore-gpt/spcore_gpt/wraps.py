@@ -20,6 +20,14 @@ class InlineWrap(Wrap):
         return None
 
 
+class MvpWrap(InlineWrap):
+    """MVP's encoder builds no mask for a batch without padding."""
+
+    def mask(self, forward: Forward, arguments: Mapping[str, Any]) -> Mask | None:
+        check_arguments(forward, arguments)
+        return forward.default_mask(causal=False) if arguments["attention_mask"] is None else None
+
+
 class NeoWrap(InlineWrap):
     """Lets the layout balance GPT-Neo's window. The patch applies it: a layer's arguments do not show its type."""
 
@@ -85,4 +93,4 @@ def git_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{**kwargs, "attention_mask": mask[:, :length]})
 
 
-WRAPS: dict[str, type[Wrap]] = {"gpt_neo": NeoWrap, "openai-gpt": OpenAIWrap, "roformer": RoFormerWrap}
+WRAPS: dict[str, type[Wrap]] = {"gpt_neo": NeoWrap, "mvp": MvpWrap, "openai-gpt": OpenAIWrap, "roformer": RoFormerWrap}

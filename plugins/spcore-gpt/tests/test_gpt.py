@@ -243,7 +243,6 @@ def test_calls_that_are_refused_on_every_rank():
         ("gpt_neo", {"attention_mask": torch.ones(2, 1, 16, 16, dtype=torch.bool)}, "Pass a float mask"),
         ("openai-gpt", {"attention_mask": left[:1]}, "only a 2-D attention mask"),
         ("trocr", {"position_ids": index % 7}, "one document a row"),
-        ("trocr", {"encoder_hidden_states": torch.zeros(2, 16, 48)}, "cross-attention"),
     ]
     # Just short of those: TrOCR does not shift its labels, and the window reaches back from token 9 to token 4.
     accepted = [

@@ -103,10 +103,11 @@ def _check_cross_attention(
     if sinks is not None:
         raise UnsupportedModelError(f"{name} has sinks in its cross-attention, which spcore does not implement.")
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    if causal and not shard.memory.is_joint and shard.tower_pass.implementation != "eager":
+    stock_has_mask = shard.memory.is_masked or shard.memory.is_joint or shard.tower_pass.implementation == "eager"
+    if causal and not stock_has_mask and shard.tower_pass.token_shape[-1] > 1:
         raise UnsupportedModelError(
             f"{name} calls itself causal, so {shard.tower_pass.implementation} would hide a part of the memory from it "
-            'in a batch without padding. Load the model with attn_implementation="eager".'
+            'unless it has a mask. Pass one for the cross-attention, or load it with attn_implementation="eager".'
         )
 
 

@@ -75,7 +75,7 @@ class Placeholder(Tensor):
         if self.all_keys is None or self.was_changed:
             return self.made_real()
         padding = self.all_keys.padding
-        return None if padding is None else padding.bool()[:, None, None]
+        return None if padding is None or padding.all() else padding.bool()[:, None, None]
 
     @property
     def was_changed(self) -> bool:

@@ -8,20 +8,24 @@ from typing import Any
 from torch import Tensor
 
 from spcore.attention.mask import Mask
-from spcore.compat.conventions import is_unused_mask
+from spcore.compat.conventions import is_memory_flag, is_unused_mask
 from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.kit.family import Tower
 from spcore.kit.forward import Forward
 from spcore.model.hf.placeholder import check_fits_tokens, mask_behind
 from spcore.model.split.tower import SplitTower
 
 
-def mask_names(arguments: Mapping[str, Any]) -> list[str]:
-    """The names of a layer's arguments that hold a placeholder, or a 4-D mask."""
-    return [
+def mask_names(tower: Tower, arguments: Mapping[str, Any]) -> list[str]:
+    """The names of a layer's arguments that mask its own tokens: with a placeholder, or a 4-D mask."""
+    names = [
         name
         for name, value in arguments.items()
         if mask_behind(value) is not None or ("mask" in name and len(getattr(value, "shape", ())) == 4)
     ]
+    if not tower.memory:
+        return names
+    return [name for name in names if name != tower.memory_mask and not is_memory_flag(name)]
 
 
 def _mask_in_dict(arguments: Mapping[str, Any]) -> object:

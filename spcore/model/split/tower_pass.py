@@ -131,7 +131,7 @@ class TowerPass:
         if not self.started:
             self._describe_batch(hidden)
         self._check_same_tokens(index, hidden)
-        masks = [name for name in mask_names(arguments) if name != self._tower.spec.memory_mask]
+        masks = mask_names(self._tower.spec, arguments)
         mask = self._masks.of_layer(arguments, masks)
         if not self.started:
             self.layout = self._choose_layout(mask, hidden.shape[-1])
