@@ -149,7 +149,7 @@ def _make_case(name: str, stock: PreTrainedModel, plain: _Case) -> _Case | None:
         return plain
     if name in _CHECKPOINTED_CASES:
         return plain if getattr(stock, "supports_gradient_checkpointing", False) else None
-    if not head_name(stock):
+    if not head_name(stock) or stock.config.is_encoder_decoder:
         return None
     tokens = random_text(stock.config, 3, _TEXT_LENGTH)
     if name == "padded":

@@ -27,6 +27,7 @@ from spcore.testing.launch import run_ranks
 _PROMPT_LENGTH = 21
 _LEFT_PADDING = 12
 _REPLY_LENGTH = 19  # what the second turn adds
+_PLAIN = "plain"
 _LEFT_PADDED = "left-padded"
 _BEAMS = "beams"
 _SECOND_TURN = "second turn"
@@ -46,6 +47,7 @@ def check_generation(
     It starts local ranks, and tries four cases: the batch, beam search, left-padded text, and a second turn on that
     text's cache. Some stock recurrent layers lose their state in a second turn, mix up that of beams or batch rows, or
     raise. So a case also passes if it equals the stock model's generation without a cache.
+    An encoder-decoder's encoder gets the batch in every case, and its second turn continues the decoder's text.
 
     Args:
         model: A model type that has an example, or a model on the CPU. The model is not changed.
@@ -70,7 +72,7 @@ def check_generation(
     with suppress(Exception):
         expected[_BEAMS] = _generate(stock, prompts[_BEAMS], new_tokens)
     with suppress(Exception):
-        expected[_SECOND_TURN] = _continue(stock, expected[_LEFT_PADDED], new_tokens)
+        expected[_SECOND_TURN] = _continue(stock, prompts, expected, new_tokens)
     for size in sizes:
         run_ranks(_check_on_rank, size, stock, prompts, new_tokens, expected, options, device, device=device)
 
@@ -110,8 +112,8 @@ def _cache_argument(model: PreTrainedModel, output: ModelOutput) -> str:
     return known[0]
 
 
-def _prompt_and_reply(model: PreTrainedModel, device: str | torch.device) -> tuple[Tensor, ...]:
-    tokens = random_text(model.config, 2, _PROMPT_LENGTH + _REPLY_LENGTH).to(device)
+def _prompt_and_reply(model: PreTrainedModel) -> tuple[Tensor, ...]:
+    tokens = random_text(model.config, 2, _PROMPT_LENGTH + _REPLY_LENGTH)
     return tokens.split([_PROMPT_LENGTH, _REPLY_LENGTH], dim=1)
 
 
@@ -123,18 +125,37 @@ def _left_padded(tokens: Tensor) -> dict[str, Any]:
 
 def _first_turns(model: PreTrainedModel, batch: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     """Each case's arguments to `generate`."""
-    prompt, _ = _prompt_and_reply(model, "cpu")
-    return {"plain": batch, _BEAMS: {**_left_padded(prompt), "num_beams": 2}, _LEFT_PADDED: _left_padded(prompt)}
+    if model.config.is_encoder_decoder:
+        return {_PLAIN: batch, _BEAMS: {**batch, "num_beams": 2}}
+    prompt, _ = _prompt_and_reply(model)
+    return {_PLAIN: batch, _BEAMS: {**_left_padded(prompt), "num_beams": 2}, _LEFT_PADDED: _left_padded(prompt)}
 
 
-def _second_turn(model: PreTrainedModel, text: Tensor) -> dict[str, Any]:
-    _, reply = _prompt_and_reply(model, text.device)
+def _continued_case(model: PreTrainedModel) -> str:
+    return _PLAIN if model.config.is_encoder_decoder else _LEFT_PADDED
+
+
+def _second_turn(
+    model: PreTrainedModel, prompts: Mapping[str, Mapping[str, Any]], outputs: Mapping[str, ModelOutput]
+) -> dict[str, Any]:
+    """Its arguments, on the CPU."""
+    text = outputs[_continued_case(model)].sequences.cpu()
+    if model.config.is_encoder_decoder:
+        reply = random_text(model.config, len(text), _REPLY_LENGTH)
+        return {**prompts[_PLAIN], "decoder_input_ids": torch.cat([text, reply], dim=1)}
+    _, reply = _prompt_and_reply(model)
     return _left_padded(torch.cat([text, reply], dim=1))
 
 
-def _continue(model: PreTrainedModel, first_turn: ModelOutput, new_tokens: int) -> ModelOutput:
+def _continue(
+    model: PreTrainedModel,
+    prompts: Mapping[str, Mapping[str, Any]],
+    outputs: Mapping[str, ModelOutput],
+    new_tokens: int,
+) -> ModelOutput:
     """The second turn, which extends the first one's cache."""
-    conversation = _second_turn(model, first_turn.sequences)
+    first_turn = outputs[_continued_case(model)]
+    conversation = batch_on(first_turn.sequences.device, _second_turn(model, prompts, outputs))
     conversation[_cache_argument(model, first_turn)] = _cache_of(first_turn)
     return _generate(model, conversation, new_tokens)
 
@@ -149,8 +170,8 @@ def _check_on_rank(
 ) -> None:
     model = parallelize(copy.deepcopy(stock).to(device), **options)
     outputs = {case: _generate(model, batch_on(device, prompt), new_tokens) for case, prompt in prompts.items()}
-    outputs[_SECOND_TURN] = _continue(model, outputs[_LEFT_PADDED], new_tokens)
-    prompts = {**prompts, _SECOND_TURN: _second_turn(stock, outputs[_LEFT_PADDED].sequences.cpu())}
+    outputs[_SECOND_TURN] = _continue(model, prompts, outputs, new_tokens)
+    prompts = {**prompts, _SECOND_TURN: _second_turn(stock, prompts, outputs)}
     for case, output in outputs.items():
         difference = _difference(output, expected[case]) if case in expected else "stock has no result"
         if difference is not None:

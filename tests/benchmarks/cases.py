@@ -122,6 +122,17 @@ DEEPSEEK_V4 = dict(
     index_n_heads=16,
     index_head_dim=32,
 )
+T5 = dict(  # the buckets of the relative bias are the config's published defaults
+    d_model=256,
+    d_ff=704,
+    d_kv=32,
+    num_heads=8,
+    num_layers=2,
+    num_decoder_layers=2,
+    vocab_size=4096,
+    dropout_rate=0.0,
+    decoder_start_token_id=0,
+)
 SMOLLM2_135M = dict(
     hidden_size=576,
     intermediate_size=1536,
@@ -150,6 +161,7 @@ class Case:
 
     contenders: who runs unless others are asked for. stock_rounds: a limit, where stock takes minutes.
     new_tokens: generate this many, in place of a training step. options: for `spcore.parallelize`.
+    target: for an encoder-decoder, the number of tokens in its decoder. The documents are its encoder's.
     ties: rounding may flip a choice between two keys of all but equal score, so an error is shown, not judged.
     """
 
@@ -161,6 +173,7 @@ class Case:
     contenders: tuple[str, ...] = ("stock", "spcore")
     stock_rounds: int | None = None
     new_tokens: int = 0
+    target: int = 0
     ties: bool = False
     ranks: int = 2
     dtype: torch.dtype = torch.float32
@@ -170,6 +183,8 @@ class Case:
     @property
     def model_class(self):
         config = transformers.CONFIG_MAPPING[self.model_type]
+        if self.target:
+            return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[config]
         mapping = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING" if self.images else "MODEL_FOR_CAUSAL_LM_MAPPING"
         return getattr(transformers, mapping)[config]
 
@@ -191,6 +206,8 @@ class Case:
         torch.manual_seed(1)
         tokens = torch.randint(3, IMAGE, (1, sum(self.documents)))
         batch = self._with_images(tokens[0]) if self.images else {"input_ids": tokens, "labels": tokens.clone()}
+        if self.target:
+            batch["labels"] = torch.randint(3, IMAGE, (1, self.target))
         if len(self.documents) > 1:
             batch["position_ids"] = torch.cat([torch.arange(length) for length in self.documents])[None]
             batch["labels"][batch["position_ids"] == 0] = -100
@@ -210,7 +227,7 @@ class Case:
     def short(self):
         """The same model on a few hundred tokens: a warm-up that loads code and leaves little memory behind."""
         documents = (64,) if self.images else (256, 64)[: len(self.documents)]
-        return replace(self, documents=documents, images=((8, 8),) * len(self.images[:2]))
+        return replace(self, documents=documents, images=((8, 8),) * len(self.images[:2]), target=min(self.target, 64))
 
     def tiny(self):
         """A form that runs in a moment, to test the benchmark itself."""
@@ -239,6 +256,7 @@ CPU_CASES = {
     "nemotron-h": Case("Nemotron-H", "nemotron_h", NEMOTRON_H),
     "kimi-linear": Case("Kimi Linear", "kimi_linear", KIMI_LINEAR, stock_rounds=1),
     "deepseek-v4": Case("DeepSeek-V4", "deepseek_v4", DEEPSEEK_V4, stock_rounds=1, ties=True),
+    "t5": Case("T5", "t5", T5, (4096,), target=512),
     "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), contenders=_PAIR_WITH_COPIES, new_tokens=33),
 }
 

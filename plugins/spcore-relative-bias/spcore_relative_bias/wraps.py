@@ -1,0 +1,52 @@
+"""Keeps a bias's table whole on its way to the layers, though one of its sizes may be the number of tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import spcore
+from spcore_relative_bias.beit import GridBias
+
+
+class TableWrap(spcore.Wrap):
+    """For layers whose `position_bias` is a table."""
+
+    def split(self, shard: spcore.Shard, arguments: dict[str, Any]) -> dict[str, Any]:
+        return super().split(shard, {name: value for name, value in arguments.items() if name != "position_bias"})
+
+
+class T5Wrap(TableWrap):
+    """The first block makes the table, and each returns it for the next.
+
+    It has to go that way. Later, FSDP2 has freed the first block's weights, and a re-entrant checkpoint gives a
+    gradient only to its arguments.
+    """
+
+    whole_results = frozenset({1})
+
+
+class GridWrap(spcore.Wrap):
+    """For BEiT's layers, which get the shared bias in place of their mask, and data2vec's."""
+
+    def mask(self, forward: spcore.Forward, arguments: Mapping[str, Any]) -> spcore.Mask | None:
+        config = forward.tower.module.config
+        if not (config.use_relative_position_bias or config.use_shared_relative_position_bias):
+            return None
+        if forward.arguments.get("attention_mask") is not None:
+            raise spcore.SpcoreError(
+                f"{type(forward.tower.module).__name__} adds `attention_mask` to its relative bias, so a bool mask "
+                "hides nothing there, and spcore takes none. Leave it out; `bool_masked_pos` does work."
+            )
+        height, width = (side // config.patch_size for side in arguments["resolution"])
+        _, length = forward.shape
+        if length != height * width + 1:
+            raise spcore.UnsupportedModelError(
+                f"The relative bias is for a class token and {height} x {width} patches, but the layers get {length} "
+                "tokens. Take the added tokens out."
+            )
+        return forward.default_mask(causal=False)
+
+    def split(self, shard: spcore.Shard, arguments: dict[str, Any]) -> dict[str, Any]:
+        others = {name: value for name, value in arguments.items() if not isinstance(value, GridBias)}
+        return super().split(shard, others)
