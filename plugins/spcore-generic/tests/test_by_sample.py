@@ -296,7 +296,7 @@ def test_a_tower_that_the_guard_refuses_falls_back_and_its_first_try_leaves_no_t
         model = spcore.parallelize(copy.deepcopy(stock))
         assert_same_step(run_step(model, batch), run_step(stock, batch))
         torch.testing.assert_close(model.state_dict(), stock.state_dict())
-        split = split_of(model, "model.vision_tower")
+        split = spcore.explain(model).splits[0]
         assert split.by == "sample" and "mixes tokens" in split.why
         assert [plan.name for plan in spcore.explain(model).towers] == ["model.language_model"]
 
@@ -306,7 +306,7 @@ def test_a_tower_that_the_guard_refuses_falls_back_and_its_first_try_leaves_no_t
 @pytest.mark.parametrize(
     ("model_type", "settings", "cause"),
     [
-        ("swin", {}, "SwinModel"),
+        ("swin", {}, "shifted windows"),
         ("wavlm", {"conv_dim": [8] * 7}, "`encoder.layers`"),
         ("convnext", {}, "ConvNextModel"),
     ],
