@@ -23,6 +23,10 @@ DECODERS = (
     "olmo2",  # the generic plugin
 )
 VISION = ("qwen2_5_vl", "llava", "gemma3", "internvl")
+AUDIO = (
+    "gemma4_audio",  # attention in blocks
+    "parakeet_ctc",  # relative positions, and a batch norm
+)
 OTHER_DECODERS = [
     model_type
     for model_type in catalog.PLUGINS

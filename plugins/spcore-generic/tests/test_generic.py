@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 import spcore
+from spcore.host import registry
 from spcore.testing import (
     assert_same_step,
     check_family,
@@ -90,7 +91,9 @@ def test_encoders_are_exact():
     )
 
 
-def test_an_audio_tower_that_runs_whole_says_so(caplog):
+def test_an_audio_tower_that_runs_whole_says_so(caplog, monkeypatch):
+    monkeypatch.setenv(registry.ALLOW_LIST, "generic")  # spcore-conformer would split it
+    monkeypatch.setattr(registry, "_registry", None)
     stock = tiny("gemma4", "AutoModelForImageTextToText", text_config={"num_kv_shared_layers": 12}, audio_config={})
     tokens, sound = text(1, 19)["input_ids"], torch.randn(1, 24, 128, generator=torch.Generator().manual_seed(0))
     tokens[0, 4:10] = stock.config.audio_token_id
