@@ -48,16 +48,17 @@ def check(kind, model_type, stock_only=False):
 
 
 def _reference(model, inputs):
+    # Generation comes first, since every training step moves the statistics of batch norms.
+    try:
+        generated = generation(model, inputs.prompt)
+    except Exception:
+        generated = None
     with measuring(model) as work:
         steps = [training_step(model, batch) for batch in inputs.batches]
     for step in steps:
         gradients = [gradient for gradient in step.gradients.values() if gradient is not None]
         if not all(gradient.isfinite().all() for gradient in gradients):
             raise ValueError("the stock model's gradients are not finite")
-    try:
-        generated = generation(model, inputs.prompt)
-    except Exception:
-        generated = None
     return Reference(steps, work, generated)
 
 
@@ -90,6 +91,9 @@ def _differ(before, after):
 
 def _check_on_rank(kind, stock, inputs, reference, dropping):
     model = spcore.parallelize(stock, keep_logits=True)
+    generated = ""
+    if reference.generated is not None:
+        generated = exact_or_refused("generate", lambda: generation(model, inputs.prompt), reference.generated)
     for batch, expected in zip(inputs.batches, reference.steps, strict=True):
         assert_same_step(training_step(model, batch), expected)
 
@@ -100,10 +104,8 @@ def _check_on_rank(kind, stock, inputs, reference, dropping):
     towers = how_towers_ran(work, reference.work)
     must_split = list(towers.values())[-1:] if kind == MULTIMODAL else towers.values()
     is_split = any(how != WHOLE for how in must_split)
-    result = Result("exact" if is_split else "whole", plugin=plugins_of(model), towers=towers)
+    result = Result("exact" if is_split else "whole", plugin=plugins_of(model), towers=towers, generation=generated)
 
-    if reference.generated is not None:
-        result.generation = exact_or_refused("generate", lambda: generation(model, inputs.prompt), reference.generated)
     if dropping is not None:
         result.dropout = train_with_dropout(dropping, inputs.batches[0])
     return result

@@ -6,7 +6,10 @@ from importlib.metadata import entry_points
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
+
+from sweep.goals import is_fully_split
+from sweep.kinds import AUDIO, CAUSAL, MULTIMODAL, OTHER, SEQ2SEQ, TEXT, VISION
+from sweep.result import FAILURES, verdict
 
 _PAGE = """\
 # Supported models
@@ -22,67 +25,100 @@ _PAGE = """\
 A composite model is supported when each of its towers is. `spcore-generic` takes any tower that no other plugin
 knows, if it passes the [guard](../plugins/guard.md).
 
-## Every causal LM type
+## Every type
 
-Of the {total} causal LM types in transformers {transformers}, {counts}.
-{generic} of the exact ones need `spcore-generic`.
+The sweep checks the types of transformers {transformers}, with torch {torch} and all the bundled plugins.
 
-A type stands for its `AutoModelForCausalLM` class. Where the table says "decoder only", that class is the decoder of an
-encoder-decoder model by itself. The whole model has cross-attention, and is refused.
+{summary}
 
-The sweep builds a tiny model from each type's default config, with one layer of each kind, short windows and large
-random weights. Where that config lacks a kind of layer that checkpoints have, such as MiniMax-M3's indexer, it takes the
-plugin's example. It runs the model on 2 CPU ranks, in float32, with torch {torch} and all the bundled plugins. A
-checkpoint whose config turns on other features may still be refused. Composite types run on text alone.
+It builds a tiny model from each type's default config, with one layer of each kind, short windows and large random
+weights. Where that config hides what checkpoints use, such as MiniMax-M3's indexer or BEiT's relative bias, the sweep
+turns it on. A checkpoint with other features may still be refused. The model runs on 2 CPU ranks, in float32.
 
-### Exact
-
-The loss, the logits and every gradient are within 1e-4 of the stock model's on a plain batch, a padded batch and under
-checkpointing, and no rank runs more than 65% of a tower's tokens.
+| Word | Meaning |
+|---|---|
+| Exact | The outputs and every gradient are within 1e-4 of the stock model's, with dropout off, and the model is split. |
+| Whole | As exact, but every rank runs all of the model, or all of a multimodal model's decoder. |
+| Refused | spcore raises a `SpcoreError`. In a column, only that use does. |
+| Not checked | The tiny model does not build or run without spcore, or ignores one of its inputs. |
+| Inputs | What the padded batch holds. Each changes the stock model's output. Sizes differ where the model allows it. |
+| Towers | Each stack of layers, measured as it runs. It is split by token, or by sample (whole images or clips), if no rank gets more than 75% of it. |
+| Generation | Greedy decoding from padded prompts, compared logit by logit. A dash: the stock model gives no such logits. |
+| Dropout | A step with the default config's dropout leaves the ranks with equal, finite gradients. A dash: it has none. |
+"""
+_CAUSAL = """\
+A type stands for its `AutoModelForCausalLM` class, on text alone: a plain batch, a padded one, and checkpointing. No
+rank runs more than 65% of the tokens. {generic} of the exact types need `spcore-generic`.
 
 | Column | Meaning |
 |---|---|
 | Loss: chunked loss | No rank builds the logits. |
 | Loss: whole logits | The loss is inline, or the head is several modules. Each rank builds all the logits. |
-| Packing | Packed documents, compared with a separate run of each. |
-| Generation | Greedy decoding from left-padded prompts, compared logit by logit. |
-
-"refused" means that this one use raises a `SpcoreError`. A dash means that the stock model cannot do it either.
-
-{exact}
-
-### Refused
-
-{refused}
-
-### Not checked
-
-The tiny model of these types does not build or run without spcore, so the sweep says nothing about them.
-
-{unchecked}
-"""
+| Packing | Packed documents, compared with a separate run of each. |"""
+_MULTIMODAL = """\
+These are the image-text and any-to-any types. The decoder is split in each exact one, and {fully_split} of them have no
+whole tower. Of an Omni model, the thinker is checked, without the talker."""
+_SECTIONS = {
+    CAUSAL: ("Every causal LM type", _CAUSAL),
+    MULTIMODAL: ("Every multimodal type", _MULTIMODAL),
+    SEQ2SEQ: ("Every sequence-to-sequence type", "These are the other types of `AutoModelForSeq2SeqLM`."),
+    AUDIO: ("Every audio type", "These types recognise, classify or make speech and other sound."),
+    TEXT: ("Every text encoder", "These are the other types of `AutoModelForMaskedLM`."),
+    VISION: ("Every vision type", "These types classify or encode images and video."),
+    OTHER: ("Every other type", "These are the remaining types of `AutoModel`, but for the towers of other types."),
+}
+_COLUMNS = ("Exact", "Whole", "Refused", "Not checked")
 
 
 def write(path, results):
-    def having(*outcomes):
-        return [(_label(name), result) for name, result in sorted(results.items()) if result.outcome in outcomes]
-
-    counts = Counter(result.outcome for result in results.values())
-    exact = [(name, r.plugin, _use(r.loss), _use(r.packing), _use(r.generation)) for name, r in having("exact")]
-    page = _PAGE.format(
+    by_kind = {kind: {name: r for (of, name), r in sorted(results.items()) if of == kind} for kind in _SECTIONS}
+    introduction = _PAGE.format(
         plugins=_table(("Plugin", "Models", "Model types"), _bundled(path.parents[2] / "plugins")),
-        total=len(results),
-        generic=sum("spcore-generic" in result.plugin for _, result in having("exact")),
         transformers=transformers.__version__,
         torch=torch.__version__.partition("+")[0],
-        counts=", ".join(f"{count} {'is' if count == 1 else 'are'} {name}" for name, count in counts.most_common()),
-        exact=_table(("Type", "Plugin", "Loss", "Packing", "Generation"), exact),
-        refused=_table(("Type", "Reason"), [(name, _brief(r.reason)) for name, r in having("refused")]),
-        unchecked=_table(("Type", "Error"), [(name, _brief(r.reason)) for name, r in having("not shrinkable")]),
+        summary=_table(("Kind", "Types", *_COLUMNS), [_counts(kind, by_kind[kind]) for kind in _SECTIONS]),
     )
-    if failed := [(name, r.outcome, _brief(r.reason)) for name, r in having("wrong", "crashed", "hung")]:
-        page += f"\n### Failed\n\n{_table(('Type', 'Outcome', 'Error'), failed)}\n"
-    path.write_text(page)
+    sections = [part for kind in _SECTIONS for part in _section(kind, by_kind[kind])]
+    path.write_text("\n\n".join([introduction.rstrip(), *sections]) + "\n")
+
+
+def _counts(kind, results):
+    title = _SECTIONS[kind][0]
+    counts = Counter(result.outcome for result in results.values())
+    link = f"[{title}](#{title.lower().replace(' ', '-')})"
+    return link, str(len(results)), *(str(counts[column.lower()]) for column in _COLUMNS)
+
+
+def _section(kind, results):
+    """Yields the section's paragraphs and tables."""
+    title, text = _SECTIONS[kind]
+    exact = [result for result in results.values() if result.outcome == "exact"]
+    yield f"## {title}"
+    yield text.format(
+        generic=sum("spcore-generic" in result.plugin for result in exact), fully_split=sum(map(is_fully_split, exact))
+    )
+    for heading, outcomes in {**{column: (column.lower(),) for column in _COLUMNS}, "Failed": FAILURES}.items():
+        rows = [_row(kind, name, result) for name, result in results.items() if result.outcome in outcomes]
+        if rows:
+            yield f"### {heading}"
+            yield _table(list(rows[0]), [row.values() for row in rows])
+
+
+def _row(kind, name, result):
+    row = {"Type": f"`{name}`", "Class": f"`{result.model_class}`"}
+    if result.outcome not in ("exact", "whole"):
+        return {**row, "Reason": _brief(result.reason)}
+    if kind == CAUSAL:
+        row |= {"Plugin": result.plugin, "Loss": _use(result.loss), "Packing": _use(result.packing)}
+    else:
+        row |= {"Inputs": ", ".join(result.inputs), "Towers": _towers(result.towers)}
+    return {**row, "Generation": _use(result.generation), "Dropout": _use(result.dropout)}
+
+
+def _towers(towers):
+    """Stacks that differ only in a number, such as the stages of one tower, are named once."""
+    names = [(re.sub(r"^model\.|\.\d+|\.(layers?|blocks?)$", "", stack), how) for stack, how in towers.items()]
+    return ", ".join(f"`{name}` {how}" for name, how in dict.fromkeys(names))
 
 
 def _bundled(folder):
@@ -92,19 +128,8 @@ def _bundled(folder):
             yield f"`{entry.dist.name}`", models, ", ".join(f"`{name}`" for name in examples)
 
 
-def _label(model_type):
-    causal_class = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
-    encoder_decoders = {
-        **modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-        **modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
-    }
-    if encoder_decoders.get(model_type, causal_class) != causal_class:
-        return f"`{model_type}` (decoder only)"
-    return f"`{model_type}`"
-
-
-def _use(verdict):
-    return verdict.partition(":")[0] or "-"
+def _use(use):
+    return verdict(use) or "-"
 
 
 def _brief(message):

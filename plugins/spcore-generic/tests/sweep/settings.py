@@ -124,6 +124,7 @@ TINY = {
     "inkling_mm_model": {"vision_config": {"patch_size": 2, "n_layers": 3, "num_hidden_layers": 3}},  # fewer need scipy
     "muse_glimmer": {"out_hidden_size": 256},
     "muse_spark": {"out_hidden_size": 256},
+    "florence2": {"vision_config": {"depths": [1, 1, 1, 1]}},
     "glmasr": _AUDIO_MERGED_BY_4,
     "voxtral": _AUDIO_MERGED_BY_4,
     "janus": {"vq_config": {**_VQ, "num_embeddings": 32}},

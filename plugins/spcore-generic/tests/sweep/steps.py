@@ -39,7 +39,7 @@ def outputs_of(model, batch, seed=0):
 
 def training_step(model, batch, seed=0):
     """Like `spcore.testing.run_step`, which needs a plugin's claim even on the stock model."""
-    outputs = outputs_of(model, batch, seed)
+    outputs = outputs_of(model.train(), batch, seed)
     if "output.loss" in outputs:
         loss = outputs["output.loss"].mean()
     else:
@@ -47,6 +47,7 @@ def training_step(model, batch, seed=0):
     loss.backward()
     gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
     model.zero_grad(set_to_none=True)
+    outputs |= {name: buffer for name, buffer in model.named_buffers() if name.endswith("running_var")}
     return Step({name: tensor.detach().clone() for name, tensor in outputs.items()}, gradients)
 
 

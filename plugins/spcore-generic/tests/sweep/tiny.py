@@ -34,13 +34,21 @@ def tiny_model(model_type, kind=None):
     torch.manual_seed(0)
     model = _build(model_class, config, kind)
     enlarge_weights(model)
-    for name, buffer in model.named_buffers():
-        if name.endswith((".embed", ".embed_sum")):
-            buffer.normal_()  # a codebook of zeros would give every signal the same code
+    _enliven_codecs(model)
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # not every rate is in the config
     return model.train()
+
+
+@torch.no_grad()
+def _enliven_codecs(model):
+    """With a codebook of zeros, or small gains in its weight norms, a codec would give every signal the same code."""
+    for name, tensor in (*model.named_buffers(), *model.named_parameters()):
+        if name.endswith(("codebook.embed", "codebook.embed_sum")):
+            tensor.copy_(nn.functional.normalize(torch.randn_like(tensor), dim=-1))
+        elif name.endswith("weight.original0"):
+            tensor.fill_(1.5)
 
 
 def with_default_dropout(model):
