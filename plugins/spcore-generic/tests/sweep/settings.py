@@ -48,6 +48,7 @@ DEFAULTS = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": {**_EXPERTS, "first_k_dense_replace": 1},
     "dots1": {**_EXPERTS, "first_k_dense_replace": 1},
+    "esm": {"vocab_size": 128, "pad_token_id": 1, "mask_token_id": 120, "position_embedding_type": "rotary"},
     "gemma4_text": {"num_kv_shared_layers": 12},
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": {**_HEAD, "num_experts": 8, "moe_topk": 2},
@@ -106,6 +107,11 @@ CEILINGS = {
     r"output_proj_dims|mm_embed_dim|codebook_dim": 64,
     r"num_conv_pos_embeddings": 16,
     r"apply_spec_augment": 0,
+    r"image_size": 128,
+    r"(hidden|neck_hidden)_sizes|embed_dims|(mask|fpn)_feature_size|fusion_hidden_size": 64,
+    r"depths|stage_num_blocks|num_block_repeats": 2,
+    r"num_queries|num_detection_tokens": 10,
+    r"num_filters": 8,
 }
 # Changes to the tiny config.
 TINY = {
