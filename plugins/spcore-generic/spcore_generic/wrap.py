@@ -77,6 +77,8 @@ def structure_refusal(tower: Tower) -> str | None:
     indexers = [name for name in classes if name.endswith("Indexer")]
     if indexers:
         return f"The layers at {label} choose their keys with {indexers[0]}, which would see one shard alone. {_REMEDY}"
+    if any(isinstance(layer, nn.ModuleList) for layer in layers.children()):
+        return f"The layers at {label} come in stages, each a list of its own, and only one list is split. {_REMEDY}"
     if tower.kind != "text" and any(hasattr(inner, "shift_size") for inner in layers.modules()):
         return f"The layers at {label} attend within shifted windows of a grid, which a shard would cut. {_REMEDY}"
     if isinstance(tower, GenericTower) and tower.siblings:

@@ -71,7 +71,8 @@ class Listener(transformers.PreTrainedModel):
     def forward(self, input_ids, sound=None, mask=None):
         embeddings = self.decoder.get_input_embeddings()(input_ids)
         if sound is not None:
-            features, _ = self.encoder(sound * self.gain, mask)
+            features, hidden = self.encoder(sound * self.gain, mask)
+            features = features + hidden.mT
             embeddings = torch.cat([self.projector(features).flatten(0, 1)[None], embeddings], 1)
         return {"logits": self.decoder(inputs_embeds=embeddings, use_cache=False).logits}
 
@@ -86,7 +87,10 @@ def clips(lengths, seed=0):
 
 
 def test_any_number_of_samples_is_exact_and_each_runs_once():
-    stock, draw = Listener(), random.Random(0)
+    def lay_out(encoder, hidden, mask):  # as convolutions do, differently for one sample than for several
+        return hidden.mT.contiguous().mT if len(hidden) > 1 else hidden
+
+    stock, draw = Listener(lay_out), random.Random(0)
     batches = [clips([draw.randint(1, 6) for _ in range(count)], count) for count in (7, 2, 1, 3, 4)]
     expected = [run_step(stock, batch) for batch in batches]
 

@@ -40,9 +40,13 @@ _FAMILY = spcore.Family(
         "RoFormerModel": _tower("roformer", "encoder.layer", "attention.self"),
         "BigBirdModel": _tower("big_bird", "encoder.layer", "attention.self"),
         "GitModel": _tower("git", "encoder.layer", "attention.self"),
+        "BlipTextModel": replace(
+            _bart_decoder("blip"), layers="encoder.layer", attention=("attention.self", "crossattention.self")
+        ),
     }
 )
 _MODELING = "transformers.models.{model_type}.modeling_{model_type}"
+_BLIP = "transformers.models.blip.modeling_blip_text"
 
 
 def _attend_to_itself(
@@ -69,6 +73,11 @@ _PATCHES = spcore.PatchTable(
         "roformer": _attention("RoFormerSelfAttention.forward", "roformer_forward"),
         "big_bird": _attention("BigBirdSelfAttention.forward", "bert_forward"),
         "git": _attention("GitSelfAttention.forward", "bert_forward"),
+        "blip": [
+            Patch(f"{_BLIP}.BlipTextSelfAttention.forward", "spcore_gpt.attention:blip_forward"),
+            Patch(f"{_BLIP}.create_bidirectional_mask", "spcore_gpt.wraps:blip_mask"),
+            Patch(f"{_BLIP}.BlipTextLMHeadModel.forward", "spcore_gpt.refusals:check_targets"),
+        ],
     }
 )
 
@@ -98,5 +107,7 @@ def spcore_patch(tower: Tower) -> list[Patch]:
     patches = [*_PATCHES.patches(tower), *chunking_patches(tower)]
     if tower.model_type == "git":  # its labels need no check: the loss needs an image, which all padding sees
         return [*patches, Patch(f"{_MODELING}.create_causal_mask", "spcore_gpt.wraps:git_mask")]
+    if tower.model_type == "blip":
+        return patches
     causal_lm = "OpenAIGPT*Head*Model" if tower.model_type == "openai-gpt" else "*ForCausalLM"
     return [*patches, Patch(f"{_MODELING}.{causal_lm}.forward", "spcore_gpt.refusals:check_targets")]

@@ -57,6 +57,18 @@ def bert_forward(original: Original, self: Any, hidden_states: Tensor, *args: An
     return _merge_heads(_attend(*_bert_heads(self, hidden_states), _rate(self.dropout))), None
 
 
+def blip_forward(
+    original: Original, self: Any, hidden_states: Tensor, *, encoder_hidden_states: Tensor | None = None, **_: Any
+) -> tuple[Tensor, None]:
+    """As `bert_forward`, for a module that may also attend to an image."""
+    if encoder_hidden_states is None:
+        return bert_forward(original, self, hidden_states)
+    projected = (self.query(hidden_states), self.key(encoder_hidden_states), self.value(encoder_hidden_states))
+    q, k, v = (tensor.squeeze(0).unflatten(1, (-1, self.attention_head_size)) for tensor in projected)
+    out = spcore.current_shard().cross_attention(q, (k, v), dropout=_rate(self.dropout))
+    return out.flatten(1).unsqueeze(0), None
+
+
 def roformer_forward(
     original: Original,
     self: Any,

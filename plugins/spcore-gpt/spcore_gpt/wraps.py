@@ -93,4 +93,9 @@ def git_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **{**kwargs, "attention_mask": mask[:, :length]})
 
 
+def blip_mask(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Around `create_bidirectional_mask`. BLIP builds a mask for its cross-attention, and then never applies it."""
+    return None if "encoder_hidden_states" in kwargs else original(*args, **kwargs)
+
+
 WRAPS: dict[str, type[Wrap]] = {"gpt_neo": NeoWrap, "mvp": MvpWrap, "openai-gpt": OpenAIWrap, "roformer": RoFormerWrap}

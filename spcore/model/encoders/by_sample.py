@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,12 @@ from spcore.model.encoders.stock import EncoderCall, Results
 from spcore.model.patching.hooks import user_hooks
 from spcore.nested import list_tensors, map_tensors
 
-Shapes = list[tuple[int, ...]]  # of one rank's results
+
+class _Form(NamedTuple):
+    """Of one of a rank's results."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 def run_by_sample(
@@ -38,37 +44,46 @@ def run_by_sample(
         group.all_gather_objects(f"{type(error).__name__}: {error}")
         raise
     local_tensors = list_tensors(results)
-    shapes = _exchange_shapes(group, label, local_tensors, dims)
+    by_rank = _exchange_forms(group, label, local_tensors, dims)
     graph.note_own_leaves(local_tensors, len(own))
 
     gathered = []
+    busiest = max(range(group.size), key=lambda rank: len(shares[rank]))
     for index, (local, dim) in enumerate(zip(local_tensors, dims, strict=True)):
-        lengths = [theirs[index][dim] if share else 0 for theirs, share in zip(shapes, shares, strict=True)]
-        gathered.append(_gather(group, local, dim, lengths))
+        lengths = [forms[index].shape[dim] if share else 0 for forms, share in zip(by_rank, shares, strict=True)]
+        gathered.append(_gather(group, local, dim, lengths, by_rank[busiest][index].strides))
         graph.note(gathered[-1])
     in_order = iter(gathered)
     return map_tensors(results, lambda _: next(in_order))
 
 
-def _exchange_shapes(group: Group, label: str, local_tensors: list[Tensor], dims: SampleDims) -> list[Shapes]:
-    """Every rank's. They must fit together, as they did in the proof."""
-    own: Shapes | str = [tuple(tensor.shape) for tensor in local_tensors]
-    by_rank: list[Shapes] = []
-    for rank, shapes in enumerate(group.all_gather_objects(own)):
-        if isinstance(shapes, str):
-            raise SpcoreError(f"{label} failed on the samples of rank {rank}, and so on all ranks. {shapes}")
-        by_rank.append(shapes)
-    others = [[shape[:dim] + shape[dim + 1 :] for shape, dim in zip(shapes, dims, strict=False)] for shapes in by_rank]
-    if any(len(shapes) != len(dims) for shapes in by_rank) or any(theirs != others[0] for theirs in others):
+def _exchange_forms(group: Group, label: str, local_tensors: list[Tensor], dims: SampleDims) -> list[list[_Form]]:
+    """Those of every rank's results. They must fit together, as they did in the proof."""
+    own: list[_Form] | str = [_Form(tuple(tensor.shape), tensor.stride()) for tensor in local_tensors]
+    by_rank: list[list[_Form]] = []
+    for rank, forms in enumerate(group.all_gather_objects(own)):
+        if isinstance(forms, str):
+            raise SpcoreError(f"{label} failed on the samples of rank {rank}, and so on all ranks. {forms}")
+        by_rank.append(forms)
+
+    def other_sizes(forms: list[_Form]) -> list[tuple[int, ...]]:
+        return [form.shape[:dim] + form.shape[dim + 1 :] for form, dim in zip(forms, dims, strict=True)]
+
+    if not all(len(forms) == len(dims) and other_sizes(forms) == other_sizes(by_rank[0]) for forms in by_rank):
+        shapes = [[list(form.shape) for form in forms] for forms in by_rank]
         raise UnsupportedModelError(
-            f"{label} was split by sample, but the shapes of the ranks' results do not fit together: {by_rank}. "
+            f"{label} was split by sample, but the shapes of the ranks' results do not fit together: {shapes}. "
             "Pass samples of one size, or make this call inside spcore.unsplit(model)."
         )
     return by_rank
 
 
-def _gather(group: Group, local: Tensor, dim: int, lengths: list[int]) -> Tensor:
-    """All ranks' tensors end to end along `dim`, where they have these `lengths`."""
+def _gather(group: Group, local: Tensor, dim: int, lengths: list[int], strides: tuple[int, ...]) -> Tensor:
+    """All ranks' tensors end to end along `dim`, where they have these `lengths`.
+
+    The model may `view` the result, so its dimensions lie in memory in the order of `strides`. Those must be the same
+    on all ranks, though a convolution may lay one sample out otherwise than several.
+    """
     rows = local.movedim(dim, 0)
     if lengths[group.rank] == 0:  # the layout's dummy row, which keeps this rank in the backward pass
         rows = torch.cat([rows[:0], rows.new_zeros(1, *rows.shape[1:])])
@@ -76,6 +91,5 @@ def _gather(group: Group, local: Tensor, dim: int, lengths: list[int]) -> Tensor
     layout = Layout(group, [runs.span(end - length, end) for length, end in zip(lengths, ends, strict=True)])
     if dim != 0:
         return layout.gather(rows).movedim(0, dim).contiguous()
-    # The model may `view` the result, so its dimensions must lie in memory in the stock order.
-    order = [0, *sorted(range(1, local.ndim), key=lambda other: -local.stride(other))]
+    order = [0, *sorted(range(1, local.ndim), key=lambda other: -strides[other])]
     return layout.gather(rows.permute(order)).permute([order.index(other) for other in range(local.ndim)])
