@@ -126,7 +126,7 @@ def _is_under_checkpoint() -> bool:
 
 def _on_rows(tensor: Tensor, compute: Callable[[Tensor], Tensor]) -> Any:
     call = current_call()
-    if call is None or not call.splits_prologue:
+    if call is None or not call.splits_prologue or call.is_on_shard:
         return NotImplemented
     if isinstance(tensor, Pixels) and tensor.is_split and len(tensor) and not _is_under_checkpoint():
         layout = Layout.contiguous(call.parallel.group, len(tensor))
