@@ -233,8 +233,8 @@ _MORE_TYPES += ("llava_onevision1_5", "mistral3", "ovis2_5", "paddleocr_vl", "qw
 @pytest.mark.parametrize(
     "model_type",
     [
-        *(pytest.param(name, marks=slow) for name in ("qwen2_5_omni_thinker", "kosmos-2")),
-        *(pytest.param(name, marks=full) for name in _MORE_TYPES),
+        pytest.param("kosmos-2", marks=slow),
+        *(pytest.param(name, marks=full) for name in (*_MORE_TYPES, "qwen2_5_omni_thinker")),
     ],
 )
 def test_training_and_generation(model_type):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from spcore.kit import lazy
 from spcore.kit.shard import running_shard
@@ -108,4 +108,9 @@ def _may_be_in_custom_function(args: tuple[Any, ...]) -> bool:
     if torch.is_grad_enabled():
         return False
     call = current_call()
-    return (call is not None and call.tracks_gradients) or any(tensor.requires_grad for tensor in list_tensors(args))
+    if call is not None and call.tracks_gradients:
+        return True
+    # In a call without gradients, a parameter still requires one.
+    return any(
+        tensor.requires_grad and (call is None or not isinstance(tensor, nn.Parameter)) for tensor in list_tensors(args)
+    )
