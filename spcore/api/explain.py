@@ -23,12 +23,16 @@ class TowerPlan:
         plugin: The plugin that claimed it.
         tokens: Each rank's count.
         layers: The plan of each layer, by its index. Those that use an exchange of their own are left out.
+        saved_tokens: With `share_prefixes`, how many more tokens the batch has than the ranks have computed.
+        unshared: With `share_prefixes`, why the pass could not share any, if something has kept it from that.
     """
 
     name: str
     plugin: str
     tokens: tuple[int, ...]
     layers: dict[int, LayerPlan]
+    saved_tokens: int = 0
+    unshared: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +60,11 @@ class Explanation:
             lines.append(
                 f"{tower.name} ({tower.plugin}): {sum(tower.tokens)} tokens, {share} on each of {self.ranks} ranks"
             )
+            if tower.saved_tokens:
+                given = sum(tower.tokens) + tower.saved_tokens
+                lines.append(f"  shared prefixes save {tower.saved_tokens} of the batch's {given} tokens")
+            if tower.unshared:
+                lines.append(f"  unshared: {tower.unshared}")
             for plan in dict.fromkeys(tower.layers.values()):
                 indices = [index for index, other in tower.layers.items() if other == plan]
                 lines.append(f"  layers {_describe_indices(indices)}: {_describe_plan(plan)}")
@@ -98,7 +107,10 @@ def explain(model: nn.Module) -> Explanation:
     splits += [TowerSplit(record.tower, record.plugin, "token") for record in records]
     if not splits and not parallel.whole.parts:
         raise SpcoreError("The plan depends on the batch, and the model has not run split yet. Call it first.")
-    towers = tuple(TowerPlan(record.tower, record.plugin, record.tokens, dict(record.layers)) for record in records)
+    towers = tuple(
+        TowerPlan(record.tower, record.plugin, record.tokens, dict(record.layers), record.saved_tokens, record.unshared)
+        for record in records
+    )
     return Explanation(
         parallel.group.size, towers, parallel.group.sent_bytes, tuple(parallel.whole.parts), tuple(splits)
     )

@@ -14,20 +14,24 @@ from spcore.distributed.agreement import describe
 from spcore.errors import SpcoreError
 from spcore.kit.lazy import assemble
 from spcore.model.loss.head import head_name
+from spcore.model.loss.shared import ByTarget
 from spcore.model.split.state import Reduce, parallel_of
 
 
 @contextmanager
-def reduce_logits(model: nn.Module, function: Reduce) -> Iterator[None]:
+def reduce_logits(model: nn.Module, function: Reduce, *, targets: Tensor | None = None) -> Iterator[None]:
     """Inside, a causal LM returns `function`'s values, as `[B, S, ...]`, in the place of its logits.
 
     `function(logits [n, vocabulary], tokens [n])` gives `[n, ...]` for one chunk of tokens. Token `s` of
     batch row `b` has the number `b * S + s`. The function may run again in the backward pass.
+
+    If it uses the numbers only to look up an integer for each token, pass those integers as `targets`. With
+    `share_prefixes`, it then gets only one of the tokens that have the same logits and the same target.
     """
     parallel = parallel_of(model)
     if not any(head_name(module) for module in parallel.root.modules()):
         raise SpcoreError(f"{type(model).__name__} has no LM head. Use the model's causal LM class.")
-    with parallel.reducing_logits(function):
+    with parallel.reducing_logits(function if targets is None else ByTarget(function, targets)):
         yield
 
 
@@ -65,7 +69,8 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
         return -F.cross_entropy(scaled, wanted.clamp_min(-1), ignore_index=-1, reduction="none")
 
     # The caller gets none of the other outputs, such as image features.
-    with reduce_logits(model, logprobs_of_targets), parallel_of(model).with_options(gather_outputs=False):
+    reducing = reduce_logits(model, logprobs_of_targets, targets=targets)
+    with reducing, parallel_of(model).with_options(gather_outputs=False):
         output = model(**batch)
     # In a tuple, scalar losses may come first.
     values = output["logits"] if isinstance(output, Mapping) else next(item for item in output if item.ndim > 0)

@@ -33,6 +33,7 @@ def parallelize(
     check_weights: bool | Literal["deferred"] | None = None,
     packing: bool = True,
     gather_outputs: bool = True,
+    share_prefixes: bool = False,
 ) -> Model:
     """Make `model` split its tokens over `group`, in place. Every rank then gives it the same, whole batch.
 
@@ -53,6 +54,7 @@ def parallelize(
         packing: Take a reset in `position_ids` for the start of a new document.
         gather_outputs: Return whole tensors. If false, hidden states, router logits, image features and logits stay
             split until they are read, which all ranks must then do together.
+        share_prefixes: Compute and cache once the tokens with which several rows or packed documents begin.
 
     Returns:
         The same model.
@@ -73,6 +75,7 @@ def parallelize(
         check_weights=bool(check_inputs) if check_weights is None else check_weights,
         packing=packing,
         gather_outputs=gather_outputs,
+        share_prefixes=share_prefixes,
     )
     attach(model, default_group(model) if group is None else Group.of(group), options, Parts())
     return model

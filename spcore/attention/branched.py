@@ -18,19 +18,18 @@ class BranchedMask(Mask):
     """The union of masks that have no pair in common. It is for the engine alone, which goes by its `parts`.
 
     Attributes:
-        further: The parts after the first, whose ranges are `lo` and `hi`.
+        branches: Those parts. `lo` and `hi` are only the first one's.
     """
 
-    further: tuple[Mask, ...] = ()
+    branches: tuple[Mask, ...] = ()
 
     @classmethod
     def of(cls, parts: Sequence[Mask]) -> BranchedMask:
-        first, *further = parts
-        return cls(first.lo, first.hi, further=tuple(further))
+        return cls(parts[0].lo, parts[0].hi, branches=tuple(parts))
 
-    @cached_property
+    @property
     def parts(self) -> tuple[Mask, ...]:
-        return Mask(self.lo, self.hi), *self.further
+        return self.branches
 
     @cached_property
     def widths(self) -> np.ndarray:

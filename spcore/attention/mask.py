@@ -161,6 +161,11 @@ class Mask:
         allow = _combine(self.allow, lambda head, query, key: valid[key], torch.logical_and)
         return replace(self, lo=lo, hi=hi, allow=allow)
 
+    @property
+    def parts(self) -> tuple[Mask, ...]:
+        """Internal. The masks with one range for each query, of which this one is the union. See `BranchedMask`."""
+        return (self,)
+
     @cached_property
     def widths(self) -> np.ndarray:
         """How many keys are in each query's range."""

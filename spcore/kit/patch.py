@@ -23,6 +23,9 @@ class Patch:
         device: For backends: apply only when the first tensor argument is on this type of device.
         stand_in: What the guard calls in place of `replacement`, with the same arguments. It mixes no tokens where
             `replacement` would ask for the shard. The guard then tests the code around it, and does not trust that.
+        shares_prefixes: Whether the replacement stays exact if a token that several rows share is computed once. It
+            does if it mixes tokens only through `Shard.attention`, and uses neither token numbers nor `Shard.cache`.
+            A tower with any other patch in its layers runs unshared.
     """
 
     target: str | tuple[type, str]
@@ -30,6 +33,7 @@ class Patch:
     _: KW_ONLY
     device: str | None = None
     stand_in: Callable[..., Any] | None = None
+    shares_prefixes: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class PatchTable:
         for entry in self.models.get(tower.model_type, ()):
             if isinstance(entry, Template):
                 for patch in entry.patches:
-                    options: dict[str, Any] = {"device": patch.device, "stand_in": patch.stand_in}
+                    options = {name: getattr(patch, name) for name in ("device", "stand_in", "shares_prefixes")}
                     found.append(TemplatePatch(patch.target, patch.replacement, entry.name, **options))
             else:
                 found.append(entry)

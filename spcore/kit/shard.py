@@ -161,13 +161,10 @@ class Shard:
         shape, token_shape = tensor.shape, self.tower_pass.token_shape
         if len(token_shape) == 1:
             return self.split(tensor) if shape[:1] == token_shape else assemble(tensor)
-        batch_size, length = token_shape
-        # Features end a float tensor, as in [3, batch, length, size]; an integer one may end at the tokens.
-        likeliest = tensor.ndim - (3 if tensor.is_floating_point() or tensor.dtype.is_complex else 2)
-        for dim in (likeliest, *range(tensor.ndim - 1)):
-            if dim >= 0 and shape[dim] in (1, batch_size) and shape[dim + 1] == length:
-                return self.split(tensor, dim)
-        if shape[:1] == (length,):
+        dim = token_dim(tensor, token_shape)
+        if dim is not None:
+            return self.split(tensor, dim)
+        if shape[:1] == token_shape[1:]:
             return self.split(tensor[None])[0]
         return assemble(tensor)
 
@@ -376,6 +373,18 @@ class Shard:
         q, weights, keys = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, weights, keys))
         with without_autocast(q):
             return indexer.top_keys(q, weights, keys, ranges, top_k, needs_scores)
+
+
+def token_dim(tensor: Tensor, token_shape: tuple[int, ...]) -> int | None:
+    """Where a tensor's `(batch size or 1, length)` dimensions start, if it has them."""
+    shape = tensor.shape
+    batch_size, length = token_shape
+    # Features end a float tensor, as in [3, batch, length, size]; an integer one may end at the tokens.
+    likeliest = tensor.ndim - (3 if tensor.is_floating_point() or tensor.dtype.is_complex else 2)
+    for dim in (likeliest, *range(tensor.ndim - 1)):
+        if dim >= 0 and shape[dim] in (1, batch_size) and shape[dim + 1] == length:
+            return dim
+    return None
 
 
 def _one_for_each(sinks: Tensor | None, heads: int) -> Tensor | None:

@@ -21,18 +21,25 @@ _FAMILY = spcore.Family(
     }
 )
 _MODELING = "transformers.models.{model_type}.modeling_{model_type}"
+
+
+def _patch(target: str, replacement: str) -> list[Patch]:
+    """ALiBi is in the mask, where it keeps a batch from sharing prefixes. Without it, Falcon shares them."""
+    return [Patch(f"{_MODELING}.{target}", f"spcore_falcon.{replacement}", shares_prefixes=True)]
+
+
 _PATCHES = spcore.PatchTable(
     {
-        "falcon": [Patch(f"{_MODELING}.FalconAttention.forward", "spcore_falcon.attention:falcon_forward")],
-        "mpt": [Patch(f"{_MODELING}.MptAttention.forward", "spcore_falcon.attention:mpt_forward")],
-        "bloom": [Patch(f"{_MODELING}.BloomAttention.forward", "spcore_falcon.attention:bloom_forward")],
+        "falcon": _patch("FalconAttention.forward", "attention:falcon_forward"),
+        "mpt": _patch("MptAttention.forward", "attention:mpt_forward"),
+        "bloom": _patch("BloomAttention.forward", "attention:bloom_forward"),
     }
 )
 _SHORT_BIASES = spcore.PatchTable(
     {
-        "falcon": [Patch(f"{_MODELING}.build_alibi_tensor", "spcore_falcon.alibi:short_bias")],
-        "mpt": [Patch(f"{_MODELING}.MptModel.build_mpt_alibi_tensor", "spcore_falcon.alibi:short_mpt_bias")],
-        "bloom": [Patch(f"{_MODELING}.build_alibi_tensor", "spcore_falcon.alibi:short_bias")],
+        "falcon": _patch("build_alibi_tensor", "alibi:short_bias"),
+        "mpt": _patch("MptModel.build_mpt_alibi_tensor", "alibi:short_mpt_bias"),
+        "bloom": _patch("build_alibi_tensor", "alibi:short_bias"),
     }
 )
 _CHECK_TARGETS = Patch(f"{_MODELING}.*ForCausalLM.forward", "spcore_falcon.refusals:check_targets")

@@ -18,7 +18,7 @@ def chunking_patches(tower: Tower) -> list[Patch]:
     modules = tower.module.get_submodule(tower.layers).modules()
     homes = {type(module).__module__ for module in modules if getattr(module, "chunk_size_feed_forward", 0)}
     return [
-        Patch(f"{home}.{_FUNCTION}", _in_uneven_chunks)
+        Patch(f"{home}.{_FUNCTION}", _in_uneven_chunks, shares_prefixes=True)
         for home in sorted(homes)
         if hasattr(sys.modules[home], _FUNCTION)
     ]

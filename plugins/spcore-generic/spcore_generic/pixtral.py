@@ -27,7 +27,9 @@ def _describe_images(original: Callable[..., Any], patch_embeds_list: Sequence[i
     return _Images(Mask.sequences(patch_embeds_list, causal=False))
 
 
-BLOCK_MASK = Patch("transformers.models.pixtral.modeling_pixtral.generate_block_attention_mask", _describe_images)
+BLOCK_MASK = Patch(
+    "transformers.models.pixtral.modeling_pixtral.generate_block_attention_mask", _describe_images, shares_prefixes=True
+)
 
 
 class PixtralWrap(Wrap):

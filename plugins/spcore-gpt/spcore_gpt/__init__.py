@@ -57,7 +57,7 @@ def _attend_to_itself(
 
 
 def _attention(method: str, replacement: str, **options: Any) -> list[Patch]:
-    return [Patch(f"{_MODELING}.{method}", f"spcore_gpt.attention:{replacement}", **options)]
+    return [Patch(f"{_MODELING}.{method}", f"spcore_gpt.attention:{replacement}", shares_prefixes=True, **options)]
 
 
 _PATCHES = spcore.PatchTable(
@@ -106,7 +106,7 @@ def spcore_patch(tower: Tower) -> list[Patch]:
 
     patches = [*_PATCHES.patches(tower), *chunking_patches(tower)]
     if tower.model_type == "git":  # its labels need no check: the loss needs an image, which all padding sees
-        return [*patches, Patch(f"{_MODELING}.create_causal_mask", "spcore_gpt.wraps:git_mask")]
+        return [*patches, Patch(f"{_MODELING}.create_causal_mask", "spcore_gpt.wraps:git_mask", shares_prefixes=True)]
     if tower.model_type == "blip":
         return patches
     causal_lm = "OpenAIGPT*Head*Model" if tower.model_type == "openai-gpt" else "*ForCausalLM"

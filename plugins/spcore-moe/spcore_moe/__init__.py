@@ -24,7 +24,9 @@ _FAMILY = spcore.Family(
     }
 )
 _EXPAND_KV = "transformers.models.deepseek_v3.modeling_deepseek_v3.DeepseekV3Attention.expand_kv"
-_PATCHES = spcore.PatchTable({"deepseek_v3": [Patch(_EXPAND_KV, "spcore_moe.latent:keep_compressed")]})
+_PATCHES = spcore.PatchTable(
+    {"deepseek_v3": [Patch(_EXPAND_KV, "spcore_moe.latent:keep_compressed", shares_prefixes=True)]}
+)
 
 _TINY: dict[str, Any] = {
     "vocab_size": 128,

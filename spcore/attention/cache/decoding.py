@@ -207,7 +207,7 @@ class Turn:
     def _plan(self, tokens: np.ndarray | None, store: Store, mask: Mask, config: AttentionConfig, q: Tensor) -> _Plan:
         """The plan for the queries with these numbers in the mask; None stands for all new tokens."""
         which = None if tokens is None else tokens.tobytes()
-        key = (mask, config, which, store.start, store.capacity, store.slot(0, 0))
+        key = (mask, config, which, store.start, store.capacity, store.slot(0, 0), store.arrangement)
         plan = self._plans.get(key)
         if plan is None:
             if tokens is None:
@@ -233,19 +233,14 @@ class Turn:
         row = queries // length
         lo = mask.lo[queries] - row * length
         hi = mask.hi[queries] - row * length
-        first_slots = store.slot(row, lo)
-        stop_slots = np.where(hi > lo, store.slot(row, hi), 0)
+        ranges = store.ranges(row, lo, hi)
 
         is_plain = mask.allow is None and mask.bias is None and mask.learned_bias is None
         if is_plain and self.count == 1:  # the ranks merge folded results, so all must decide this alike
             fold = config.heads // config.kv_heads
-            folded = []
-            for query, (first, stop) in enumerate(zip(first_slots.tolist(), stop_slots.tolist(), strict=True)):
-                if first < stop:
-                    folded.append(Tile(query * fold, (query + 1) * fold, first, stop))
-            return _Plan(work_for(config, tuple(folded)), device_order, fold)
+            return _Plan(work_for(config, _folded_tiles(ranges, fold)), device_order, fold)
 
-        tiles = Mask(first_slots, stop_slots).tiles
+        tiles = tuple(tile for first_slots, stop_slots in ranges for tile in Mask(first_slots, stop_slots).tiles)
         if is_plain:
             return _Plan(work_for(config, tiles), device_order, fold=1)
 
@@ -255,7 +250,11 @@ class Turn:
         def on_local_rows(function: Pointwise | None) -> Pointwise | None:
             if function is None:
                 return None
-            return lambda head, query, key: function(head, query_numbers[query], key_numbers[key])
+            if store.arrangement is None:
+                return lambda head, query, key: function(head, query_numbers[query], key_numbers[key])
+            # A key that several batch rows share counts as one of the query's own row.
+            row_starts, positions = query_numbers // length * length, key_numbers % length
+            return lambda head, query, key: function(head, query_numbers[query], row_starts[query] + positions[key])
 
         work = work_for(config, tiles, allow=on_local_rows(mask.allow), bias=on_local_rows(mask.bias))
         if mask.learned_bias is not None:
@@ -272,6 +271,20 @@ class Turn:
             raise SpcoreError(
                 "The mask reaches tokens that a sliding-window layer has dropped. Start from a new cache."
             )
+
+
+def _folded_tiles(ranges: list[tuple[np.ndarray, np.ndarray]], fold: int) -> tuple[Tile, ...]:
+    """Each query becomes `fold` rows. Neighbours with the same keys, as in a shared prompt, read them together."""
+    tiles: list[Tile] = []
+    for first_slots, stop_slots in ranges:
+        previous = None
+        for query, keys in enumerate(zip(first_slots.tolist(), stop_slots.tolist(), strict=True)):
+            first, stop = keys
+            if first < stop:
+                first_row = tiles.pop().q_start if keys == previous else query * fold
+                tiles.append(Tile(first_row, (query + 1) * fold, first, stop))
+            previous = keys
+    return tuple(tiles)
 
 
 def pack_result(out: Tensor, lse: Tensor) -> Tensor:

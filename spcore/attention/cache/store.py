@@ -7,7 +7,7 @@ place in the buffer.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -33,7 +33,10 @@ class Store:
         buffer: `[heads, batch, capacity, size]`.
         flat: A view of the buffer as `[batch * capacity, heads, size]`, which kernels read.
         capacity: The number of slots for each batch row.
+        arrangement: Stores that differ in this have different `ranges`. None if each batch row has its own entries.
     """
+
+    arrangement: Hashable = None
 
     def __init__(self, rank: int, ranks: int) -> None:
         self.rank = rank
@@ -63,6 +66,10 @@ class Store:
     def slot(self, row: Numbers, position: Numbers) -> Numbers:
         """Where in `flat` this rank's first entry at or after a position of a batch row is."""
         return row * self.capacity + self.before(position) - self._base
+
+    def ranges(self, row: np.ndarray, lo: np.ndarray, hi: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The slots for the positions `lo .. hi` of these batch rows, as one or more ranges for each."""
+        return [(self.slot(row, lo), np.where(hi > lo, self.slot(row, hi), 0))]
 
     @property
     def numbering(self) -> tuple[object, ...]:
@@ -158,14 +165,22 @@ class Store:
 
     def _reserve(self, like: Tensor, batch_size: int, stop: int) -> None:
         """Make sure that the buffer can take entries like these, for the positions up to `stop`."""
-        is_read_only = self.buffer.is_inference() and not torch.is_inference_mode_enabled()
         is_too_small = self.before(stop) - self._base > self.capacity
-        if not self.stop or is_read_only or is_too_small or self.buffer.dtype != like.dtype:
+        if not self.stop or self._is_read_only or is_too_small or self.buffer.dtype != like.dtype:
             self._reallocate(like, batch_size, stop)
 
+    @property
+    def _is_read_only(self) -> bool:
+        return self.buffer.is_inference() and not torch.is_inference_mode_enabled()
+
+    @property
+    def _first_in_buffer(self) -> int:
+        return self.start
+
     def _reallocate(self, like: Tensor, batch_size: int, stop: int) -> None:
-        kept = self.buffer[:, :, self._slots(self.start, self.stop)] if self.start < self.stop else None
-        self._base = self.before(self.start)
+        first = self._first_in_buffer
+        kept = self.buffer[:, :, self._slots(first, self.stop)] if first < self.stop else None
+        self._base = self.before(first)
         needed = self.before(stop) - self._base
         self._set_buffer(_new_buffer(like, batch_size, needed + _spare_slots(like, needed)))
         if kept is not None:

@@ -101,6 +101,11 @@ def tiles_between(mask: Mask, queries: Runs, keys: Runs) -> tuple[Tile, ...]:
 
 
 def _strips(mask: Mask, queries: Runs) -> Iterator[_Strip]:
+    for part in mask.parts:
+        yield from _strips_of_part(part, queries)
+
+
+def _strips_of_part(mask: Mask, queries: Runs) -> Iterator[_Strip]:
     first_row = 0
     for start, stop in queries:
         first_tile = np.searchsorted(mask.table[:, Q_STOP], start, side="right")
@@ -165,6 +170,11 @@ class KeySpans(NamedTuple):
 
 def key_spans(mask: Mask, queries: Sequence[Runs]) -> KeySpans:
     """The keys of the mask's tiles, once these are cut wherever the owner of their queries changes."""
+    by_part = [_key_spans_of_part(part, queries) for part in mask.parts]
+    return KeySpans(*map(np.concatenate, zip(*by_part, strict=True)))
+
+
+def _key_spans_of_part(mask: Mask, queries: Sequence[Runs]) -> KeySpans:
     run_starts, run_stops, run_owners = run_table(queries)
     cuts = runs.distinct(np.r_[run_starts, run_stops, mask.table[:, Q_START], mask.table[:, Q_STOP]])
     first_query, last_query = cuts[:-1], cuts[1:] - 1

@@ -276,7 +276,10 @@ class Costs:
         return np.bincount(strips.blocks, seconds).max()
 
     def _strips(self, size: int) -> _Strips:
-        mask = self.mask
+        by_part = [self._strips_of_part(part, size) for part in self.mask.parts]
+        return _Strips(*map(np.concatenate, zip(*by_part, strict=True)))
+
+    def _strips_of_part(self, mask: Mask, size: int) -> _Strips:
         # Join neighbouring runs that belong to one block.
         run_blocks = self._run_owners // size
         changes_block = np.r_[True, run_blocks[1:] != run_blocks[:-1]]

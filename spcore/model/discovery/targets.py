@@ -129,6 +129,7 @@ def _resolve(patch: Patch, plugin: Plugin, tower: Tower, root: nn.Module) -> lis
                 replacement=replacement,
                 instances=instances,
                 stand_in=patch.stand_in,
+                shares_prefixes=patch.shares_prefixes,
             )
             targets.append(target)
     return targets

@@ -27,6 +27,7 @@ from spcore.model.entry.rank_check import Agreed, compare_ranks
 from spcore.model.generation.cache_choice import cache_of, choose_cache, with_cache
 from spcore.model.generation.cached_pass import CachedPass
 from spcore.model.generation.filling_pass import WHY_WHOLE, FillingPass
+from spcore.model.generation.shared_prompts import SharedPromptPass
 from spcore.model.generation.split_cache import SplitCache, refuse_unsplit_use
 from spcore.model.generation.withheld import WithheldCache
 from spcore.model.loss import fused, head
@@ -39,6 +40,7 @@ from spcore.model.prologue.pixels import defer_pixels
 from spcore.model.prologue.tables import table_changes
 from spcore.model.prologue.wrapper_hooks import wrapper_hooks_on_shards
 from spcore.model.replicas.randomness import first_ranks_host_draws
+from spcore.model.sharing.shared_pass import SharedPass
 from spcore.model.split.call import Call, Nesting, current_call, inside_call
 from spcore.model.split.state import Parallel
 from spcore.model.split.tower import SplitTower
@@ -259,7 +261,9 @@ def _prepare_arguments(call: Call, entered: _MethodCall, tower: SplitTower | Non
     if tower is None and conventions.has_own_decoder_inputs(parameters):
         marks = {}  # they are the encoder's, and the model hands each tower its own
     in_transformers = call.nesting.in_transformers or tower is not None or isinstance(module, PreTrainedModel)
-    return Nesting(marks, default_cache, in_transformers, entered.compiler or call.nesting.compiler)
+    compiler = entered.compiler or call.nesting.compiler
+    modules = (*call.nesting.entered, (module, arguments))
+    return Nesting(marks, default_cache, in_transformers, compiler, entered=modules)
 
 
 def _refuse_attention_weights(module: nn.Module, arguments: Mapping[str, Any]) -> None:
@@ -275,8 +279,11 @@ def _refuse_attention_weights(module: nn.Module, arguments: Mapping[str, Any]) -
 
 def _new_pass(call: Call, tower: SplitTower, arguments: dict[str, Any]) -> TowerPass:
     cache = cache_of(call.parallel, arguments)
+    shares = call.parallel.options.share_prefixes
     if cache is None:
-        return TowerPass(call, tower, arguments)
+        return SharedPass(call, tower, arguments) if shares else TowerPass(call, tower, arguments)
     if cache is call.filled:
         return FillingPass(call, tower, arguments, cache)
+    if shares and cache.get_seq_length() == 0:
+        return SharedPromptPass(call, tower, arguments, cache)
     return CachedPass(call, tower, arguments, cache)

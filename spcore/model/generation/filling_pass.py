@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from spcore.attention.mask import Mask
+from spcore.distributed.layout import Layout
 from spcore.kit.documents import Marks, padding_only
 from spcore.kit.lazy import Sharded
 from spcore.kit.shard import Shard
@@ -66,6 +68,12 @@ class FillingPass(TowerPass):
 
     def _marks(self) -> Marks:
         return padding_only(super()._marks())
+
+    def _choose_layout(self, first_mask: Mask | None, width: int) -> Layout:
+        layout = super()._choose_layout(first_mask, width)
+        if self._parallel.options.share_prefixes and self._batch_size > 1:
+            self._tower.record.note_unshared("It fills the caller's own cache. Leave that cache out.")
+        return layout
 
     def _split_arguments(
         self, shard: Shard, arguments: dict[str, Any], hidden_name: str, masks: list[str]

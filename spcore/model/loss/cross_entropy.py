@@ -16,6 +16,7 @@ from spcore.attention.kernels.contract import compute_dtype
 from spcore.compat.torch import has_hooks, own_parameters
 from spcore.errors import SpcoreError
 from spcore.model.loss.logits import LazyLogits
+from spcore.model.loss.shared import SharedLogits, upload
 from spcore.model.wrappers.gathering import as_one_call
 
 
@@ -37,7 +38,11 @@ def causal_lm_loss(
     targets = shift_labels.reshape(-1).to(logits.device)
     scored = _count_scored_targets(targets, ignore_index, logits)
 
-    local_sum = as_one_call(logits.head, logits.hidden.local, partial(_local_sum, logits, targets, ignore_index))
+    if isinstance(logits, SharedLogits):
+        add_up = partial(_sum_of_pairs, logits, targets, ignore_index)
+    else:
+        add_up = partial(_local_sum, logits, targets, ignore_index)
+    local_sum = as_one_call(logits.head, logits.hidden.local, add_up)
     total = logits.hidden.token_layout.sum(local_sum)
     logits.graph.note(total)
 
@@ -50,7 +55,7 @@ def causal_lm_loss(
 
 def _count_scored_targets(targets: Tensor, ignore_index: int, logits: LazyLogits) -> int:
     """Also refuses on all ranks what would otherwise fail on the one that holds the bad label."""
-    tokens, vocabulary = logits.hidden.token_layout.total, logits.shape[-1]
+    tokens, vocabulary = math.prod(logits.shape[:-1]), logits.shape[-1]
     if len(targets) != tokens or targets.dtype != torch.long:
         raise SpcoreError(
             f"There are {len(targets)} labels of type {targets.dtype} for {tokens} positions with logits. "
@@ -66,14 +71,10 @@ def _count_scored_targets(targets: Tensor, ignore_index: int, logits: LazyLogits
 
 def _local_sum(logits: LazyLogits, targets: Tensor, ignore_index: int, hidden: Tensor) -> Tensor:
     """The summed loss of this rank's `hidden [n, features]`. `targets` are the whole batch's."""
-
-    def token_losses(chunk: Tensor, tokens: Tensor) -> Tensor:
-        return F.cross_entropy(chunk.float(), targets[tokens], ignore_index=ignore_index, reduction="none")
-
     layout = logits.hidden.token_layout
     real_tokens = layout.counts[layout.rank]  # less the dummy token of a rank that has none
     if not _is_plain_linear(logits, hidden):
-        return logits.reduce_gathered(token_losses, hidden)[:real_tokens].sum()
+        return logits.reduce_gathered(partial(_token_losses, targets, ignore_index), hidden)[:real_tokens].sum()
 
     head = cast(nn.Linear, logits.head)
     local_targets = layout.split(targets)
@@ -85,7 +86,37 @@ def _local_sum(logits: LazyLogits, targets: Tensor, ignore_index: int, hidden: T
         local_targets[scored],
         logits.count_chunks(len(scored)),
         torch.is_grad_enabled(),
+        None,
     )
+
+
+def _sum_of_pairs(logits: SharedLogits, targets: Tensor, ignore_index: int, hidden: Tensor) -> Tensor:
+    """`_local_sum` for this rank's nodes. Each of a node's targets counts as often as the node's tokens have it."""
+    on_host = targets.cpu()
+    pairs = logits.pairs(on_host)
+    if not _is_plain_linear(logits, hidden):
+        losses = logits.reduce_pairs(partial(_token_losses, targets, ignore_index), pairs, hidden)
+        return (losses * upload(pairs.counts, hidden)).sum()
+
+    head = cast(nn.Linear, logits.head)
+    pair_targets = on_host.numpy()[pairs.tokens]
+    is_scored = (pair_targets != ignore_index) & (pairs.counts > 0)
+    rows, scored_targets, counts = (
+        upload(each[is_scored], hidden) for each in (pairs.rows, pair_targets, pairs.counts)
+    )
+    return _LinearCrossEntropy.apply(
+        hidden.index_select(0, rows),
+        head.weight,
+        head.bias,
+        scored_targets,
+        logits.count_chunks(len(rows)),
+        torch.is_grad_enabled(),
+        counts,
+    )
+
+
+def _token_losses(targets: Tensor, ignore_index: int, chunk: Tensor, tokens: Tensor) -> Tensor:
+    return F.cross_entropy(chunk.float(), targets[tokens], ignore_index=ignore_index, reduction="none")
 
 
 def _is_plain_linear(logits: LazyLogits, hidden: Tensor) -> bool:
@@ -102,11 +133,21 @@ def _is_plain_linear(logits: LazyLogits, hidden: Tensor) -> bool:
 
 
 class _LinearCrossEntropy(torch.autograd.Function):
-    """The summed loss. Each chunk's gradient is taken while its logits are at hand, so no chunk is computed twice."""
+    """The summed loss. Each chunk's gradient is taken while its logits are at hand, so no chunk is computed twice.
+
+    With `counts`, each row stands for so many tokens.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, chunks: int, with_grad: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        chunks: int,
+        with_grad: bool,
+        counts: Tensor | None,
     ) -> Tensor:
         dtype = compute_dtype(hidden)
         sum_dtype = torch.promote_types(dtype, torch.float32)
@@ -126,11 +167,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 features, target_ids = hidden[chunk].to(dtype), targets[chunk, None]
                 logprobs = F.linear(features, weight, bias).log_softmax(-1, dtype=torch.float32)
                 target_logprobs = logprobs.gather(1, target_ids)
-                total -= target_logprobs.sum()
+                total -= (target_logprobs if counts is None else target_logprobs * counts[chunk, None]).sum()
                 if not (needs_hidden or needs_weight or needs_bias):
                     continue
                 # The softmax, less one at the target. `expm1` keeps that difference exact when it is small.
-                d_logits = logprobs.exp_().scatter_(1, target_ids, target_logprobs.expm1()).to(dtype)
+                d_logits = logprobs.exp_().scatter_(1, target_ids, target_logprobs.expm1())
+                d_logits = (d_logits if counts is None else d_logits.mul_(counts[chunk, None])).to(dtype)
                 if d_hidden is not None:
                     d_hidden[chunk] = d_logits @ weight
                 if d_weight is not None and dtype == sum_dtype:
@@ -151,4 +193,4 @@ class _LinearCrossEntropy(torch.autograd.Function):
             None if saved is None else torch.mul(saved, grad, out=torch.empty_like(saved, dtype=dtype))
             for saved, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         ]
-        return *scaled, None, None, None
+        return *scaled, None, None, None, None

@@ -17,7 +17,10 @@ from spcore.kit.lazy import Sharded, assemble
 from spcore.model.loss.cross_entropy import causal_lm_loss
 from spcore.model.loss.logits import LazyLogits
 from spcore.model.loss.seq2seq import Seq2SeqLogits
+from spcore.model.loss.shared import SharedLogits
 from spcore.model.patching.overrides import Changes, ModuleProxy
+from spcore.model.sharing.obstacles import random_draws
+from spcore.model.sharing.repeated import Repeated, is_repeated
 from spcore.model.split.call import Call
 from spcore.model.split.state import Reduce
 from spcore.nested import map_tensors
@@ -94,7 +97,16 @@ def _run_head(call: Call, lazy: type[LazyLogits] | None, head: nn.Module, /, *ar
         lazy = None
     if tokens == 0 or (lazy is None and tokens < _FEW_TOKENS * group.size):
         return head(*map_tensors(args, assemble), **kwargs)
-    hidden = Sharded.evenly(args[0], group)
+    if is_repeated(args[0]) and lazy is not Seq2SeqLogits and random_draws(head) is None:
+        nodes = args[0].selection().rows
+        of_nodes = _logits_of(call, lazy, head, args[0].source)
+        if isinstance(of_nodes, LazyLogits):
+            return SharedLogits.repeating(of_nodes, nodes)
+        return Repeated.of(of_nodes.selection().with_rows(nodes))
+    return _logits_of(call, lazy, head, Sharded.evenly(args[0], group))
+
+
+def _logits_of(call: Call, lazy: type[LazyLogits] | None, head: nn.Module, hidden: Sharded) -> LazyLogits | Sharded:
     with call.around_tokenwise(head, hidden.local):
         if lazy is not None:
             return lazy.of(hidden, head, call.graph)
@@ -148,6 +160,8 @@ def _with_replaced(output: Any, old: Tensor, new: Tensor | None) -> Any:
 
 
 def _reduce(logits: Tensor, reducer: Reduce) -> Tensor:
+    if isinstance(logits, SharedLogits) and logits.assembled is None:
+        return logits.reduced(reducer)
     if isinstance(logits, LazyLogits) and logits.assembled is None:
         return logits.hidden.with_local(logits.reduce(reducer))
     flat = logits.flatten(0, -2)

@@ -48,7 +48,7 @@ class LazyLogits(Lazy):
         shape = (*hidden.token_shape, cast(int, head.out_features))
         no_logits = hidden.local.new_empty(0, shape[-1], dtype=compute_dtype(hidden.local))
         dtype = _replay(operations, no_logits).dtype
-        logits = cls.make(shape, dtype, hidden.local, _refuse_gradient)
+        logits = cls.make(shape, dtype, hidden.local, refuse_gradient)
         logits.hidden = hidden
         logits.head = head
         logits.operations = operations
@@ -65,16 +65,21 @@ class LazyLogits(Lazy):
         token_limit = max(logits_limit // self.shape[-1], _MIN_CHUNK_TOKENS)
         return max(math.ceil(tokens / token_limit), min(tokens // 4, 4), 1)
 
+    def computation(self) -> Callable[[Tensor], Tensor]:
+        """From hidden states to their logits. It does not hold this tensor, so a checkpoint may keep it."""
+        head, operations = self.head, self.operations
+        return lambda hidden: _replay(operations, head(hidden))
+
     def reduce(self, function: Reduce) -> Tensor:
         """Apply `function` to this rank's logits, a chunk at a time; the backward pass computes each chunk again."""
         return as_one_call(self.head, self.hidden.local, partial(self.reduce_gathered, function))
 
     def reduce_gathered(self, function: Reduce, local: Tensor) -> Tensor:
         """`reduce`, from inside `as_one_call`, which has gathered the head's weights and passes the shard `local`."""
-        head, operations, layout = self.head, self.operations, self.hidden.token_layout
+        compute, layout = self.computation(), self.hidden.token_layout
 
         def reduce_chunk(hidden: Tensor, tokens: Tensor) -> Tensor:
-            return function(_replay(operations, head(hidden)), tokens)
+            return function(compute(hidden), tokens)
 
         count = self.count_chunks(max(layout.counts))  # the same on all ranks, in case the user's hooks communicate
         # A rank with fewer tokens than chunks repeats some, since not every head takes an empty input.
@@ -84,11 +89,11 @@ class LazyLogits(Lazy):
         token_chunks = layout.tokens(self.device)[indices].tensor_split(count)
         hidden_chunks = hidden.split([len(chunk) for chunk in token_chunks])
         chunks = zip(hidden_chunks, token_chunks, strict=True)
-        values = torch.cat(checkpoint_chunks(reduce_chunk, chunks, head.modules()))
+        values = torch.cat(checkpoint_chunks(reduce_chunk, chunks, self.head.modules()))
         return values[: len(local)].clone() if has_too_few else values
 
     def _assemble(self) -> Tensor:
-        local = _replay(self.operations, self.head(self.hidden.local))
+        local = self.computation()(self.hidden.local)
         self.graph.note(local)
         return self.hidden.with_local(local).whole()
 
@@ -117,5 +122,5 @@ def _is_constant(value: object, device: torch.device) -> bool:
     return isinstance(value, int | float | torch.dtype)
 
 
-def _refuse_gradient(grad: Tensor) -> NoReturn:
+def refuse_gradient(grad: Tensor) -> NoReturn:
     raise SpcoreError("The model hands its logits to a custom autograd function. Parallelize with keep_logits=True.")

@@ -36,6 +36,7 @@ class Target:
         replacement: What is called in its place.
         instances: The model's modules whose method it replaces. Empty for a function.
         stand_in: What the guard calls in its place, or None.
+        shares_prefixes: As for its `Patch`.
     """
 
     path: str
@@ -48,6 +49,7 @@ class Target:
     replacement: Callable[..., Any] = field(repr=False)
     instances: tuple[nn.Module, ...] = field(repr=False)
     stand_in: Callable[..., Any] | None = field(default=None, repr=False)
+    shares_prefixes: bool = field(default=False, repr=False)
 
     @property
     def places(self) -> tuple[nn.Module | type | str, ...]:

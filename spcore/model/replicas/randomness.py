@@ -115,6 +115,10 @@ class Randomness:
         finally:
             self._own = _swap(self._devices, shared)
 
+    def states(self) -> list[Tensor]:
+        """Of the generators and of this rank's stream. Any draw changes them."""
+        return [*_states(self._devices), *self._own]
+
     def on_shard(self, layout: Layout) -> AbstractContextManager[None]:
         """`own`; but where every rank runs the same tokens, as in a decoding step, they must draw alike."""
         return self.own() if layout.size > 1 else nullcontext()

@@ -34,17 +34,33 @@ class LayerPlan:
 
 @dataclass
 class PlanRecord:
-    """One tower's last pass: each rank's count of tokens, and the plan of each layer by its index."""
+    """One tower's last pass: each rank's count of tokens, and the plan of each layer by its index.
+
+    Attributes:
+        saved_tokens: How many it has not computed, since they were in a shared prefix.
+        unshared: Why it could not share prefixes, though it was to.
+    """
 
     tower: str
     plugin: str
     rank: int
     tokens: tuple[int, ...] = ()
     layers: dict[int, LayerPlan] = field(default_factory=dict)
+    saved_tokens: int = 0
+    unshared: str = ""
+    _warned: set[str] = field(default_factory=set)
 
     def start(self, layout: Layout) -> None:
         self.tokens = layout.counts
         self.layers = {}
+        self.saved_tokens = 0
+        self.unshared = ""
+
+    def note_unshared(self, why: str) -> None:
+        self.unshared = why
+        if why not in self._warned:
+            self._warned.add(why)
+            log.warning("runs_unshared", tower=self.tower, why=why)
 
     def note(self, layer: int, plan: Plan, kernel: str) -> None:
         cost = plan.estimate

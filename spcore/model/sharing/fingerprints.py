@@ -59,7 +59,9 @@ class PerToken(NamedTuple):
             selection = tensor.selection()
             hashes = selection.layout.gather(_hash_rows(selection.local)).cpu().numpy()[selection.rows]
         else:
-            tokens_first = assemble(tensor).detach().movedim(tuple(range(self.dim, self.dim + dims)), tuple(range(dims)))
+            tokens_first = (
+                assemble(tensor).detach().movedim(tuple(range(self.dim, self.dim + dims)), tuple(range(dims)))
+            )
             hashes = _hash_rows(tokens_first.flatten(0, dims - 1)).cpu().numpy().reshape(tokens_first.shape[:dims])
         return np.broadcast_to(hashes, token_shape).ravel()
 

@@ -101,7 +101,9 @@ class SharedPass(TowerPass):
         if first_mask is not None and not has_implied_mask:
             return []
         modules = [mixer for layer in self._tower.layers for mixer in mixers(self._tower.spec, layer)]
-        looks_ahead = arguments.get("is_causal") is False or not all(getattr(each, "is_causal", True) for each in modules)
+        looks_ahead = arguments.get("is_causal") is False or not all(
+            getattr(each, "is_causal", True) for each in modules
+        )
         return [self.forward.default_mask(causal=False)] if looks_ahead else []
 
     def _check_tree_holds(self, sharing: Sharing, arguments: Mapping[str, Any], mask: Mask | None) -> None:
@@ -109,9 +111,9 @@ class SharedPass(TowerPass):
         if mask is not None and sharing.mask_of_nodes(mask) is None:
             raise CannotShare("A later layer's mask differs between the rows.")
         hidden, *others = self._comparer.per_token(arguments, hidden_states_name(arguments))
-        if sharing.own_rows(hidden.tensor) is None:
-            if not self._comparer.is_uniform(sharing.tree, hidden, remember=False):
-                raise CannotShare("Code between its layers makes the rows differ.")
+        has_changed = sharing.own_rows(hidden.tensor) is None
+        if has_changed and not self._comparer.is_uniform(sharing.tree, hidden, remember=False):
+            raise CannotShare("Code between its layers makes the rows differ.")
         if not all(self._is_uniform(sharing, each) for each in others):
             raise CannotShare("A later layer gets an argument that differs between the rows.")
 

@@ -100,7 +100,7 @@ class Tree:
 
 def is_only_ranges(mask: Mask) -> bool:
     """A function of token numbers may tell apart any two tokens."""
-    return mask.allow is None and mask.bias is None
+    return mask.allow is None and mask.bias is None and mask.learned_bias is None
 
 
 def _dependencies(masks: Sequence[Mask], tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,6 +46,7 @@ class Nesting:
         in_transformers: Whether one of them is transformers' own code, through which lazy tensors may pass.
         compiler: That of a `torch.compile` around one of them. It compiles the layers.
         takes_lazy_logits: Whether one of them scores the logits of the language model inside it, and can do so lazily.
+        entered: The modules themselves, outermost first, each with its arguments.
     """
 
     marks: Marks = field(default_factory=dict)
@@ -53,6 +54,7 @@ class Nesting:
     in_transformers: bool = False
     compiler: Compiler | None = None
     takes_lazy_logits: bool = False
+    entered: tuple[tuple[nn.Module, Mapping[str, Any]], ...] = ()
 
 
 class Call:

@@ -47,6 +47,7 @@ class Options:
     check_weights: bool | Literal["deferred"] = True
     packing: bool = True
     gather_outputs: bool = True
+    share_prefixes: bool = False
 
 
 @dataclass

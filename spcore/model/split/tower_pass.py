@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -133,10 +133,8 @@ class TowerPass:
         self._check_same_tokens(index, hidden)
         masks = mask_names(self._tower.spec, arguments)
         mask = self._masks.of_layer(arguments, masks)
-        if not self.started:
-            self.layout = self._choose_layout(mask, hidden.shape[-1])
-            self.started = True
-        shard = Shard(self, index, mask)
+        self._place_tokens(arguments, mask, hidden.shape[-1])
+        shard = self._new_shard(index, mask)
         if masks:
             shard.implied_causal = getattr(arguments[masks[0]], "implied_causal", None)
 
@@ -183,9 +181,19 @@ class TowerPass:
                 "stage."
             )
 
+    def _place_tokens(self, arguments: Mapping[str, Any], mask: Mask | None, width: int) -> None:
+        if not self.started:
+            self.layout = self._choose_layout(mask, width)
+            self.started = True
+
+    def _new_shard(self, index: int, mask: Mask | None) -> Shard:
+        return Shard(self, index, mask)
+
     def _choose_layout(self, first_mask: Mask | None, width: int) -> Layout:
+        return self._balanced(self._masks.to_balance(first_mask), width)
+
+    def _balanced(self, masks: list[Mask], width: int) -> Layout:
         spec = self._tower.spec
-        masks = self._masks.to_balance(first_mask)
         merge = spec.merge if len(masks[0]) % spec.merge == 0 else 1
         planner = self._parallel.engine.planner
         layout = planner.layout(masks, merge=merge, slack=_SLACK[spec.kind], token_cost=_TOKEN_COST * width)
@@ -250,7 +258,7 @@ class TowerPass:
             output = recompute.call_layer(layer, shard, args, kwargs)
 
         # Code between the layers may still ask for the shard. It gets a copy: a checkpoint needs this one as it is.
-        between_layers = Shard(self, shard.index, shard.given_mask)
+        between_layers = self._new_shard(shard.index, shard.given_mask)
         between_layers.in_layer = False
         running_shard.value = between_layers
         self._check_mixed(shard)
@@ -329,9 +337,12 @@ class TowerPass:
         self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor:
         seed = self.dropout_seed(config) if config.dropout else None
-        out, plan = self._parallel.engine.attend(q, keys, self.layout, mask, config, sinks, seed=seed)
+        out, plan = self._parallel.engine.attend(q, keys, self._layout_of(shard), mask, config, sinks, seed=seed)
         self._tower.record.note(shard.index, plan, self.kernel(config, q.device).name)
         return out
+
+    def _layout_of(self, shard: Shard) -> Layout:
+        return self.layout
 
     def group_seed(self, purpose: str) -> int:
         return self._randomness.group_seed(purpose)
