@@ -37,11 +37,6 @@ def is_about_whole_batch(argument: str) -> bool:
     return argument in _FOR_THE_LOSS or argument in (*PACKING_ARGUMENTS, "seq_idx")
 
 
-def is_other_sequence(argument: str) -> bool:
-    """Whether a layer's argument holds the states that it attends to in cross-attention."""
-    return re.fullmatch(r"(encoder|image|vision|cross_attention|key_value)_(hidden_)?states", argument) is not None
-
-
 def placeholder_ids(config: object) -> set[int]:
     """The tokens in whose place a multimodal model puts an encoder's features."""
     ids = (getattr(config, f"{modality}_token_id", None) for modality in ("image", "video", "audio"))

@@ -52,7 +52,7 @@ def test_random_trees_and_paddings_match_stock(ranks):
 def check_families(model_types, options):
     texts = [*prompt_with_answers(13, [6, 4, 0, 7]), *prompt_with_answers(5, [3, 2], seed=1)]
     for model_type in model_types:
-        stock = example_model(model_type).eval()
+        stock = example_model(model_type, **({"alibi": False} if model_type == "falcon" else {})).eval()
         extra = {"output_router_logits": True} if hasattr(stock.config, "router_aux_loss_coef") else {}
         batch = in_rows(texts, "right") | extra
         expected = run_step(stock, batch)
@@ -67,8 +67,8 @@ def test_windows_sinks_latents_and_the_balancing_loss():
 
 
 @pytest.mark.slow
-def test_models_with_learned_positions_patches_and_inputs_for_each_layer():
-    run_ranks(check_families, 3, ["gpt2", "gpt_neo", "gemma3_text", "qwen3_moe"], {"tile_mlp": True}, timeout=200)
+def test_models_with_learned_positions_and_patches():
+    run_ranks(check_families, 3, ["falcon", "gpt_neo", "gemma3_text", "qwen3_moe"], {"tile_mlp": True}, timeout=200)
 
 
 def with_checkpoints(stock):
@@ -158,7 +158,8 @@ def images(model_type):
     assert vision.saved_tokens == 2 * sum(vision.tokens)
     assert text.saved_tokens >= 2 * single["input_ids"].numel() - rows
 
-    batch["pixel_values"][-1] += 0.5  # the same text, and another image
+    for name in batch.keys() & {"pixel_values", "pixel_values_videos"}:
+        batch[name][-1] += 0.5  # the same text, and another image
     assert_same_step(run_step(model, batch), run_step(stock, batch))
     assert all(
         0 < saved < before.saved_tokens for saved, before in zip(saved_by_tower(model, towers), towers, strict=True)

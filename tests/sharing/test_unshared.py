@@ -36,7 +36,7 @@ def assert_unshared(model, cause, step=lambda model: run_step(model, BATCH)):
 def with_draws():
     for model_type, settings, cause in [
         ("llama", {"attention_dropout": 0.1}, "attention_dropout=0.1"),
-        ("gpt2", {"resid_pdrop": 0.1}, "Dropout has p=0.1"),
+        ("phi3", {"resid_pdrop": 0.1}, "Dropout has p=0.1"),
         ("mixtral", {"router_jitter_noise": 0.1}, "jitter_noise=0.1"),
     ]:
         stock = example_model(model_type, **settings)

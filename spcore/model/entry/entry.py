@@ -35,6 +35,7 @@ from spcore.model.patching.arguments import by_name, by_position, parameter_name
 from spcore.model.patching.hub_kernels import put_overrides_back
 from spcore.model.patching.overrides import rebound, shadowed
 from spcore.model.patching.patches import active_patches
+from spcore.model.prologue.hooks import has_prologue_hooks
 from spcore.model.prologue.outputs import for_the_caller, gather_features
 from spcore.model.prologue.pixels import defer_pixels
 from spcore.model.prologue.tables import table_changes
@@ -159,6 +160,8 @@ def _start_call(parallel: Parallel, entered: _MethodCall) -> tuple[Call, Survey 
     agreed = Agreed()
     if survey is not None and parallel.peers.size > 1:
         agreed = compare_ranks(parallel, module, entered.method, arguments, survey, device)
+    elif survey is not None and parallel.options.share_prefixes:  # which needs to know this on a single rank too
+        agreed = Agreed(has_prologue_hooks=has_prologue_hooks(parallel, module))
     if generation is not None and generation.ends_together:
         generation.survey = survey
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from spcore.attention.mask import Mask
 from spcore.compat import conventions
+from spcore.kit.family import Tower
+from spcore.model.patching.arguments import hidden_states_name
 from spcore.model.sharing import obstacles
 from spcore.model.sharing.fingerprints import PerToken
 from spcore.model.sharing.tree import Tree, combine
@@ -29,15 +31,17 @@ class CannotShare(Exception):
 class Comparer:
     """One pass's. Its methods are collectives, and all ranks get the same answers."""
 
-    def __init__(self, call: Call, token_shape: tuple[int, ...]) -> None:
+    def __init__(self, call: Call, tower: Tower, token_shape: tuple[int, ...]) -> None:
         self._call = call
+        self._tower = tower
         self._token_shape = token_shape
         self._uniform: dict[int, Tensor] = {}  # by id, the arguments that are known to be
 
-    def per_token(self, arguments: Mapping[str, Any], hidden_name: str) -> list[PerToken]:
+    def per_token(self, arguments: Mapping[str, Any]) -> list[PerToken]:
         """Those of a layer's arguments that have an entry for each token, the hidden states first."""
+        hidden_name = hidden_states_name(arguments)
         found = [PerToken(arguments[hidden_name])]
-        skipped = (hidden_name, *mask_names(arguments))
+        skipped = (hidden_name, self._tower.memory_mask, *mask_names(self._tower, arguments))
         batch_size = self._token_shape[0] if len(self._token_shape) == 2 else 1
         for name, value in arguments.items():
             # In a dict, layers leave each other tensors that are split already.
@@ -46,7 +50,7 @@ class Comparer:
             for tensor in list_tensors(value):
                 per_token = PerToken.find(tensor, self._token_shape)
                 is_per_row = per_token is None and tensor.ndim > 1 and len(tensor) == batch_size > 1
-                if is_per_row or conventions.is_other_sequence(name):
+                if is_per_row or name == self._tower.memory:
                     raise CannotShare(f"Its layers get `{name}`, which each row has for itself.")
                 if per_token is not None:
                     found.append(per_token)

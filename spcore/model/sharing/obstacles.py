@@ -14,7 +14,6 @@ from spcore.compat import transformers as compat
 from spcore.compat.torch import all_hooks, global_hooks
 from spcore.model.patching.hooks import belongs_to_a_library
 from spcore.model.patching.modules import submodule_at, submodules, unwrapped
-from spcore.model.prologue.hooks import has_prologue_hooks
 from spcore.model.split.call import Call
 from spcore.model.split.state import Parallel
 from spcore.model.split.tower import SplitTower
@@ -84,8 +83,7 @@ def for_gradients(call: Call) -> str | None:
         is_from_library = compat.is_own_function(type(unwrapped(module)).forward)
     if not is_from_library:
         return "Its `forward` is not transformers' own, and so may give each row a gradient of its own."
-    outermost, _ = call.nesting.entered[0]
-    if call.has_prologue_hooks or (call.parallel.peers.size == 1 and has_prologue_hooks(call.parallel, outermost)):
+    if call.has_prologue_hooks:
         return "A hook or a wrapped `forward` outside the layers may change the embeddings, or read their gradient."
     return None
 

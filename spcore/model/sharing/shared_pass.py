@@ -20,7 +20,6 @@ from spcore.distributed.layout import Layout
 from spcore.kit.lazy import Sharded, assemble, is_shard
 from spcore.kit.shard import Keys, Shard
 from spcore.model.discovery.towers import mixers
-from spcore.model.patching.arguments import hidden_states_name
 from spcore.model.sharing import obstacles
 from spcore.model.sharing.comparing import CannotShare, Comparer
 from spcore.model.sharing.fingerprints import PerToken
@@ -76,12 +75,12 @@ class SharedPass(TowerPass):
         if is_text and len(self.forward.documents) < 2:
             return None
         masks = [*self._masks.to_balance(first_mask), *self._masks_of_modules(arguments, first_mask)]
-        comparer = Comparer(self._call, self.token_shape)
+        comparer = Comparer(self._call, spec, self.token_shape)
         try:
             cause = obstacles.in_tower(self._parallel, self._tower)
             if cause is not None or not all(map(is_only_ranges, masks)):
                 raise CannotShare(cause or _NOT_RANGES)
-            tensors = comparer.per_token(arguments, hidden_states_name(arguments))
+            tensors = comparer.per_token(arguments)
             comparer.check_gradients(tensors)
         except CannotShare:
             if is_text:
@@ -97,7 +96,8 @@ class SharedPass(TowerPass):
 
     def _masks_of_modules(self, arguments: Mapping[str, Any], first_mask: Mask | None) -> list[Mask]:
         """Where the stock model would have built no mask, attention may look ahead whatever the layer's mask says."""
-        has_implied_mask = any(getattr(arguments[name], "implied_causal", None) for name in mask_names(arguments))
+        names = mask_names(self._tower.spec, arguments)
+        has_implied_mask = any(getattr(arguments[name], "implied_causal", None) for name in names)
         if first_mask is not None and not has_implied_mask:
             return []
         modules = [mixer for layer in self._tower.layers for mixer in mixers(self._tower.spec, layer)]
@@ -110,7 +110,7 @@ class SharedPass(TowerPass):
         """What the earlier layers have had or returned is known to fit, so the usual layer reads no tensor here."""
         if mask is not None and sharing.mask_of_nodes(mask) is None:
             raise CannotShare("A later layer's mask differs between the rows.")
-        hidden, *others = self._comparer.per_token(arguments, hidden_states_name(arguments))
+        hidden, *others = self._comparer.per_token(arguments)
         has_changed = sharing.own_rows(hidden.tensor) is None
         if has_changed and not self._comparer.is_uniform(sharing.tree, hidden, remember=False):
             raise CannotShare("Code between its layers makes the rows differ.")
