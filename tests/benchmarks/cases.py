@@ -162,6 +162,8 @@ class Case:
     contenders: who runs unless others are asked for. stock_rounds: a limit, where stock takes minutes.
     new_tokens: generate this many, in place of a training step. options: for `spcore.parallelize`.
     target: for an encoder-decoder, the number of tokens in its decoder. The documents are its encoder's.
+    answers: how many batch rows there are, and how many tokens follow the one document in each.
+    same_prompt: whether that document is the same in all those rows.
     ties: rounding may flip a choice between two keys of all but equal score, so an error is shown, not judged.
     """
 
@@ -174,6 +176,8 @@ class Case:
     stock_rounds: int | None = None
     new_tokens: int = 0
     target: int = 0
+    answers: tuple[int, int] | None = None
+    same_prompt: bool = True
     ties: bool = False
     ranks: int = 2
     dtype: torch.dtype = torch.float32
@@ -190,6 +194,9 @@ class Case:
 
     @property
     def tokens(self):
+        if self.answers:
+            rows, length = self.answers
+            return rows * (self.documents[0] + length)
         return sum(self.documents) + sum(height * width // 4 for height, width in self.images)
 
     def model(self, device):
@@ -204,6 +211,8 @@ class Case:
 
     def batch(self, device):
         torch.manual_seed(1)
+        if self.answers:
+            return {name: tensor.to(device) for name, tensor in self._with_answers().items()}
         tokens = torch.randint(3, IMAGE, (1, sum(self.documents)))
         batch = self._with_images(tokens[0]) if self.images else {"input_ids": tokens, "labels": tokens.clone()}
         if self.target:
@@ -212,6 +221,15 @@ class Case:
             batch["position_ids"] = torch.cat([torch.arange(length) for length in self.documents])[None]
             batch["labels"][batch["position_ids"] == 0] = -100
         return {name: tensor.to(device) for name, tensor in batch.items()}
+
+    def _with_answers(self):
+        """Every token is scored, the prompts' too."""
+        (prompt,) = self.documents
+        rows, length = self.answers
+        tokens = torch.randint(3, IMAGE, (rows, prompt + length))
+        if self.same_prompt:
+            tokens[:, :prompt] = tokens[0, :prompt].clone()
+        return {"input_ids": tokens, "labels": tokens.clone()}
 
     def _with_images(self, text):
         spans = [[VISION_START, *[IMAGE] * (height * width // 4), VISION_END] for height, width in self.images]
@@ -227,6 +245,8 @@ class Case:
     def short(self):
         """The same model on a few hundred tokens: a warm-up that loads code and leaves little memory behind."""
         documents = (64,) if self.images else (256, 64)[: len(self.documents)]
+        if self.answers:
+            return replace(self, documents=(32,), answers=(self.answers[0], 8))
         return replace(self, documents=documents, images=((8, 8),) * len(self.images[:2]), target=min(self.target, 64))
 
     def tiny(self):
@@ -241,6 +261,15 @@ _WITH_COPIES = (*_ALL, "copies")
 _PAIR_WITH_COPIES = ("stock", "spcore", "copies")
 _MISTRAL = dict(DECODER, sliding_window=None)
 _MANY_IMAGES = ((16, 16), (16, 32), (32, 32), (32, 48)) * 4
+_ANSWERS = Case(
+    "One prompt, 8 answers",
+    "mistral",
+    _MISTRAL,
+    (2048,),
+    answers=(8, 256),
+    contenders=("stock", "spcore", "unshared"),
+    options={"share_prefixes": True},
+)
 
 CPU_CASES = {
     "dense": Case("Dense", "mistral", _MISTRAL, contenders=_WITH_COPIES),
@@ -257,6 +286,8 @@ CPU_CASES = {
     "kimi-linear": Case("Kimi Linear", "kimi_linear", KIMI_LINEAR, stock_rounds=1),
     "deepseek-v4": Case("DeepSeek-V4", "deepseek_v4", DEEPSEEK_V4, stock_rounds=1, ties=True),
     "t5": Case("T5", "t5", T5, (4096,), target=512),
+    "shared-prompt": _ANSWERS,
+    "nothing-shared": replace(_ANSWERS, title="8 prompts, 8 answers", same_prompt=False),
     "generation": Case("Generation", "llama", SMOLLM2_135M, (4096,), contenders=_PAIR_WITH_COPIES, new_tokens=33),
 }
 

@@ -26,6 +26,10 @@ def with_spcore(model, case, strategy="auto"):
     return partial(train_step, spcore.parallelize(model, strategy=strategy, **case.options))
 
 
+def unshared(model, case):
+    return partial(train_step, spcore.parallelize(model, **{**case.options, "share_prefixes": False}))
+
+
 def with_deepspeed(model, case):
     import deepspeed
     from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
@@ -100,6 +104,7 @@ CONTENDERS = {
     "stock": stock,
     "copies": stock,  # a whole step on every rank at once, which shows how the machine itself scales
     "spcore": with_spcore,
+    "unshared": unshared,
     "deepspeed": with_deepspeed,
     "ringmaster": with_ringmaster,
     "ring": partial(with_spcore, strategy="ring"),

@@ -18,7 +18,7 @@ def tables(results):
     cases = results["cases"].values()
     training = [case for case in cases if not _generates(case)]
     parts = [_libraries(training), _strategies(training), *(_generation(case) for case in cases if _generates(case))]
-    parts.append(_copies(cases))
+    parts += [_sharing(training), _copies(cases)]
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     card = "" if machine["device"] == "cpu" else f"{machine['device']}, "
@@ -63,6 +63,16 @@ def _strategies(cases):
             cells = [f"{times[name]:.2f} s" if name in times else "not run" for name in ("spcore", *names)]
             rows.append([case["title"], *cells, f"{times['spcore'] / min(fixed):.2f}"])
     return _table(["Case", "auto", *names, "auto / best"], rows)
+
+
+def _sharing(cases):
+    rows = []
+    for case in cases:
+        times = [case["entries"].get(name, {}).get("seconds") for name in ("spcore", "unshared")]
+        if all(times):
+            cells = [_cell(case["entries"], name) for name in ("spcore", "unshared")]
+            rows.append([case["title"], *cells, f"{times[0] / times[1]:.3f}"])
+    return _table(["Case", "With `share_prefixes`", "Without", "With / without"], rows)
 
 
 def _copies(cases):
