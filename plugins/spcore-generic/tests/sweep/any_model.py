@@ -94,6 +94,8 @@ def _check_on_rank(kind, stock, inputs, reference, dropping):
     generated = ""
     if reference.generated is not None:
         generated = exact_or_refused("generate", lambda: generation(model, inputs.prompt), reference.generated)
+        if generated == "exact" and any("Cache" in part.what for part in spcore.explain(model).whole):
+            generated = "whole"
     for batch, expected in zip(inputs.batches, reference.steps, strict=True):
         assert_same_step(training_step(model, batch), expected)
 

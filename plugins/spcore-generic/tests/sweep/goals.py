@@ -22,7 +22,8 @@ def is_flawed(result):
     """Whether a change to spcore might improve the result."""
     if result.outcome == "not checked":
         return False
-    return not is_fully_split(result) or "refused" in (verdict(result.generation), verdict(result.dropout))
+    uses = {verdict(result.generation), verdict(result.dropout)}
+    return not is_fully_split(result) or bool(uses & {"refused", "whole"})
 
 
 def failures(results):

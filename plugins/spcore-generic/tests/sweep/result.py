@@ -25,7 +25,7 @@ class Result:
         towers: How each stack of layers has run: "by token", "by sample" or "whole". The decoder is the last.
         loss: Whether a causal LM's loss is chunked.
         packing: "exact", "refused: ...", or empty where the stock model cannot do it.
-        generation: Likewise.
+        generation: Likewise, or "whole" if it is exact and not split.
         dropout: "trains", "refused: ...", or empty where the default config has no dropout.
         seconds: The processor time that the check has taken.
     """

@@ -131,6 +131,7 @@ TINY = {
     "muse_glimmer": {"out_hidden_size": 256},
     "muse_spark": {"out_hidden_size": 256},
     "florence2": {"vision_config": {"depths": [1, 1, 1, 1]}},
+    "internvl": {"vision_config": {"image_size": [56, 56]}},
     "glmasr": _AUDIO_MERGED_BY_4,
     "voxtral": _AUDIO_MERGED_BY_4,
     "janus": {"vq_config": {**_VQ, "num_embeddings": 32}},

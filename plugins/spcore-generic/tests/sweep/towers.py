@@ -8,6 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spcore.kit.shard import running_shard
@@ -63,21 +64,33 @@ def how_towers_ran(work, stock_work):
     return towers
 
 
-def _stacks(prefix, module):
+def _stacks(prefix, module, has_attention=False):
+    """`has_attention` is about the stacks of the nearest transformers model around `module`."""
+    if isinstance(module, PreTrainedModel):
+        has_attention = any(isinstance(inner, nn.ModuleList) and _attends(inner) for inner in module.modules())
     for name, child in module.named_children():
-        if isinstance(child, nn.ModuleList) and _holds_layers(child):
+        if isinstance(child, nn.ModuleList) and _holds_layers(child, has_attention):
             yield prefix + name, child
         else:
-            yield from _stacks(f"{prefix}{name}.", child)
+            yield from _stacks(f"{prefix}{name}.", child, has_attention)
 
 
-def _holds_layers(stack):
-    """Convolutions alone, with no attention and no linear map, are a front end: they count as an embedding."""
-    inner = list(stack.modules())
-    if any("Attention" in type(module).__name__ or "Attn" in type(module).__name__ for module in inner):
+def _holds_layers(stack, beside_attention):
+    def holds(kind):
+        return any(isinstance(module, kind) for module in stack.modules())
+
+    if holds(PreTrainedModel):
+        return False  # a list of models, each with its own stacks
+    if _attends(stack):
         return True
-    mixes = any(isinstance(module, GradientCheckpointingLayer | nn.Conv1d | nn.Conv2d) for module in inner)
-    return mixes and any(isinstance(module, nn.Linear) for module in inner)
+    if holds(nn.Linear):
+        return holds(GradientCheckpointingLayer | nn.Conv1d | nn.Conv2d)
+    # Plain convolutions before a model's attention layers are its embedding. Without those, they are the tower.
+    return holds(nn.Conv1d | nn.Conv2d) and not beside_attention
+
+
+def _attends(stack):
+    return any("Attention" in type(module).__name__ or "Attn" in type(module).__name__ for module in stack.modules())
 
 
 def _called_modules(container):
