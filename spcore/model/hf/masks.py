@@ -51,8 +51,11 @@ def describe_mask(
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **hints: Any,
-) -> Tensor:
+) -> Tensor | None:
     """The arguments are those of transformers' `AttentionMaskInterface`. `attention_mask` is the 2-D padding mask."""
+    config = hints.get("config")
+    if config is not None and not compat.implementation_of(config):
+        return None  # no transformers model owns this config, so stock has no mask function for it and drops the mask
     collector = mask_collector.value
     if collector is None:
         raise UnsupportedModelError("A layer builds an attention mask of its own. A plugin has to patch it.")
