@@ -59,7 +59,9 @@ def installed(device_type="cpu"):
         monkeypatch.setitem(sys.modules, "torch_npu", module)
         monkeypatch.setattr(spcore_npu, "_DEVICE", device_type)
         for name, schema in SCHEMAS.items():
-            library.define(name + schema)
+            # The tag makes the simulated device lend the op its generator.
+            tags = (torch.Tag.nondeterministic_seeded,) if name == "npu_fusion_attention" else ()
+            library.define(name + schema, tags=tags)
             library.impl(name, lambda *args, name=name, **kwargs: getattr(ops, name)(*args, **kwargs), "CPU")
             setattr(module, name, getattr(torch.ops.npu_double, name))
         trial._verdict.cache_clear()
