@@ -59,6 +59,6 @@ def check_dropout(backend):
         check_recomputed_dropout(backend)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[:1] if IS_SMALL else BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS[-1:] if IS_SMALL else BACKENDS)
 def test_a_fused_ops_dropout_is_the_same_in_the_backward_pass_and_in_a_recomputation(backend):
     launcher(backend)(check_dropout, 2, backend)

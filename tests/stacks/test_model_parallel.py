@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 import spcore
+from spcore.attention.exchange import ring
 from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
 from spcore.testing.generation import generate_step
 
@@ -398,3 +400,18 @@ def test_the_latent_is_not_expanded_along_the_tensor_axis(kit, saved, model_type
         assert set(given) == {stock.config.kv_lora_rank}  # the identity, and never the tokens
 
     run_ranks(rank, 4, timeout=120)
+
+
+@full
+def test_the_tensor_axis_draws_attention_dropout_apart_for_its_own_heads(saved):
+    _, load = saved("llama", attention_dropout=0.5)
+
+    def rank():
+        model = spcore.parallelize(load(**TENSOR))
+        with mock.patch.object(ring, "keep_rule", wraps=ring.keep_rule) as spy:
+            loss = model(**text(9)).loss
+        loss.backward()
+        return spy.call_args.args[1], loss.item()
+
+    seeds, losses = zip(*run_ranks(rank, 4, timeout=120), strict=True)
+    assert seeds[0] == seeds[2] != seeds[1] == seeds[3] and len(set(losses)) == 1
