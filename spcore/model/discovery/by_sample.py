@@ -36,9 +36,15 @@ def settle_by_sample(towers: Sequence[Tower], find_wrap: Callable[[Tower], objec
                 tower = replace(tower, replicated=True, note=str(refusal))
         if tower.by_sample and not split_layers.isdisjoint(tower.module.modules()):
             tower = replace(tower, by_sample=False)  # its stock `forward` would take another tower with it
-        if tower.layers or tower.by_sample:
-            settled.append(tower)
-    return tuple(settled)
+        settled.append(tower)
+    return tuple(tower for tower in settled if tower.layers or _stands_apart(tower, settled))
+
+
+def _stands_apart(without_layers: Tower, towers: Sequence[Tower]) -> bool:
+    """A claim on a module as a whole yields to layers that are split by token, inside it or around it."""
+    inside = set(without_layers.module.modules())
+    split = [layers_of(tower) for tower in towers if not tower.replicated]
+    return without_layers.by_sample and all(inside.isdisjoint(layers.modules()) for layers in split)
 
 
 def _must_be_split(tower: Tower) -> bool:

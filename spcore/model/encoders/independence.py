@@ -170,7 +170,9 @@ def _poisoned(pair: Samples, modules: list[nn.Module]) -> Iterator[Arguments]:
     """Yields the arguments. Token ids cannot be NaN, so there the embeddings are."""
     arguments = pair.take([0, 1])
     for name in pair.signals:
-        _second_of(arguments[name], pair.axes[name]).fill_(torch.nan)
+        # In a strip of images only the middle, since a kernel may read past an image's edge and multiply by zero.
+        dim, (first, second) = pair.axes[name].dim, pair.axes[name].lengths
+        arguments[name].select(dim, first + second // 2).fill_(torch.nan)
 
     def poison(module: nn.Module, args: tuple[Any, ...], embedded: Tensor) -> None:
         if args and args[0].shape == arguments[pair.main].shape:
