@@ -156,6 +156,13 @@ def test_a_recomputation_drops_the_same_weights():
     run_ranks(rank, 2, timeout=120)
 
 
+@pytest.mark.slow
+def test_switch_drops_all_of_one_ranks_tokens():
+    model = other_class("switch_transformers", "SwitchTransformersEncoderModel", expert_capacity=1)
+    batch = {"input_ids": torch.randint(3, 128, (1, 40), generator=torch.Generator().manual_seed(0))}
+    check_family(model, batch, ranks=2, strategies=["ulysses"], cases=["checkpointed"])
+
+
 def test_beit_refuses_a_mask_and_stays_usable():
     stock = example_model("beit")
     batch = example_batch(stock)
