@@ -21,7 +21,7 @@ class Memory:
         layout: Which rank holds which of its tokens.
         rows: The length of the shard that the layer is given. It may end in rows that stand for no token.
         mask: For each of the layer's own tokens, the tokens of the memory that it sees.
-        is_masked: Whether the stock layer would have a mask for it. Otherwise a token sees its batch row's whole memory.
+        is_masked: Whether the stock layer would have a mask for it. Otherwise a token sees all of its row.
         is_joint: Whether the layer attends to its own keys and then the memory's, in one softmax.
     """
 
@@ -32,15 +32,17 @@ class Memory:
     is_joint: bool
 
 
-def memory_mask(given: Tensor | None, memory_rows: np.ndarray, length: int, memory_length: int) -> Mask:
+def memory_mask(
+    given: Tensor | None, memory_rows: np.ndarray, length: int, memory_length: int, *, in_parts: bool = False
+) -> Mask:
     """A mask whose queries are the batch's tokens, and whose keys are the memory's. It waits for the device.
 
     Args:
-        given: `[batch or 1, heads or 1, length or 1, parts]`, bool or additive, as for `Mask.dense`. Each entry stands
-            for one of so many equal parts of a row's memory: a token, or a whole image.
+        given: `[batch or 1, heads or 1, length or 1, keys]`, bool or additive, as for `Mask.dense`.
         memory_rows: For each batch row, the row of the memory that it reads.
         length: The number of queries in a batch row.
         memory_length: The number of tokens in a row of the memory.
+        in_parts: Whether `given` may have an entry for each of some equal parts of a row, such as images.
     """
     batch_size = len(memory_rows)
 
@@ -49,7 +51,7 @@ def memory_mask(given: Tensor | None, memory_rows: np.ndarray, length: int, memo
 
     if given is None:
         return Mask(token_numbers(0), token_numbers(memory_length))
-    _check_fits(given, batch_size, length, memory_length)
+    _check_fits(given, batch_size, length, memory_length, in_parts)
     parts = given.shape[-1]
     part_length = memory_length // parts
     is_bool = given.dtype == torch.bool
@@ -75,9 +77,11 @@ def memory_mask(given: Tensor | None, memory_rows: np.ndarray, length: int, memo
     )
 
 
-def _check_fits(mask: Tensor, batch_size: int, length: int, memory_length: int) -> None:
+def _check_fits(mask: Tensor, batch_size: int, length: int, memory_length: int, in_parts: bool) -> None:
     has_queries = mask.ndim == 4 and mask.shape[0] in (1, batch_size) and mask.shape[2] in (1, length)
-    if not has_queries or mask.shape[3] == 0 or memory_length % mask.shape[3]:
+    parts = mask.shape[-1]
+    has_keys = parts > 0 and memory_length % parts == 0 if in_parts else parts in (1, memory_length)
+    if not has_queries or not has_keys:
         raise SpcoreError(
             f"The mask for cross-attention has shape {list(mask.shape)}, but {batch_size} rows of {length} tokens "
             f"attend to {memory_length} tokens each. Pass [{batch_size}, {memory_length}]."

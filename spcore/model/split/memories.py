@@ -112,7 +112,8 @@ class Memories:
 
     def _describe(self, shard: Shard, memory: SplitMemory, local: Tensor, given: object) -> Memory:
         table = None if given is None else self._as_table(shard, given)
-        mask = memory_mask(table, memory.rows, shard.tower_pass.token_shape[-1], memory.length)
+        by_image = conventions.is_image_memory(self._tower.spec.memory)
+        mask = memory_mask(table, memory.rows, shard.tower_pass.token_shape[-1], memory.length, in_parts=by_image)
         return Memory(memory.layout, local.shape[1], mask, is_masked=table is not None, is_joint=is_joint_mask(given))
 
     def _as_table(self, shard: Shard, given: object) -> Tensor | None:
