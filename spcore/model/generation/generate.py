@@ -45,6 +45,7 @@ def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Over
     handlers = {
         "generate": _generate,
         compat.ENCODE_IMAGES: _encode_images,
+        compat.ENCODE_SOURCE: _encode_source,
         compat.PREPARE_CACHE: _prepare_cache,
         compat.LOGITS_PROCESSOR: _logits_processor,
         compat.STOPPING_CRITERIA: _stopping_criteria,
@@ -141,6 +142,12 @@ def _encode_images(
     towers = parallel.tower_specs
     with fsdp.entered(survey.states, (model, model.base_model)):
         return parallel.gradients.skipped_towers.run(partial(original, model_kwargs), model_kwargs, towers, survey)
+
+
+def _encode_source(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
+    """The stock method runs the encoder outside the model's `forward`, where FSDP2 has not gathered its weights."""
+    with fsdp.entered(take_survey(parallel.root, parallel.group).states, (model, model.base_model)):
+        return original(*args, **kwargs)
 
 
 def _prepare_cache(parallel: Parallel, model: PreTrainedModel, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
