@@ -38,7 +38,7 @@ GLM4V = dict(
         VISION["text_config"],
         rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=[2, 3, 3]),
     ),
-    # As in the published model, `out_hidden_size` is also the width of the blocks' MLPs.
+    # In this model, `out_hidden_size` is also the width of the blocks' MLPs.
     vision_config=dict(depth=4, hidden_size=256, intermediate_size=704, num_heads=8, out_hidden_size=256),
     image_token_id=IMAGE,
     video_token_id=VIDEO,
