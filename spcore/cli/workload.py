@@ -61,11 +61,11 @@ class Workload:
 
     def batch(self, model: PreTrainedModel, length: int) -> dict[str, Any]:
         """Random tokens for a language model; its plugin's example for any other. On the CPU."""
+        if self.documents > 1 and (model.config.is_encoder_decoder or not is_language_model(model)):
+            raise SpcoreError(f"{type(model).__name__} does not take packed text. Leave out --documents.")
         if is_language_model(model):
             batch = self._text_batch(model, length)
             return batch if self.media is None else add_media(model, batch, self.media, getattr(torch, self.dtype))
-        if self.documents > 1:
-            raise SpcoreError(f"{type(model).__name__} does not take packed text. Leave out --documents.")
         if self.batch_size > 1 or self.media is not None:
             raise SpcoreError(
                 f"{type(model).__name__} is not a language model, and gets its plugin's example batch. "

@@ -25,12 +25,13 @@ CASES = ("plain", "padded", "packed", "checkpointed", "reentrant")
 _CHECKPOINTED_CASES = ("checkpointed", "reentrant")
 _CASES_WITH_LOGITS = ("plain", "packed")  # the others take the loss in chunks, as training does
 _NEEDS = {
-    "padded": "a causal LM",
+    "padded": "a causal LM, or an encoder-decoder of text",
     "packed": "a causal LM without a balancing loss",
     "checkpointed": "a model that supports checkpointing",
     "reentrant": "a model that supports checkpointing",
 }
 _SHARE_MARGIN = 1.35  # tiny batches divide unevenly, and whole images are kept together
+_TEXT_PAIR = {"input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask", "labels"}
 _DOCUMENT_LENGTHS = (5, 7, 2, 7)
 _TEXT_LENGTH = sum(_DOCUMENT_LENGTHS)
 
@@ -65,7 +66,8 @@ def check_family(
         cases: `"plain"` runs the batch. `"padded"` and `"packed"` apply to causal LMs, and run text of their own;
             packed input must equal separate runs of its documents. `"checkpointed"` and `"reentrant"` run the batch
             under the two kinds of activation checkpointing, where the model supports it. If the stock model loses
-            gradients under `"reentrant"`, the parallel one may lose the same. A case that does not apply is skipped.
+            gradients under `"reentrant"`, the parallel one may lose the same. `"padded"` also applies to an
+            encoder-decoder of text. A case that does not apply is skipped.
         device: The type of device that the ranks compute on. The stock results are computed on the CPU, so the
             device's float32 must not be a reduced one, such as TF32.
         **options: Passed to `spcore.parallelize`.
@@ -148,13 +150,33 @@ def _make_case(name: str, stock: PreTrainedModel, plain: _Case) -> _Case | None:
     if name == "plain":
         return plain
     if name in _CHECKPOINTED_CASES:
-        return plain if getattr(stock, "supports_gradient_checkpointing", False) else None
-    if not head_name(stock) or stock.config.is_encoder_decoder:
+        return plain if _supports_checkpointing(stock) else None
+    is_encoder_decoder = bool(head_name(stock)) and stock.config.is_encoder_decoder
+    if not head_name(stock) or (is_encoder_decoder and set(plain.batch) - _TEXT_PAIR):
         return None
     tokens = random_text(stock.config, 3, _TEXT_LENGTH)
+    if is_encoder_decoder:
+        return _padded_pair_case(stock, tokens) if name == "padded" else None
     if name == "padded":
         return _padded_case(stock, tokens)
     return _packed_case(stock, tokens[:1])
+
+
+def _supports_checkpointing(model: nn.Module) -> bool:
+    """A tower inherits the claim from its model, even if none of its own modules can."""
+    has_switch = any(hasattr(module, "gradient_checkpointing") for module in model.modules())
+    return has_switch and getattr(model, "supports_gradient_checkpointing", False)
+
+
+def _padded_pair_case(stock: nn.Module, tokens: Tensor) -> _Case:
+    """For an encoder-decoder: three inputs and three shorter targets, padded on the right to different lengths."""
+    mask = torch.ones_like(tokens)
+    mask[0, 9:] = 0
+    mask[2, 15:] = 0
+    labels = tokens[:, :10].flip(1)
+    labels[1, 4:] = IGNORED_LABEL
+    batch = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
+    return _Case(batch, run_step(stock, batch))
 
 
 def _padded_case(stock: nn.Module, tokens: Tensor) -> _Case:

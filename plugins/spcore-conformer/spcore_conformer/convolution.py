@@ -114,14 +114,18 @@ class _AcrossRanks(TorchFunctionMode):
         values = input[0].T.to(torch.promote_types(input.dtype, torch.float32))
         mean = _mean_over_tokens(layout, values)
         centred = values - mean
-        variance = _mean_over_tokens(layout, centred.square())
+        # Rounding leaves a small mean. Taking that out too makes the tokens' gradients sum to zero, as they should.
+        left_over, mean_square = _mean_over_tokens(layout, torch.cat([centred, centred.square()], dim=1)).chunk(2)
+        variance = (mean_square - left_over.square()).clamp(min=0)
         if running_mean is not None and running_var is not None:
             unbiased = variance * layout.total / (layout.total - 1)
             running_mean.lerp_(mean.detach().to(running_mean.dtype), momentum)
             running_var.lerp_(unbiased.detach().to(running_var.dtype), momentum)
         scale = (variance + eps).rsqrt()
-        out = centred * (scale if weight is None else scale * weight)
-        return (out if bias is None else out + bias).to(input.dtype).T[None]
+        if weight is not None:
+            scale = scale * weight
+        shift = -left_over * scale if bias is None else bias - left_over * scale
+        return torch.addcmul(shift, centred, scale).to(input.dtype).T[None]
 
 
 def _mean_over_tokens(layout: Layout, values: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from spcore.cli.models import MAX_CAPTION_LENGTH, Source, example_length, takes
 from spcore.cli.options import MIN_CHECK_LENGTH
 from spcore.cli.output import explained
 from spcore.errors import SpcoreError
+from spcore.model.patching.arguments import parameter_names
 from spcore.testing.examples import IGNORED_LABEL, example_batch, word_ids
 from spcore.testing.speech import SOUND_ARGUMENTS, is_speech_model, with_targets, writes_text
 
@@ -106,7 +107,11 @@ def _takes_text(model: PreTrainedModel) -> bool:
 
 
 def _takes_sound(model: PreTrainedModel) -> bool:
-    return any(takes(model, name) for name in (*SOUND_ARGUMENTS, "audio_input_features"))
+    return any(_is_sound(name) for name in parameter_names(model.__class__))
+
+
+def _is_sound(argument: str) -> bool:
+    return argument.endswith(SOUND_ARGUMENTS) or argument == "audio_mel"
 
 
 def _is_contrastive(model: PreTrainedModel) -> bool:
@@ -127,7 +132,7 @@ def _tiny_batch(model: PreTrainedModel, inputs: Inputs) -> dict[str, Any]:
             raise SpcoreError(f"No plugin has an example of {model.config.model_type} with images. Leave out --image.")
         batch["pixel_values"] = _pixels_like(batch["pixel_values"], inputs.images)
     if inputs.sound is not None:
-        name = next((name for name in batch if name.endswith(SOUND_ARGUMENTS)), None)
+        name = next((name for name in batch if _is_sound(name)), None)
         if name is None:
             raise SpcoreError(f"No plugin has an example of {model.config.model_type} with sound. Leave out --audio.")
         batch[name] = torch.from_numpy(np.resize(inputs.sound.samples, batch[name].shape))
