@@ -69,6 +69,12 @@ def test_the_peers_are_driven_correctly(script, peer):
     assert verdicts(results)["dense"][peer] == "exact"
 
 
+@pytest.mark.full
+def test_the_trainers_gain_from_shared_prefixes_is_timed(script):
+    errors = script("shared_trainers").main(["--prompt", "24", "--answer", "4"])
+    assert max(errors.values()) < 1e-3  # of the update, which is itself a small part of the weights
+
+
 def test_the_checks_are_timed(script):
     assert 0 < script("checks").main(["--tiny", "--rounds", "1", "--cases", "dense"])["dense"] < 1
 

@@ -41,9 +41,11 @@ class SplitModels:
         """Whether it has been dealt with. It may since have been wrapped."""
         return model in self._whole or any(module in self._models for module in model.modules())
 
-    def split(self, model: nn.Module, role: str, *, under_fsdp: bool, keep_logits: bool = False) -> None:
-        """Parallelize `model`. `role` names it in the report, and the user's options overrule `keep_logits`."""
-        options: dict[str, Any] = {"keep_logits": keep_logits}
+    def split(
+        self, model: nn.Module, role: str, *, under_fsdp: bool, keep_logits: bool = False, share_prefixes: bool = False
+    ) -> None:
+        """Parallelize `model`. `role` names it in the report, and the user's options overrule the last two."""
+        options: dict[str, Any] = {"keep_logits": keep_logits, "share_prefixes": share_prefixes}
         if under_fsdp and self.options.get("check_inputs", True):
             options["check_weights"] = "deferred"  # FSDP may load them on one rank alone, and hand them out later
         options.update(self.options)

@@ -102,7 +102,13 @@ class SequenceParallelMixin(BeforeModelUse, WithoutTensorAxis, GroupCheckpoints)
         fused_head = find_fused_head(model)
         keep_logits = self._reads_logits(has_fused_head=fused_head is not None)
         with calls.step():  # an earlier trainer may have left its hooks
-            self._split_models.split(model, role, under_fsdp=self.is_fsdp_enabled, keep_logits=keep_logits)
+            self._split_models.split(
+                model,
+                role,
+                under_fsdp=self.is_fsdp_enabled,
+                keep_logits=keep_logits,
+                share_prefixes=trl.repeats_prompts(self),
+            )
         if fused_head is not None:
             split_fused_head(*fused_head)
         if request.launched is not None:

@@ -88,7 +88,7 @@ def _fused_output(
         logprobs = logits.log_softmax(-1)
         return torch.stack([_STATISTICS[name](logits, logprobs, flat_targets[tokens]) for name in names], dim=-1)
 
-    with spcore.reduce_logits(model, reduce_chunk):
+    with spcore.reduce_logits(model, reduce_chunk, targets=flat_targets):
         output = forward(*args, **{**kwargs, "use_cache": False})
     is_scored = targets[:, :length] != _IGNORED
     stacked = output.logits[:, :length].masked_fill(~is_scored[..., None], 0)  # [batch, length, statistics]

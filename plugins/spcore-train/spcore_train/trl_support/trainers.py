@@ -45,6 +45,19 @@ SUPPORTED: dict[str, tuple[str, ...]] = {
 }
 # Without a fused head, these would build logits for the whole batch on every rank.
 _WITH_FUSED_HEAD = ("GRPOTrainer", "GMPOTrainer", "RLOOTrainer")
+# Their batches hold several answers to one prompt.
+_WITH_REPEATED_PROMPTS = (
+    "DPOTrainer",
+    "RewardTrainer",
+    "CPOTrainer",
+    "ORPOTrainer",
+    "GRPOTrainer",
+    "GMPOTrainer",
+    "RLOOTrainer",
+    "OnlineDPOTrainer",
+    "SDFTTrainer",
+    "SDPOTrainer",
+)
 
 
 def _trl_name(trainer: Trainer) -> str | None:
@@ -84,6 +97,10 @@ def adapt_arguments(args: TrainingArguments, groups: Groups) -> None:
 def generates(trainer: Trainer) -> bool:
     """Whether it is one of TRL's trainers that sample. Only those have attributes listed in `SUPPORTED`."""
     return bool(SUPPORTED.get(_trl_name(trainer) or ""))
+
+
+def repeats_prompts(trainer: Trainer) -> bool:
+    return _trl_name(trainer) in _WITH_REPEATED_PROMPTS
 
 
 def frozen_models(trainer: Trainer) -> Iterator[tuple[str, nn.Module]]:
