@@ -35,11 +35,12 @@ class DPO(SequenceParallelMixin, DPOTrainer):
 
 
 class Clock(transformers.TrainerCallback):
-    def __init__(self):
+    def __init__(self, read):
+        self.read = read
         self.times = []
 
     def on_step_end(self, *args, **kwargs):
-        self.times.append(time.perf_counter())
+        self.times.append(self.read())
 
 
 def tokenizer():
@@ -66,7 +67,9 @@ def make_trainer(name, options, share, folder):
     settings = dict(
         output_dir=folder, use_cpu=True, bf16=False, max_steps=options.steps + 1, gradient_checkpointing=False
     )
-    settings |= dict(report_to=[], save_strategy="no", logging_strategy="no", disable_tqdm=True)
+    settings |= dict(
+        report_to=[], save_strategy="no", logging_strategy="no", disable_tqdm=True, ddp_find_unused_parameters=False
+    )
     split = dict(sequence_parallel_size=2, sequence_parallel_options={"share_prefixes": share})
     columns = {"prompt": texts(options.prompt, seed=0)}
     if name == "GRPO":
@@ -86,7 +89,7 @@ def train(name, options, share):
     with tempfile.TemporaryDirectory() as folder:
         trainer = make_trainer(name, options, share, folder)
         trainer.optimizer_cls_and_kwargs = (torch.optim.SGD, {"lr": 0.05})  # Adam would magnify rounding
-        clock = Clock()
+        clock = Clock(time.process_time if options.cpu_time else time.perf_counter)
         trainer.add_callback(clock)
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
@@ -99,6 +102,7 @@ def main(arguments=None):
     parser.add_argument("--prompt", type=int, default=2048, help="tokens in a prompt")
     parser.add_argument("--answer", type=int, default=256, help="tokens in an answer")
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one that warms up")
+    parser.add_argument("--cpu-time", action="store_true", help="count the first rank's CPU time, on a busy machine")
     options = parser.parse_args(arguments)
     print("| Trainer | Without | With `share_prefixes` | Gain | Error of the update |\n| --- | --- | --- | --- | --- |")
     errors = {}
