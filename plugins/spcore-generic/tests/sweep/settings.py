@@ -76,7 +76,9 @@ CHANGES = {
     "molmo2": _LAST_TWO,
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma4_unified": {"vision_config": {}, "audio_config": {}},
-    "nemotron_h_omni": {"audio_config": {"projection_hidden_size": 64, "projection_bias": False}},
+    "nemotron_h_omni": {
+        "audio_config": {"projection_hidden_size": 64, "projection_bias": False, "convolution_bias": False}
+    },
     "fun_asr_nano": {
         "adaptor_config": {"intermediate_size": 16, "hidden_size": 64},
         "text_config": {"hidden_size": 64},
@@ -86,6 +88,7 @@ CHANGES = {
     "lfm2_vl": {"text_config": {"layer_types": ["conv", "full_attention"] * 16}},
     "mimi": {"upsample_groups": 64, "num_filters": 4, "num_quantizers": 4, "codebook_size": 128},
     "muse_spark_audio": {"patch_sizes": [4, 2], "hidden_sizes": [32, 64], "depths": [1, 1], "num_hidden_layers": 2},
+    "parakeet_encoder": {"convolution_bias": False},  # before a batch norm, its gradient would be only rounding
     "qwen2_5_omni_audio_encoder": {"n_window": 16},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
@@ -106,7 +109,7 @@ CEILINGS = {
     r"conv_dim|(output|latent|downsample|nemo_conv|post_conv_.*)_channels|.*_out_channel": 64,
     r"output_proj_dims|mm_embed_dim|codebook_dim": 64,
     r"num_conv_pos_embeddings": 16,
-    r"apply_spec_augment": 0,
+    r"apply_spec_augment|vae_std": 0,
     r"image_size": 128,
     r"(hidden|neck_hidden)_sizes|embed_dims|(mask|fpn)_feature_size|fusion_hidden_size": 64,
     r"depths|stage_num_blocks|num_block_repeats": 2,

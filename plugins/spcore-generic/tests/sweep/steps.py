@@ -54,9 +54,11 @@ def training_step(model, batch, seed=0):
 def generation(model, prompt):
     """The logits of greedy decoding."""
     seed_all(0)
-    lengths = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    settings = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
+    if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
+        settings["decoder_start_token_id"] = 1
     output = called_part(model.eval()).generate(
-        **prompt, **lengths, do_sample=False, num_beams=1, return_dict_in_generate=True, output_logits=True
+        **prompt, **settings, do_sample=False, num_beams=1, return_dict_in_generate=True, output_logits=True
     )
     return Step({"logits": _without_bans(torch.stack(output.logits))}, {})
 

@@ -14,7 +14,7 @@ from sweep.kinds import CAUSAL, KINDS, classes
 _MOST_PARAMETERS = 10**7
 _VOCABULARY = 256
 _FIRST_MARKER = 100  # the ids below it are words
-_DROPOUT = r".*(drop(out)?|drop_path)(_(prob|p|rate|ratio))?|dropout_.*"
+_RANDOM = r".*(drop(out)?|drop_path)(_(prob|p|rate|ratio))?|dropout_.*|apply_spec_augment|vae_std"
 
 
 def kind_of(model_type):
@@ -52,7 +52,7 @@ def _enliven_codecs(model):
 
 
 def with_default_dropout(model):
-    """A copy of a tiny model with the dropout of its type's default config, or None if that has none."""
+    """A copy of a tiny model with the dropout and noise of its type's default config, or None if that has none."""
     tiny = model.config.to_dict()
     default = _default_config(model.config.model_type).to_dict()
     fields = _with_rates(tiny, default)
@@ -69,7 +69,7 @@ def _with_rates(tiny, default):
     for name, value in default.items():
         if isinstance(value, dict) and isinstance(tiny.get(name), dict):
             fields[name] = _with_rates(tiny[name], value)
-        elif type(value) is float and value > 0 and re.fullmatch(_DROPOUT, str(name)):
+        elif type(value) in (float, bool) and value > 0 and re.fullmatch(_RANDOM, str(name)):
             fields[name] = value
     return fields
 
