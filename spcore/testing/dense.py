@@ -91,8 +91,8 @@ def check_independent(kept: Tensor, kept_otherwise: Tensor, work: Work) -> None:
     """Assert that the weights `[H, Q, K]` which are kept under two seeds look like independent draws."""
     assert work.dropout is not None
     heads, queries, keys = kept.shape
-    zeros = (torch.zeros(tokens, heads, 1, device="cpu") for tokens in (queries, keys))
-    visible = _scores(*zeros, work).isfinite()
+    q, k = (torch.zeros(tokens, heads, 1, device="cpu") for tokens in (queries, keys))
+    visible = _scores(q, k, work).isfinite()
     share = 1 - work.dropout.probability
     _check_share("Of the weights, the share that is kept", kept[visible], share)
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import spcore
 from spcore.attention.exchange import ring
 from spcore.attention.kernels.dropout import keep_rule
-from spcore.model.replicas import drop_path
+from spcore.model.entry import drop_path
 from spcore.testing import assert_same_step, enlarge_weights, example_batch, example_model, run_ranks, run_step
 
 RATE = 0.375  # of attention dropout, and of no other
@@ -167,6 +167,7 @@ def test_a_sparse_familys_gradient_is_that_of_its_loss_under_fixed_draws(model_t
 def vision_model(model_type):
     sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2, "image_size": 8, "patch_size": 4}
     config = transformers.AutoConfig.for_model(model_type, **sizes, intermediate_size=32, drop_path_rate=0.5)
+    config.pos_embed_rescale = None  # DINOv3 would draw that too
     model = transformers.AutoModel.from_config(config).train()
     enlarge_weights(model)
     return model
@@ -174,7 +175,12 @@ def vision_model(model_type):
 
 @pytest.mark.parametrize(
     ("model_type", "ranks", "prepare"),
-    [("dinov2", 3, checkpointing()), full("dinov2", 1, checkpointing(use_reentrant=True)), full("beit", 2, None)],
+    [
+        ("dinov2", 3, checkpointing()),
+        full("dinov2", 1, checkpointing(use_reentrant=True)),
+        full("beit", 2, None),
+        full("dinov3_vit", 2, None),
+    ],
 )
 def test_drop_path_draws_once_for_each_sample(model_type, ranks, prepare):
     stock = vision_model(model_type)

@@ -23,6 +23,7 @@ from spcore.model.discovery.backends import Backends
 from spcore.model.discovery.by_sample import naming_data_parallelism
 from spcore.model.discovery.detect import Detection, detect, find_wrap
 from spcore.model.discovery.towers import mixers
+from spcore.model.entry.drop_path import share_sample_draws
 from spcore.model.entry.entry import Entry
 from spcore.model.generation.generate import generation_overrides
 from spcore.model.gradients.sync import GradientSync
@@ -35,7 +36,6 @@ from spcore.model.patching.overrides import Override
 from spcore.model.patching.patches import Patches
 from spcore.model.prologue.pixels import DeferringCall
 from spcore.model.prologue.rules import install_rules
-from spcore.model.replicas.drop_path import share_sample_draws
 from spcore.model.replicas.weights import WeightCheck
 from spcore.model.report.whole import WholeParts
 from spcore.model.split.chunked_mlp import chunk_mlps
