@@ -62,12 +62,27 @@ def _translation(config: Any, length: int) -> dict[str, Any]:
     return {**_masked_text(config, length), "labels": _words(config, length // 2 + 3)}
 
 
+def _document(config: Any, length: int) -> dict[str, Any]:
+    import torch
+
+    image = torch.randn(2, 3, config.image_size, config.image_size)
+    return {**_translation(config, length), "bbox": torch.rand(2, length, 4), "pixel_values": image}
+
+
 def _captioning(config: Any, length: int) -> dict[str, Any]:
     import torch
 
     places = torch.randint(1, 8, (2, length, 2))  # each patch's row and column
     patches = torch.cat([places, torch.randn(2, length, _PATCH_FEATURES)], dim=-1)
     return {"flattened_patches": patches, "attention_mask": _padding(length), "labels": _words(config, length // 2 + 3)}
+
+
+def _page(config: Any, length: int) -> dict[str, Any]:
+    import torch
+
+    boxes = torch.randint(0, 500, (2, length, 2, 2)).cumsum(2).flatten(2)  # left, top, right, bottom
+    image = torch.randn(2, 3, config.input_size, config.input_size)
+    return {**_masked_text(config, length), "bbox": boxes, "pixel_values": image}
 
 
 def _images(config: Any, length: int) -> dict[str, Any]:
@@ -84,6 +99,7 @@ examples = {
     "t5": _seq2seq(),
     "mt5": _seq2seq(),
     "umt5": _seq2seq(),
+    "longt5": _seq2seq(local_radius=5),
     "pop2piano": _seq2seq("Pop2PianoForConditionalGeneration"),
     "switch_transformers": _seq2seq(
         num_experts=3,
@@ -91,6 +107,12 @@ examples = {
         num_sparse_encoder_layers=1,
         num_sparse_decoder_layers=1,
         router_jitter_noise=0.0,
+    ),
+    "udop": Example(
+        # The stock encoder fails with fewer buckets.
+        config={**_T5, "relative_attention_num_buckets": 32, "relative_attention_max_distance": 40, "image_size": 32},
+        model_class="UdopForConditionalGeneration",
+        batch=_document,
     ),
     "pix2struct": Example(
         config={
@@ -109,6 +131,18 @@ examples = {
         batch=_captioning,
     ),
     "mpnet": Example(config={**_ENCODER, "vocab_size": 128}, model_class="AutoModelForMaskedLM", batch=_masked_text),
+    "layoutlmv3": Example(
+        config={
+            **_ENCODER,
+            "vocab_size": 128,
+            "coordinate_size": 4,
+            "shape_size": 8,
+            "input_size": 32,
+            "num_labels": 128,
+        },
+        model_class="AutoModelForTokenClassification",
+        batch=_page,
+    ),
     "beit": Example(config=_BEIT, model_class="AutoModelForImageClassification", batch=_images),
     "data2vec-vision": Example(config=_BEIT, model_class="AutoModelForImageClassification", batch=_images),
 }

@@ -39,7 +39,7 @@ def other_class(model_type, model_class, **config):
         "mpnet",
         "beit",
         *map(slow, ["umt5", "switch_transformers", "data2vec-vision"]),
-        *map(full, ["mt5", "pop2piano", "pix2struct"]),
+        *map(full, ["mt5", "pop2piano", "pix2struct", "longt5", "udop"]),
     ],
 )
 def test_family(model_type, check_on_two_ranks):
@@ -52,10 +52,26 @@ def test_family_everywhere(model_type, check_everywhere):
     check_everywhere(model_type)
 
 
-@pytest.mark.parametrize("model_type", [slow("t5"), *map(full, ["umt5", "switch_transformers", "pix2struct"])])
+@pytest.mark.parametrize(
+    "model_type", [slow("t5"), *map(full, ["umt5", "switch_transformers", "pix2struct", "longt5", "udop"])]
+)
 def test_generation(model_type):
     """It goes on beyond the last bucket."""
     check_generation(model_type, ranks=2, new_tokens=15 if model_type == "t5" else 6)
+
+
+@pytest.mark.slow
+def test_layoutlmv3():
+    model = example_model("layoutlmv3")
+    if not hasattr(model.layoutlmv3.encoder, "_compute_position_bias"):
+        pytest.skip("this version of transformers computes the attention inline")
+    check_family(model, ranks=2, strategies=["ulysses"], cases=["plain"])
+
+
+@pytest.mark.full
+def test_longt5s_global_encoder_is_split_by_sample():
+    model = example_model("longt5", encoder_attention_type="transient-global", global_block_size=4)
+    check_family(model, ranks=2, strategies=["ring"], cases=["plain"])
 
 
 def test_a_long_input_has_no_square_tensor():
