@@ -91,8 +91,9 @@ def spcore_detect(model: nn.Module) -> list[Tower]:
 def spcore_wrap(tower: Tower) -> spcore.Wrap | None:
     if not _FAMILY.owns(tower) or tower.replicated:
         return None
-    from spcore_relative_bias.wraps import GridWrap, T5Wrap, TableWrap
+    from spcore_relative_bias.wraps import GridWrap, T5Wrap, TableWrap, require_stock_bias
 
+    require_stock_bias(tower)
     folder = _folder(tower)
     if folder == "longt5" and not tower.memory:
         from spcore_relative_bias.longt5 import LocalWrap

@@ -27,7 +27,8 @@ def attention(
     if position_bias is None and self.has_relative_attention_bias:
         position_bias = distance_table(self)
     layer_mask: Tensor | spcore.Mask | None = mask
-    if position_bias is not None:
+    is_placeholder = mask is None or mask.numel() == 1  # spcore's attention refuses any other
+    if position_bias is not None and is_placeholder:
         layer_mask = spcore.current_shard().mask.with_learned_bias(position_bias)
     out, *_ = original(self, hidden_states, layer_mask, key_value_states, _NO_BIAS, **kwargs)
     return out, position_bias, None

@@ -8,6 +8,28 @@ from typing import Any
 import spcore
 from spcore_relative_bias.beit import GridBias
 
+_BIAS_METHODS = (
+    "compute_bias",
+    "_relative_position_bucket",
+    "relative_position_bucket",
+    "generate_relative_position_index",
+    "_relative_position_lookup",
+    "_cal_1d_pos_emb",
+    "_cal_2d_pos_emb",
+)
+
+
+def require_stock_bias(tower: spcore.Tower) -> None:
+    """The tables rest on what these methods do in transformers, such as giving all distant keys one bucket."""
+    for module in tower.module.modules():
+        for name in _BIAS_METHODS:
+            method = getattr(module, name, None)
+            if method is not None and not getattr(method, "__module__", "").startswith("transformers."):
+                raise spcore.UnsupportedModelError(
+                    f"{type(module).__name__}.{name} is not that of transformers, so spcore cannot turn its bias into "
+                    "a table. Undo the change, or write a plugin for it. The config's buckets and distance may be any."
+                )
+
 
 class TableWrap(spcore.Wrap):
     """For layers whose `position_bias` is a table."""

@@ -179,6 +179,21 @@ def test_switch_drops_all_of_one_ranks_tokens():
     check_family(model, batch, ranks=2, strategies=["ulysses"], cases=["checkpointed"])
 
 
+def test_other_buckets_are_refused():
+    model = example_model("t5")
+    model.encoder.block[0].layer[0].SelfAttention._relative_position_bucket = lambda distance, **_: distance % 8
+    with pytest.raises(spcore.UnsupportedModelError, match="_relative_position_bucket is not that of transformers"):
+        spcore.parallelize(model)
+
+
+@pytest.mark.full
+def test_a_module_that_overrules_its_mask_keeps_its_bias():
+    """So does UMT5's decoder in transformers 5.17."""
+    model = example_model("t5")
+    model.decoder.block[1].layer[0].SelfAttention.is_causal = False
+    check_family(model, ranks=2, strategies=["ring"], cases=["plain"])
+
+
 def test_beit_refuses_a_mask_and_stays_usable():
     stock = example_model("beit")
     batch = example_batch(stock)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -124,7 +125,11 @@ def _cross_attention(shard: Shard, query: Tensor, key: Tensor, value: Tensor, **
 
 def _choose_mask(module: nn.Module, shard: Shard, attention_mask: object, is_causal: bool | None) -> Mask:
     if isinstance(attention_mask, Mask):
-        return attention_mask
+        stock = _choose_mask(module, shard, None, is_causal)
+        if shard.given_mask is None or stock is shard.given_mask:
+            return attention_mask
+        # The module overrules the layer's mask, as below. What a patch has added to the scores stays.
+        return replace(stock, bias=attention_mask.bias, learned_bias=attention_mask.learned_bias)
     if attention_mask is not None and (shard.given_mask is None or not has_placeholder_form(attention_mask)):
         raise UnsupportedModelError(
             f"{type(module).__name__} makes or changes its attention mask itself. A plugin has to patch it."
