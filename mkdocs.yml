@@ -56,6 +56,7 @@ nav:
       - using/expert-and-tensor-parallelism.md
       - using/generation.md
       - using/vision.md
+      - using/audio.md
       - using/encoder-decoders.md
       - using/recurrent-layers.md
       - using/sparse-attention.md
