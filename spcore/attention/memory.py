@@ -58,7 +58,7 @@ def memory_mask(
     visible = given.clone() if is_bool else given > torch.finfo(given.dtype).min
 
     on_host = visible.cpu().numpy()
-    in_any_head = on_host.any(1)
+    in_any_head = np.asarray(on_host.any(1))
     first = in_any_head.argmax(-1)
     stop = np.where(in_any_head.any(-1), parts - in_any_head[..., ::-1].argmax(-1), first)
     has_holes = bool((on_host.sum(-1) != (stop - first)[:, None]).any())

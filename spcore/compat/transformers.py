@@ -33,7 +33,8 @@ PREPARE_CACHE = "_prepare_cache_for_generation"
 LOGITS_PROCESSOR = "_get_logits_processor"
 STOPPING_CRITERIA = "_get_stopping_criteria"
 ENCODE_IMAGES = TRANSFORMERS.key("PreTrainedModel", "_prepare_multimodal_encoder_kwargs_for_generation")  # not in 5.17
-ENCODE_SOURCE = TRANSFORMERS.key("PreTrainedModel", "_prepare_encoder_decoder_kwargs_for_generation")
+ENCODE_SOURCE = TRANSFORMERS.key("PreTrainedModel", "_prepare_text_encoder_decoder_kwargs_for_generation")
+ENCODE_SOURCE_IN_5_17 = "_prepare_encoder_decoder_kwargs_for_generation"
 SPLIT_SEGMENTS = "_postprocess_outputs"  # of speech models, which generate a recording's segments one by one
 _GENERATION_STEPS = [
     TRANSFORMERS.member("PreTrainedModel", name, "`generate`")

@@ -34,7 +34,8 @@ class GenericWrap(RaggedWrap):
         batch_size, length = shard.forward.shape
         # A factor for each query, shaped to broadcast over heads: its batch and token dimensions are not adjacent.
         factor_shape = (batch_size, 1, length - shard.forward.past, 1)
-        special, ordinary = {}, {}
+        special: dict[str, Any] = {}
+        ordinary = {}
         for name, value in arguments.items():
             if getattr(value, "shape", None) == factor_shape:
                 special[name] = shard.split(value[:, 0])[:, None]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import spcore
 from spcore.testing import assert_same_step, enlarge_weights, run_ranks, run_step, shrink_config
@@ -247,5 +248,19 @@ def test_a_checkpoint_recomputes_the_same_dropout(reentrant):
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         torch.manual_seed(0)
         assert_same_step(run_step(model, batch), plain)
+
+    run_ranks(rank, 2)
+
+
+@pytest.mark.slow
+def test_generation_under_fsdp():
+    model, batch = build(small("bart")), texts()
+    expected = generated(model, batch)
+
+    def rank():
+        spcore.parallelize(model)
+        for module in (*model.model.encoder.layers, *model.model.decoder.layers, model):
+            fully_shard(module)
+        torch.testing.assert_close(generated(model, batch), expected, rtol=1e-4, atol=1e-4)
 
     run_ranks(rank, 2)

@@ -46,6 +46,7 @@ def generation_overrides(parallel: Parallel, module: nn.Module) -> Iterator[Over
         "generate": _generate,
         compat.ENCODE_IMAGES: _encode_images,
         compat.ENCODE_SOURCE: _encode_source,
+        compat.ENCODE_SOURCE_IN_5_17: _encode_source,
         compat.PREPARE_CACHE: _prepare_cache,
         compat.LOGITS_PROCESSOR: _logits_processor,
         compat.STOPPING_CRITERIA: _stopping_criteria,

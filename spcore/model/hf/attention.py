@@ -134,7 +134,7 @@ def _choose_mask(module: nn.Module, shard: Shard, attention_mask: object, is_cau
         raise UnsupportedModelError(
             f"{type(module).__name__} makes or changes its attention mask itself. A plugin has to patch it."
         )
-    if shard.forward.tower.memory and attention_mask is not None and is_causal is False:
+    if shard.memory is not None and shard.implied_causal and attention_mask is not None and is_causal is False:
         is_causal = None  # a module that serves both kinds of attention says so because it has been given a mask
     causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     if shard.has_segments and (causal or attention_mask is not None):
