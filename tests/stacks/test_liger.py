@@ -79,7 +79,9 @@ def test_the_loss_runs_on_the_share(kit, liger):
         assert 0 < check_on_the_share(kit, model, stock, shifted).outputs["token_accuracy"] < 1
         check_on_the_share(kit, model, stock, {**batch(), "num_items_in_batch": torch.tensor(31), **STATISTICS})
         check_on_the_share(kit, model, stock, {**batch(), "label_smoothing": 0.1, "lse_square_scale": 0.01})
-        check_on_the_share(kit, model, stock, batch(length=2, rows=1))
+        # Both tokens are scored. The first sees one key, so alone it gives the queries no gradient to compare.
+        two_tokens = {**batch(length=2, rows=1), "labels": None, "shift_labels": torch.tensor([[5, 7]])}
+        check_on_the_share(kit, model, stock, two_tokens)
 
         unscored = model(**{**batch(), "labels": torch.full((2, 9), -100)}, **STATISTICS)
         assert unscored.loss == 0 and unscored.token_accuracy.isnan()  # as Liger has it
