@@ -86,7 +86,9 @@ def _other_encoders(module: nn.Module, claimed: set[nn.Module], around: nn.Modul
         return
     if claimed.isdisjoint(module.modules()) and around is not None:
         lists = [child for child in module.children() if isinstance(child, nn.ModuleList)]
-        is_encoder = isinstance(module, PreTrainedModel) or any(map(_holds_any_attention, lists))
+        is_model = isinstance(module, PreTrainedModel) and not _is_codec(module)
+        is_codecs_encoder = _is_codec(around) and module is around.encoder
+        is_encoder = is_model or is_codecs_encoder or any(map(_holds_any_attention, lists))
         if is_encoder and type(module).forward is not nn.Module.forward and "input_ids" not in parameters(module):
             kind = signal_of(Stack(module, ("",)))
             yield Tower(
@@ -95,6 +97,11 @@ def _other_encoders(module: nn.Module, claimed: set[nn.Module], around: nn.Modul
             return
     for child in module.children():
         yield from _other_encoders(child, claimed, module if isinstance(module, PreTrainedModel) else around)
+
+
+def _is_codec(module: nn.Module) -> bool:
+    """A tokenizer of images or sound. It is entered by `encode`, so the claim goes to the encoder that this calls."""
+    return hasattr(type(module), "encode") and isinstance(getattr(module, "encoder", None), nn.Module)
 
 
 def find_stacks(root: nn.Module, holds: Callable[[nn.Module], bool] | None = None) -> Iterator[Stack]:

@@ -8,6 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from sweep.batches import inputs_for
+from sweep.steps import training_step
+from sweep.tiny import tiny_model
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -51,7 +54,9 @@ class Encoder(transformers.PreTrainedModel):
         self.norm = nn.BatchNorm1d(8) if step is None else None
         self.step = step
 
-    def forward(self, sound, mask):
+    def forward(self, sound, mask, log=None):
+        if log is not None:
+            log.append(len(sound))
         hidden = self.first(sound * mask[:, None]).tanh()
         hidden = self.norm(hidden) if self.step is None else self.step(self, hidden, mask)
         return self.second(hidden).transpose(1, 2), hidden
@@ -165,6 +170,15 @@ def test_batch_norm_in_eval_mode_and_dropout_are_split_by_sample():
     run_ranks(rank, 2)
 
 
+def test_an_argument_that_the_tower_fills_makes_it_run_whole():
+    def rank():
+        model, batch, log = spcore.parallelize(Listener()), clips([6, 2, 3]), []
+        model.encoder(batch["sound"], batch["mask"], log=log)
+        assert log == [3] and "`log`" in split_of(model, "encoder").why
+
+    run_ranks(rank, 2)
+
+
 def test_hooks_inside_join_the_proof():
     def rank():
         batch, seen = clips([6, 4, 5]), []
@@ -251,7 +265,7 @@ def test_a_windowed_tower_passes_the_conformance_kit():
     check_family(model, {**batch, "output_hidden_states": True}, ranks=2, strategies=["ring"])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_lora_frozen_towers_and_generation_on_more_ranks_than_samples():
     peft = pytest.importorskip("peft")
     base, batch = got_ocr2()
@@ -273,6 +287,25 @@ def test_lora_frozen_towers_and_generation_on_more_ranks_than_samples():
         assert sorted(split_of(model, "base_model.model.model.vision_tower").samples) == [0, 1, 1, 1]
 
     run_ranks(rank, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "tower"), [("minicpmv4_6", "model.vision_tower"), ("blip", "vision_model")])
+def test_ragged_images_and_inline_attention(model_type, tower):
+    """MiniCPM-V has images of several sizes in one strip, and drops tokens between its layers."""
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    stock = tiny_model(model_type, "multimodal")
+    batch = inputs_for(copy.deepcopy(stock), "multimodal").batches[0]
+    expected = training_step(copy.deepcopy(stock), batch)
+
+    def rank():
+        model = spcore.parallelize(stock, keep_logits=True)
+        assert_same_step(training_step(model, batch), expected)
+        assert [split.by for split in spcore.explain(model).splits] == ["sample", "token"]
+        assert all(split_of(model, tower).samples)
+
+    run_ranks(rank, 2)
 
 
 class Drifting(nn.Module):

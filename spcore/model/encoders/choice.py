@@ -58,7 +58,7 @@ def _form_of(name: str, value: object) -> Hashable:
         return value.dtype, value.ndim, value.shape[:1] == (1,), is_unpadded
     if name.startswith("output_"):
         return repr(value)
-    return value if isinstance(value, bool | str) else type(value)
+    return value if isinstance(value, bool | str) else type(value).__name__
 
 
 def _obstacle(encoder: Encoder, tower: EncoderCall, form: Hashable) -> Obstacle | None:
@@ -120,6 +120,9 @@ def _sample_dims(encoder: Encoder, tower: EncoderCall, form: Hashable, samples: 
         return "the call has only one sample"
     if not parallel.guard.has_values:
         return "only real values could show that its samples are independent"
+    for name, value in tower.arguments.items():
+        if not _is_plain(value):
+            return f"it is given a {type(value).__name__} as `{name}`, in which it may keep something of the samples"
     row_argument = peft.row_argument(table[key] for table, key in user_hooks(tower.module))
     if row_argument is not None:
         return f"its adapters are given `{row_argument}`, which refers to all the samples"
@@ -127,6 +130,13 @@ def _sample_dims(encoder: Encoder, tower: EncoderCall, form: Hashable, samples: 
     question = ("sample", form, samples.form(), probed, gathers_inside(tower.module))
     prove = partial(prove_independence, tower, samples, probed)
     return _agreed(encoder, tower, question, prove, is_adverse=lambda verdict: isinstance(verdict, str))
+
+
+def _is_plain(value: object) -> bool:
+    """An empty list is there to be filled."""
+    if isinstance(value, list | tuple):
+        return value != [] and all(map(_is_plain, value))
+    return value is None or isinstance(value, Tensor | int | float | str | torch.dtype | torch.device)
 
 
 def _run_watching_hooks(

@@ -5,6 +5,7 @@ A real pass could not be abandoned: it would have changed buffers, set off hooks
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 
 import torch
@@ -15,7 +16,7 @@ from spcore.model.encoders.stock import EncoderCall, captures_withheld
 from spcore.model.hf.placeholder import Placeholder
 from spcore.model.prologue.pixels import Pixels
 from spcore.model.split.call import Call, inside_call
-from spcore.nested import map_tensors
+from spcore.nested import list_tensors
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ def rehearse(tower: EncoderCall) -> Obstacle | None:
     call.tracks_gradients = False
     call.parameters = set(real.parameters)
     call.nesting = replace(real.nesting, default_cache=None, in_transformers=True, compiler=None)
-    arguments = dict(map_tensors(tower.arguments, _copy))
+    tensor_copies = {id(tensor): _copy(tensor) for tensor in list_tensors(tower.arguments)}
     try:
+        arguments = copy.deepcopy(tower.arguments, tensor_copies)  # the tower may change them, or fill a cache
         with tower.in_sandbox(), inside_call(call), captures_withheld(tower.module):
             tower.by_token(call, arguments)
     except (torch.OutOfMemoryError, MemoryError, RankMismatchError, PluginError):
@@ -54,7 +56,6 @@ def rehearse(tower: EncoderCall) -> Obstacle | None:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """The tower may change its arguments in place."""
     if isinstance(tensor, Pixels) and tensor.is_split:
         return Pixels.of(tensor.given, tensor.device, tensor.casts)
     return tensor if isinstance(tensor, Placeholder) else tensor.detach().clone()
