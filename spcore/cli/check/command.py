@@ -97,7 +97,7 @@ def _print_result(result: dict[str, Any]) -> None:
     else:
         say(f"\nFAILED: on {ranks}, {len(result['mismatches'])} results differ from the stock model's.", style="red")
         if result["dtype"] == "float32":
-            say("Some models magnify rounding on some inputs. An error that is only rounding goes with --float64.")
+            say("Some models magnify rounding. Such an error goes with --float64, and often with --strategy ulysses.")
 
 
 def _print_errors(errors: dict[str, float | None], mismatches: list[str]) -> None:
