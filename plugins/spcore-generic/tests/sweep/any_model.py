@@ -7,12 +7,12 @@ import torch
 
 import spcore
 from spcore.testing import Step, assert_same_step
-from sweep.batches import Inputs, inputs_for
+from sweep.batches import inputs_for, is_word
 from sweep.dropout import train_with_dropout
 from sweep.kinds import MULTIMODAL
 from sweep.result import Result, describe, exact_or_refused, plugins_of, result_of_ranks
 from sweep.steps import generation, outputs_of, training_step
-from sweep.tiny import tiny_model, with_default_dropout
+from sweep.tiny import tiny_model, weightless_model, with_default_dropout
 from sweep.towers import WHOLE, Work, how_towers_ran, measuring
 
 _LEAST_CHANGE = 1e-3  # ten times the tolerance, so that a lost modality could not pass for rounding
@@ -32,12 +32,13 @@ def check(kind, model_type, stock_only=False):
         stock = tiny_model(model_type, kind)
         # Some models keep state from a call, so the one that the ranks get is never called.
         scratch = copy.deepcopy(stock)
-        inputs = inputs_for(scratch, kind)
+        inputs = inputs_for(scratch)
         _require_every_modality(scratch, inputs)
         reference = _reference(copy.deepcopy(stock), inputs)
         dropping = with_default_dropout(stock)
     except Exception as error:
-        return Result("not checked", describe(error, where=stock_only))
+        unchecked = Result("not checked", describe(error, where=stock_only))
+        return unchecked if stock_only else _refusal_without_a_batch(kind, model_type) or unchecked
     if stock_only:
         result = Result("runs", generation="exact" if reference.generated else "")
     else:
@@ -45,6 +46,17 @@ def check(kind, model_type, stock_only=False):
     if result.outcome == "wrong":
         result.reason += _conditioning(stock, inputs, reference)
     return replace(result, inputs=list(inputs.signals))
+
+
+def _refusal_without_a_batch(kind, model_type):
+    """A model that `parallelize` refuses needs neither weights nor inputs."""
+    try:
+        spcore.parallelize(weightless_model(model_type, kind))
+    except spcore.UnsupportedModelError as error:
+        return Result("refused", str(error))
+    except Exception:
+        return None
+    return None
 
 
 def _reference(model, inputs):
@@ -79,7 +91,7 @@ def _perturbed(batch, name):
     if signal.is_floating_point():
         # Whole numbers are padding or coordinates.
         return {**batch, name: torch.where(signal == signal.round(), signal, -signal)}
-    return {**batch, name: torch.where((signal > 3) & (signal < 100), signal - 1, signal)}  # words, and not markers
+    return {**batch, name: torch.where(is_word(signal), signal + 1, signal)}
 
 
 def _differ(before, after):
@@ -113,7 +125,7 @@ def _check_on_rank(kind, stock, inputs, reference, dropping):
     return result
 
 
-def _conditioning(stock, inputs: Inputs, reference):
+def _conditioning(stock, inputs, reference):
     """Whether the tiny model is to blame for a mismatch: then the stock model differs from itself in float64."""
     model = copy.deepcopy(stock).double()
     batch = {
@@ -121,9 +133,9 @@ def _conditioning(stock, inputs: Inputs, reference):
         for name, value in inputs.batches[0].items()
     }
     try:
-        assert_same_step(reference.steps[0], training_step(model, batch), tolerance=3e-5)
+        assert_same_step(reference.steps[0], training_step(model, batch, seed=1), tolerance=3e-5)
     except AssertionError as error:
-        return f". The tiny model is ill-conditioned. Against float64, {error}"
+        return f". The tiny model is ill-conditioned or random. Against float64 and another seed, {error}"
     except Exception:
         return ""
     return ". The tiny model is well-conditioned"

@@ -10,6 +10,8 @@ from sweep.steps import parameters
 _SHARES = (0.5, 1.0, 0.75)  # each row's part of the longest clip
 _FRAMES = 96
 _SAMPLES_A_FRAME = 320
+# These only turn audio into the codes that their decoder continues.
+_PROMPTED_BY_AUDIO = ("csm", "higgs_audio_v2", "musicgen", "musicgen_melody")
 _MASKS = ("input_features_mask", "feature_attention_mask", "input_values_mask", "padding_mask")
 _BINS = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "input_dim", "input_size")
 _OTHER_BINS = ("audio_embed_dim", "feature_size")
@@ -17,15 +19,31 @@ _OTHER_BINS = ("audio_embed_dim", "feature_size")
 
 def audio_forms(model):
     names = parameters(model)
+    if model.config.model_type in _PROMPTED_BY_AUDIO:
+        return []
     for name, form in _FORMS.items():
         if name in names:
             return [partial(form, model)]
-    if "input_features" in names:
-        return [partial(_spectrograms, model, "input_features", bins_first) for bins_first in (True, False)]
+    forms = []
     if "input_values" in names:
-        forms = [partial(_waveforms, model, channels) for channels in [(), (1,)]]
-        return [*forms, partial(_spectrograms, model, "input_values", False)]
-    return []
+        forms += [partial(_waveforms, model, channels) for channels in [(), (1,)]]
+    for name in [name for name in ("input_features", "input_values") if name in names]:
+        first_linear = next((module for module in model.modules() if isinstance(module, torch.nn.Linear)), None)
+        for bins in _bins(_audio_config(model)), getattr(first_linear, "in_features", 1):
+            forms += [partial(_spectrograms, model, name, bins, bins_first) for bins_first in (True, False)]
+    return forms
+
+
+def series_forms(model):
+    """Time series, with or without a dimension for channels."""
+    if "past_values" not in parameters(model):
+        return []
+    steps = min(getattr(model.config, "context_length", None) or _FRAMES, 512)
+    return [partial(_series, shape) for shape in [(steps, getattr(model.config, "num_input_channels", 1)), (steps,)]]
+
+
+def _series(shape, rows):
+    return {"past_values": torch.randn(len(rows), *shape)}
 
 
 def _audio_config(model):
@@ -53,7 +71,7 @@ def _bins(config):
     return bins * getattr(config, "num_stacked_frames", 1)
 
 
-def _spectrograms(model, name, bins_first, rows):
+def _spectrograms(model, name, bins, bins_first, rows):
     config = _audio_config(model)
     # Whisper's encoder, and those derived from it, take one length only.
     frames = 2 * getattr(config, "max_source_positions", _FRAMES // 2)
@@ -61,7 +79,7 @@ def _spectrograms(model, name, bins_first, rows):
     if hasattr(config, "n_window"):
         frames = 6 * config.n_window  # three chunks
     mask = _mask(frames, rows)
-    features = torch.randn(len(rows), frames, _bins(config)) * mask[..., None]
+    features = torch.randn(len(rows), frames, bins) * mask[..., None]
     return _with_mask(model, {name: features.mT.contiguous() if bins_first else features}, mask)
 
 
@@ -89,7 +107,7 @@ def _chunks(model, rows):
 
 
 def _codes(model, rows):
-    codes = torch.randint(3, 100, (len(rows), 8, _audio_config(model).n_mel_bins))
+    codes = torch.randint(4, 24, (len(rows), 8, _audio_config(model).n_mel_bins))
     return {"audio_input_ids": codes, "audio_input_ids_mask": _mask(8, rows)}
 
 

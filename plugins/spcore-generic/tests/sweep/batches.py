@@ -10,18 +10,18 @@ from dataclasses import dataclass, field
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from sweep.audio import audio_forms
+from sweep.audio import audio_forms, series_forms
 from sweep.extras import add_extras
 from sweep.images import image_forms, video_forms
-from sweep.kinds import MULTIMODAL, SEQ2SEQ
 from sweep.placeholders import marker, placeholder_id, token_count
 from sweep.steps import called_part, outputs_of, parameters
 
 ROWS = (0, 1, 2)
+_WORD_IDS = range(4, 24)  # some vocabularies are an alphabet
 _WORDS = (9, 23, 14)
 _TARGET_WORDS = (11, 6, 8)
 _TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
-_FORMS = {"image": image_forms, "video": video_forms, "audio": audio_forms}
+_FORMS = {"image": image_forms, "video": video_forms, "audio": audio_forms, "series": series_forms}
 
 
 @dataclass
@@ -50,10 +50,10 @@ class _Media:
     runs: list[list[int]] = field(default_factory=list)
 
 
-def inputs_for(model, kind):
+def inputs_for(model, kind=None):
     """The inputs for a stock model. They are the same in every process."""
     torch.manual_seed(1)
-    has_placeholders = kind in (MULTIMODAL, SEQ2SEQ) and "input_ids" in parameters(model)
+    has_placeholders = "input_ids" in parameters(model)
     options = {}
     for modality, forms_of in _FORMS.items():
         if forms := forms_of(model):
@@ -70,7 +70,7 @@ def inputs_for(model, kind):
     signals = {"text": "input_ids"} if "input_ids" in batches[0] else {}
     signals.update({part.modality: next(iter(part.inputs)) for _, media in found for part in media})
     if not signals:
-        raise ValueError("it takes no text, image or audio")
+        raise ValueError("it takes no text, image, audio or time series")
     return Inputs(batches, _prompt(model, found[0][1]), signals)
 
 
@@ -106,15 +106,15 @@ def _that_build(forms):
 
 @torch.no_grad()
 def _first_that_runs(model, options):
-    errors = []
     for has_labels in (True, False):
+        errors = []
         for media in itertools.product(*options):
             batch = _batch(model, media, "right")
             try:
                 if has_labels:
                     batch |= _targets(model, batch, media)
                 elif "decoder_input_ids" in parameters(model):
-                    batch |= _decoder_inputs()
+                    batch |= _decoder_inputs(model)
                 outputs_of(model, batch)
             except Exception as error:
                 errors.append(error)
@@ -127,8 +127,13 @@ def _prompt(model, media):
     return _batch(model, media, "right" if model.config.is_encoder_decoder else "left")
 
 
+def is_word(ids):
+    """Not padding, a placeholder or a marker."""
+    return (ids >= _WORD_IDS.start) & (ids < _WORD_IDS.stop)
+
+
 def _words(count, seed):
-    return torch.randint(3, 100, (count,), generator=torch.Generator().manual_seed(seed))
+    return torch.randint(_WORD_IDS.start, _WORD_IDS.stop, (count,), generator=torch.Generator().manual_seed(seed))
 
 
 def _batch(model, media, side):
@@ -165,10 +170,16 @@ def _row(model, media, row):
     return torch.tensor(tokens + words[row + 1 :])
 
 
-def _decoder_inputs():
+def _decoder_inputs(model):
     rows = [_words(count, 10 + row) for row, count in enumerate(_TARGET_WORDS)]
     tokens = pad_sequence(rows, batch_first=True)
-    return {"decoder_input_ids": tokens, "decoder_attention_mask": (tokens > 0).long()}
+    mask = (tokens > 0).long()
+    # A decoder of audio has several codes at each step.
+    if model.config.model_type == "dia":
+        tokens = torch.stack([tokens, tokens + 1], dim=-1)
+    elif model.config.model_type.startswith("musicgen"):
+        tokens = tokens.repeat_interleave(model.config.decoder.num_codebooks, dim=0)
+    return {"decoder_input_ids": tokens, "decoder_attention_mask": mask}
 
 
 def _targets(model, batch, media):
@@ -179,10 +190,9 @@ def _targets(model, batch, media):
     if class_name.endswith("Classification"):
         return {"labels": torch.tensor([0, 1, 0])}
     if class_name.endswith("CTC"):
-        return {"labels": _words(6, 10).view(3, 2) % 20 + 1}
+        return {"labels": _words(6, 10).view(3, 2)}
     if model.config.is_encoder_decoder:
-        inputs = _decoder_inputs()
+        inputs = _decoder_inputs(model)
         labels = inputs["decoder_input_ids"].roll(-1, 1).masked_fill(inputs["decoder_attention_mask"] == 0, -100)
         return {**inputs, "labels": labels}
-    is_word = batch["attention_mask"].bool() & (batch["input_ids"] < 100)
-    return {"labels": batch["input_ids"].masked_fill(~is_word, -100)}
+    return {"labels": batch["input_ids"].masked_fill(~is_word(batch["input_ids"]), -100)}

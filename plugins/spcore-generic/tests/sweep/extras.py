@@ -30,7 +30,7 @@ def _boxes(model, batch):
     return {"bbox": boxes / 100 if model.config.model_type in ("udop", "bros") else boxes}
 
 
-def _actions(model, batch):
+def _actions(model, batch, media):
     config = model.config
     actions, noise = torch.randn(2, 3, config.chunk_size, config.max_action_dim)
     state = {"state": torch.randn(3, config.max_state_dim)} if "state" in parameters(model) else {}
@@ -65,7 +65,7 @@ def _voxtral_realtime(model, batch, media):
 
 def _codebooks(model, batch, media):
     """Each token is a word and the audio's codes."""
-    codes = torch.randint(3, 100, (*batch["input_ids"].shape, model.config.num_codebooks))
+    codes = torch.randint(4, 24, (*batch["input_ids"].shape, model.config.num_codebooks))
     return {"input_ids": torch.cat([batch["input_ids"][..., None], codes], dim=-1)}
 
 
@@ -73,7 +73,6 @@ _BY_ARGUMENT = {
     "qformer_input_ids": _second_text("qformer_input_ids", "qformer_attention_mask"),
     "protein_input_ids": _second_text("protein_input_ids", "protein_attention_mask"),
     "bbox": _boxes,
-    "noise": lambda model, batch: _actions(model, batch) if "actions" in parameters(model) else {},
     "image_embeds_position_mask": lambda model, batch: {
         "image_embeds_position_mask": (batch["input_ids"] == KOSMOS_PLACEHOLDER).long()
     },
@@ -84,5 +83,8 @@ _BY_TYPE = {
     "idefics": _idefics,
     "kyutai_speech_to_text": _codebooks,
     "mllama": _mllama,
+    "pi0": _actions,
+    "pi05": _actions,
+    "vit_mae": lambda model, batch, media: {"noise": torch.rand(3, 16)},  # or it draws the patches to hide
     "voxtral_realtime": _voxtral_realtime,
 }

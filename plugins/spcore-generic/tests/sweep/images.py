@@ -96,7 +96,7 @@ def _with_tile_mask(model, rows):
     pixels = torch.randn(len(rows), 2, *_image_shape(model))
     present = torch.tensor([[True, row != 2] for row in rows])
     pixels[~present] = 0
-    if model.config.model_type.startswith(("idefics", "smolvlm")):
+    if model.config.model_type.startswith(("idefics", "smolvlm", "modernvbert", "ultravbert")):
         present = present[..., None, None].expand(-1, -1, *pixels.shape[-2:]).clone()
     return {"pixel_values": pixels, "pixel_attention_mask": present}
 

@@ -24,7 +24,8 @@ _GLM_ROPE = _rope(mrope_section=[8, 12, 12], partial_rotary_factor=0.5)
 _QWEN_ROPE = _rope(mrope_section=[16, 24, 24])
 _MOE_OCR = {**_EXPERTS, "mlp_layer_types": ["dense"] + ["sparse"] * 31}
 _TILES = {"image_grid_pinpoints": [[56, 112], [112, 56], [56, 56]]}
-_SAM = {"window_size": 3}
+_WITHOUT_TIMM = {"backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}}
+_FIXED_POSITIONS = {"pos_embed_rescale": None}  # training would draw a scale
 _LAST_TWO = {"adapter_config": {"vision_feature_layer": [-1, -2]}}
 _VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
 _TOKENIZER = {"num_filters": 8, "downsampling_ratios": [2, 4], "depths": [1, 1, 1]}
@@ -54,6 +55,10 @@ DEFAULTS = {
     "hunyuan_v1_moe": {**_HEAD, "num_experts": 8, "moe_topk": 2},
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 8},
+    "wav2vec2-bert": {"vocab_size": 32},
+    "wav2vec2-conformer": {"vocab_size": 32},
+    **dict.fromkeys(("conditional_detr", "dab-detr", "deformable_detr", "detr", "table-transformer"), _WITHOUT_TIMM),
+    **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), {"prediction_length": 8}),
     "xmod": {"default_language": "en_XX"},
     "beit": {"use_relative_position_bias": True},
     "data2vec-vision": {"use_relative_position_bias": True},
@@ -66,6 +71,11 @@ CHANGES = {
         "vision_config": {**_VQ, "codebook_size": 32, "resolution": 8, "attn_resolutions": [4]},
         "audio_config": {"hidden_size": 64, "codebook_dim": 64, "codebook_size": 32, "num_filters": 4},
     },
+    "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1}},
+    "dia": {"delay_pattern": [0, 1], "decoder_config": {"num_channels": 2}},
+    "moonshine_streaming": {"num_key_value_heads": 8},
+    "reformer": {"axial_pos_embds": False},
+    **dict.fromkeys(("donut-swin", "maskformer-swin", "swin", "swinv2"), {"num_heads": [2, 2, 4, 4]}),
     "deepseek_ocr2_text": _MOE_OCR,
     "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
     "ernie4_5_vl_moe_text": _rope(mrope_section=[22, 22, 20]),
@@ -115,6 +125,8 @@ CEILINGS = {
     r"depths|stage_num_blocks|num_block_repeats": 2,
     r"num_queries|num_detection_tokens": 10,
     r"num_filters": 8,
+    r"speech_encoder_layers|t2u_.*coder_layers|conf_num_hidden_layers": 2,
+    r"intra_bottleneck_size|true_hidden_size": 64,
 }
 # Changes to the tiny config.
 TINY = {
@@ -135,6 +147,9 @@ TINY = {
     "muse_spark": {"out_hidden_size": 256},
     "florence2": {"vision_config": {"depths": [1, 1, 1, 1]}},
     "internvl": {"vision_config": {"image_size": [56, 56]}},
+    "dinov3_vit": _FIXED_POSITIONS,
+    "markuplm": {"max_depth": 2},  # the sum over 50 levels saturates attention
+    "sapiens2": _FIXED_POSITIONS,
     "glmasr": _AUDIO_MERGED_BY_4,
     "voxtral": _AUDIO_MERGED_BY_4,
     "janus": {"vq_config": {**_VQ, "num_embeddings": 32}},

@@ -14,7 +14,7 @@ _NEW_TOKENS = 4
 
 def called_part(model):
     """The module that training calls. An Omni model has no `forward`, and its thinker is trained."""
-    return model.thinker if type(model).forward is torch.nn.Module.forward else model
+    return getattr(model, "thinker", model)
 
 
 def parameters(model):

@@ -11,10 +11,10 @@ from spcore.testing import enlarge_weights, example_model, shrink_config
 from sweep import settings
 from sweep.kinds import CAUSAL, KINDS, classes
 
-_MOST_PARAMETERS = 10**7
+_MOST_PARAMETERS = 2 * 10**7
 _VOCABULARY = 256
-_FIRST_MARKER = 100  # the ids below it are words
-_RANDOM = r".*(drop(out)?|drop_path)(_(prob|p|rate|ratio))?|dropout_.*|apply_spec_augment|vae_std"
+_FIRST_MARKER = 100
+_RANDOM = r".*(drop(out)?|drop_path)(_(prob|p|rate|ratio))?|dropout_.*|apply_spec_augment|vae_std|pos_embed_rescale"
 
 
 def kind_of(model_type):
@@ -39,6 +39,12 @@ def tiny_model(model_type, kind=None):
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # not every rate is in the config
     return model.train()
+
+
+def weightless_model(model_type, kind):
+    """The full-size model, on the meta device."""
+    with torch.device("meta"):
+        return _build(getattr(transformers, classes(kind)[model_type]), _default_config(model_type), kind)
 
 
 @torch.no_grad()
@@ -95,7 +101,7 @@ def tiny_config(model_type, kind):
         config = example_model(model_type).config
     else:
         config = shrink_config(_with_changes(_default_config(model_type), model_type))
-    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or _VOCABULARY
+    vocabulary = getattr(getattr(config, "text_config", config), "vocab_size", None) or _VOCABULARY
     fields = _shrink_further(config.to_dict(), vocabulary, ids={})
     return type(config)(**_merged(fields, settings.TINY.get(model_type, {})))
 
@@ -143,6 +149,7 @@ def _merged(fields, changes):
 def _shrink_further(fields, vocabulary, ids):
     """Apply `settings.CEILINGS`, and move the markers that `shrink_config` does not know into the vocabulary."""
     tiny = {}
+    first_marker = min(_FIRST_MARKER, vocabulary - 8)
     for name, value in fields.items():
         ceiling = next((most for pattern, most in settings.CEILINGS.items() if re.fullmatch(pattern, str(name))), None)
         if isinstance(value, dict):
@@ -150,9 +157,9 @@ def _shrink_further(fields, vocabulary, ids):
         elif ceiling is not None:
             value = _capped(value, ceiling)
         elif type(value) is int and value >= vocabulary and str(name).endswith(("_id", "_token_index")):
-            value = ids.setdefault(value, _FIRST_MARKER + len(ids))
+            value = ids.setdefault(value, first_marker + len(ids))
         elif value is None and re.fullmatch(r"(image|video|audio)_token_(id|index)", str(name)):
-            value = ids.setdefault(name.partition("_")[0], _FIRST_MARKER + len(ids))
+            value = ids.setdefault(name.partition("_")[0], first_marker + len(ids))
         tiny[name] = value
     return tiny
 
