@@ -13,6 +13,7 @@ from shared_batches import in_rows, prompt_with_answers, saved_tokens
 import spcore
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
 from spcore.testing.comparison import relative_error
+from spcore.testing.shrink import shrink_config
 
 BATCH = in_rows(prompt_with_answers(10, [4, 3, 4]), "right")
 
@@ -48,6 +49,15 @@ def with_draws():
 
 def test_dropout_and_jitter_are_shared_only_in_evaluation():
     run_ranks(with_draws, 2, timeout=100)
+
+
+def with_a_sampling_router(stock):
+    assert_unshared(shared(stock), "Router draws random numbers")
+
+
+def test_a_draw_that_no_setting_shows_is_found_by_a_probe():
+    config = shrink_config(transformers.PhimoeConfig())  # its router samples in training, even without jitter
+    run_ranks(with_a_sampling_router, 2, transformers.AutoModelForCausalLM.from_config(config), timeout=100)
 
 
 def with_other_layers():

@@ -45,6 +45,7 @@ class Guard:
         self._patches = patches
         self._proved: set[Hashable] = set()
         self._may_mix: dict[Hashable, bool] = {}
+        self._drawing: dict[Hashable, str | None] = {}
 
     def check_model(self, towers: Sequence[Tower], projectors: Sequence[Projector]) -> None:
         """Prove what can be proved without a batch; the first call sees to the rest. The model must run unsplit."""
@@ -83,6 +84,14 @@ class Guard:
             probe = replace(self._layer_probe(tower, layer), unpatched=frozenset(paths))
             self._may_mix[question] = probe.may_mix(inputs)
         return self._may_mix[question]
+
+    def find_drawing(self, tower: Tower, layer: nn.Module, inputs: Inputs) -> str | None:
+        """The class of a module in the layer that draws random numbers, in its present mode, outside attention."""
+        kind = kind_of(layer)
+        if kind not in self._drawing:
+            module = self._layer_probe(tower, layer).find_drawing(inputs)
+            self._drawing[kind] = None if module is None else type(module).__name__
+        return self._drawing[kind]
 
     @contextmanager
     def _guarded(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -64,6 +64,7 @@ class Probe:
             that it returns after its hidden states.
         unpatched: The paths of the targets that run as stock, without their patches.
         reached: Those of them that the last run has called.
+        drawing: The modules that have drawn random numbers in any run.
     """
 
     root: nn.Module
@@ -75,6 +76,7 @@ class Probe:
     trusted: dict[nn.Module, int] = field(default_factory=dict)
     unpatched: frozenset[str] = frozenset()
     reached: set[str] = field(default_factory=set)
+    drawing: list[nn.Module] = field(default_factory=list)
 
     def prove(self, inputs: Inputs, hooks: Collection[int]) -> None:
         """Raise `UnsupportedModelError` unless the module is token-local, with the hooks that have these keys."""
@@ -95,6 +97,12 @@ class Probe:
         if self.reached != self.unpatched:  # one is inside a module that has been cut out
             return True
         return finding is not None and finding.fault in ("mixes", "draws")  # a draw ends the search before mixing shows
+
+    def find_drawing(self, inputs: Inputs) -> nn.Module | None:
+        """A module that draws random numbers, if the experiments reach one."""
+        with suppress(Inconclusive):
+            self._search(inputs, ())
+        return self.drawing[0] if self.drawing else None
 
     def output(self, inputs: Inputs, hooks: Collection[int]) -> Any:
         """After `prove`: what the module returns for these very arguments, with its attention cut out."""
@@ -206,7 +214,9 @@ class Probe:
         function = self.module if self.forward is None else self.forward
         self.reached.clear()
         with shadowed(changes), patch_interceptor.set_to(self._call_target), stand_ins_run.set_to(True):
-            return tracer.run(lambda: function(*args, **kwargs), tokens, detailed=detailed)
+            trace = tracer.run(lambda: function(*args, **kwargs), tokens, detailed=detailed)
+        self.drawing.extend(module for module, _ in trace.draws)
+        return trace
 
     def _call_target(self, path: str, patched: Callable[[], Any], stock: Callable[[], Any]) -> Any:
         if path not in self.unpatched:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
+from typing import Any
 
 from torch import nn
 
 from spcore.compat import transformers as compat
 from spcore.compat.torch import all_hooks, global_hooks
+from spcore.model.guard.inputs import Inputs
 from spcore.model.patching.hooks import belongs_to_a_library
 from spcore.model.patching.modules import submodule_at, submodules, unwrapped
 from spcore.model.split.call import Call
@@ -21,6 +23,7 @@ from spcore.nested import list_tensors
 
 _RANDOM_SETTING = re.compile(r"(?<!layer)drop|jitter|noise")
 _DRAWING_CALL = re.compile(r"(rand|randn|randint)(_like)?|(normal|uniform|bernoulli|multinomial|exponential)_?")
+_DRAWS = "{} draws random numbers in training, and each row has its own."
 _LIBRARIES = ("torch.", "transformers.", "peft.")
 _CALL_DEPTH = 2  # of the functions that a hook calls, so many levels are read too
 
@@ -49,13 +52,25 @@ def random_draws(root: nn.Module) -> str | None:
             if is_rate and (_RANDOM_SETTING.search(setting) or (setting == "p" and "Drop" in name)):
                 return f"{name} has {setting}={value}, so each row has its own draws. Set it to 0, or call eval()."
         if _is_noisy_class(type(module)):
-            return f"{name} draws random numbers, and each row has its own."
+            return _DRAWS.format(name)
+    return None
+
+
+def draws_in_a_probe(parallel: Parallel, tower: SplitTower, arguments: Mapping[str, Any]) -> str | None:
+    """Finds the draws that no setting shows. `arguments` are the first layer's, and only their shapes are read."""
+    if not parallel.guard.has_values:
+        return None
+    inputs = Inputs.of_layer(tower.spec, arguments, positional=1)
+    for layer in tower.layers:
+        name = parallel.guard.find_drawing(tower.spec, layer, inputs) if layer.training else None
+        if name is not None:
+            return _DRAWS.format(name)
     return None
 
 
 @lru_cache(maxsize=1024)
 def _is_noisy_class(module_class: type[nn.Module]) -> bool:
-    """The libraries' modules show in their settings whether they draw."""
+    """The libraries' modules name such calls also where a setting turns them off."""
     forward = module_class.forward
     if compat.home_of(forward).startswith(_LIBRARIES):
         return False

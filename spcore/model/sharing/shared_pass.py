@@ -91,6 +91,9 @@ class SharedPass(TowerPass):
             return None
         if self._parallel.peers.any_rank(obstacles.has_hook_for_each_token(self._tower)):
             raise CannotShare(_HOOK)
+        cause = obstacles.draws_in_a_probe(self._parallel, self._tower, arguments)
+        if cause is not None:
+            raise CannotShare(cause)
         self._comparer = comparer
         return tree
 
