@@ -11,6 +11,7 @@ import transformers
 from shared_batches import in_rows, prompt_with_answers, saved_tokens
 
 import spcore
+from spcore.nested import list_tensors
 from spcore.testing import assert_same_step, example_batch, example_model, run_ranks, run_step
 from spcore.testing.comparison import relative_error
 from spcore.testing.shrink import shrink_config
@@ -144,6 +145,21 @@ def with_a_projector_of_zeros():
 @pytest.mark.slow
 def test_other_pixels_are_not_shared_even_if_their_features_are_equal():
     run_ranks(with_a_projector_of_zeros, 2, timeout=100)
+
+
+def saliency_of_image_features():
+    stock = example_model("llava")
+    batch = {name: torch.cat([value] * 2) for name, value in example_batch(stock).items()}
+    output = shared(stock)(**batch)
+    features = list_tensors([value for name, value in output.items() if name.startswith("image")])
+    features = [tensor for tensor in features if tensor.requires_grad]
+    assert features
+    assert all(gradient is None for gradient in torch.autograd.grad(output.loss, features, allow_unused=True))
+
+
+@pytest.mark.slow
+def test_shared_image_features_get_no_gradient_in_place_of_a_wrong_one():
+    run_ranks(saliency_of_image_features, 1, timeout=100)
 
 
 def with_hooks(stock):

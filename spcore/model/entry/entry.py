@@ -36,7 +36,7 @@ from spcore.model.patching.hub_kernels import put_overrides_back
 from spcore.model.patching.overrides import rebound, shadowed
 from spcore.model.patching.patches import active_patches
 from spcore.model.prologue.hooks import has_prologue_hooks
-from spcore.model.prologue.outputs import for_the_caller, gather_features
+from spcore.model.prologue.outputs import aside_from_the_loss, for_the_caller, gather_features
 from spcore.model.prologue.pixels import defer_pixels
 from spcore.model.prologue.tables import table_changes
 from spcore.model.prologue.wrapper_hooks import wrapper_hooks_on_shards
@@ -242,6 +242,8 @@ def _run_module(call: Call, entered: _MethodCall) -> Any:
         output = head.finish_logits(call, module, output, arguments)
     if nesting.in_transformers and not call.nesting.in_transformers:
         output = for_the_caller(parallel, output)
+        if call.has_shared and call.tracks_gradients:
+            output = aside_from_the_loss(output)
     elif not is_forward and conventions.returns_features(parameter_names(type(module))):
         gather_features(parallel, output)
     if nesting.default_cache is not None and nesting.default_cache.cache is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from spcore.kit.lazy import assemble
+from spcore.kit.lazy import Lazy, assemble
 from spcore.kit.selected import is_split
 from spcore.kit.stacked import is_stacked
 from spcore.model.split.state import Parallel
@@ -28,6 +28,20 @@ def for_the_caller(parallel: Parallel, output: Any) -> Any:
     if isinstance(output, Mapping) and _bytes_of_side_results(output) >= _NOTICEABLE_BYTES:
         parallel.whole.note("the outputs", _WHY_WHOLE)
     return map_tensors(output, assemble)
+
+
+def aside_from_the_loss(output: Any) -> Any:
+    """With views in place of the side results, such as image features, so that the loss does not pass through them.
+
+    Where rows share a prefix, the first would get the gradient of all. It is better that a saliency map gets none.
+    """
+    main = [output.get(name) for name in _MAIN_RESULTS] if isinstance(output, Mapping) else []
+
+    def aside(tensor: Tensor) -> Tensor:
+        is_kept = isinstance(tensor, Lazy) or tensor.ndim == 0 or any(tensor is result for result in main)
+        return tensor if is_kept or not tensor.requires_grad else tensor.view_as(tensor)
+
+    return map_tensors(output, aside)
 
 
 def gather_features(parallel: Parallel, encoder_output: Any) -> None:

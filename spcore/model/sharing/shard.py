@@ -15,6 +15,7 @@ from spcore.errors import SpcoreError
 from spcore.kit.lazy import Lazy, Sharded, assemble, enter_shard
 from spcore.kit.selected import Selected
 from spcore.kit.shard import RunningPass, Shard, running_shard
+from spcore.model.sharing.comparing import CannotShare
 from spcore.model.sharing.fingerprints import PerToken
 from spcore.model.sharing.repeated import Repeated
 from spcore.model.sharing.tree import Tree
@@ -22,7 +23,7 @@ from spcore.model.sharing.tree import Tree
 
 def refuse(cause: str) -> NoReturn:
     """For what shows only once a layer has begun, too late to run the batch unshared."""
-    raise SpcoreError(f"{cause}, so the batch's rows cannot share their prefixes. Pass share_prefixes=False.")
+    raise SpcoreError(f"{cause}. So the batch's rows cannot share their prefixes: pass share_prefixes=False.")
 
 
 class Sharing:
@@ -107,7 +108,11 @@ class SharedShard(Shard):
     def split(self, whole: Tensor, dim: int = 0) -> Tensor:
         if running_shard.value is self:
             refuse("A hook or a patch splits a tensor of its own, which may differ between rows")
-        if not self.is_uniform(PerToken(whole, dim)):
+        try:
+            is_uniform = self.is_uniform(PerToken(whole, dim))
+        except CannotShare as error:
+            refuse(str(error).rstrip("."))
+        if not is_uniform:
             refuse(f"The layers get a tensor of shape {list(whole.shape)} from a plugin, and it differs between rows")
         return self.sharing.take(whole, dim)
 

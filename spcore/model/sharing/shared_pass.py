@@ -138,6 +138,7 @@ class SharedPass(TowerPass):
         masks = {mask: tree.mask_of_nodes(mask) for mask in self._masks.to_balance(first_mask)}
         layout = self._balanced(list(masks.values()), width)
         self._tower.record.saved_tokens = tree.saved
+        self._call.has_shared = True
         self.sharing = Sharing(tree, layout, self.token_shape, masks)
         return layout
 

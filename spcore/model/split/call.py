@@ -67,6 +67,7 @@ class Call:
         has_prologue_hooks: Whether a hook on some rank needs them whole all the same.
         parameters: The names that the entered methods take. They may be passed on as far as attention.
         ran_head: Whether the LM head has been called.
+        has_shared: Whether a tower has computed some tokens once for several rows.
         is_on_shard: Whether the running code sees only this rank's tokens. If it calls the head or the projector, as
             a hook may, they must not split their input again.
     """
@@ -95,6 +96,7 @@ class Call:
         self.nesting = Nesting()
         self.parameters: set[str] = set()
         self.ran_head = False
+        self.has_shared = False
         self.is_on_shard = False
 
     @contextmanager
