@@ -108,10 +108,8 @@ def _choose(everything, options, results):
 
 
 def _check(kind, model_type, stock_only):
-    if kind == CAUSAL:
-        result = causal.check(model_type, stock_only)
-    else:
-        result = any_model.check(kind, model_type, stock_only)
+    check = causal.check if kind == CAUSAL else partial(any_model.check, kind)
+    result = check(model_type, stock_only)
     result.model_class = classes(kind)[model_type]
     return result
 

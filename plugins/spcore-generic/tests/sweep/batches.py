@@ -50,7 +50,7 @@ class _Media:
     runs: list[list[int]] = field(default_factory=list)
 
 
-def inputs_for(model, kind=None):
+def inputs_for(model):
     """The inputs for a stock model. They are the same in every process."""
     torch.manual_seed(1)
     has_placeholders = "input_ids" in parameters(model)

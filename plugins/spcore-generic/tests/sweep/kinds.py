@@ -3,10 +3,10 @@
 import functools
 
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-CAUSAL, MULTIMODAL, AUDIO, SEQ2SEQ, TEXT, VISION, OTHER = KINDS = (
-    *("causal", "multimodal", "audio", "seq2seq", "text", "vision", "other"),
-)
+KINDS = ("causal", "multimodal", "audio", "seq2seq", "text", "vision", "other")
+CAUSAL, MULTIMODAL, AUDIO, SEQ2SEQ, TEXT, VISION, OTHER = KINDS
 # A type belongs to the first kind that lists it, and the first task that lists it gives its class. A type with a causal
 # LM is checked as that too.
 _TASKS = {
@@ -14,7 +14,8 @@ _TASKS = {
     AUDIO: "SPEECH_SEQ_2_SEQ CTC RNNT TDT AUDIO_CLASSIFICATION TEXT_TO_WAVEFORM TEXT_TO_SPECTROGRAM",
     SEQ2SEQ: "SEQ_TO_SEQ_CAUSAL_LM",
     TEXT: "MASKED_LM",
-    VISION: "ZERO_SHOT_IMAGE_CLASSIFICATION IMAGE_CLASSIFICATION VIDEO_CLASSIFICATION IMAGE SEMANTIC_SEGMENTATION BACKBONE",
+    VISION: "ZERO_SHOT_IMAGE_CLASSIFICATION IMAGE_CLASSIFICATION VIDEO_CLASSIFICATION IMAGE "
+    "SEMANTIC_SEGMENTATION BACKBONE",
 }
 
 
@@ -44,8 +45,6 @@ def _table(prefix):
 
 def _is_part(model_type):
     """Whether the type is only a tower of another, and so is checked inside that."""
-    from transformers.models.auto.configuration_auto import model_type_to_module_name
-
     module = model_type_to_module_name(model_type)
     return module != model_type.replace("-", "_") and any(
         word in model_type.removeprefix(module) for word in ("text", "vision", "audio", "encoder", "decoder", "qformer")

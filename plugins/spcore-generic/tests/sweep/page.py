@@ -37,14 +37,15 @@ turns it on. A checkpoint with other features may still be refused. The model ru
 
 | Word | Meaning |
 |---|---|
-| Exact | The outputs and every gradient are within 1e-4 of the stock model's, with dropout off, and the model is split. |
-| Whole | As exact, but every rank runs all of the model, or all of a multimodal model's decoder. |
+| Exact | The model is split. With dropout off, its outputs and every gradient are within 1e-4 of stock's. |
+| Whole | The results are exact, but every rank runs all of the model, or all of a multimodal model's decoder. |
 | Refused | spcore raises a `SpcoreError`. In a column, only that use does. |
 | Not checked | The tiny model does not build or run without spcore, or ignores one of its inputs. |
-| Inputs | What the padded batch holds. Each changes the stock model's output. Sizes differ where the model allows it. |
-| Towers | Each stack of layers, measured as it runs. It is split by token, or by sample (whole images or clips), if no rank gets more than 75% of it. |
-| Generation | Greedy decoding from padded prompts, compared logit by logit. A dash: the stock model gives no such logits. |
-| Dropout | A step with the default config's dropout leaves the ranks with equal, finite gradients. A dash: it has none. |
+| Inputs | What the padded batch holds, in unequal sizes where it can. Each changes the stock model's output. |
+| Towers | Each stack of layers, measured as it runs. Where it is split, no rank gets more than 75% of its input. |
+| By token, by sample | The ranks share a stack's tokens, or each gets some whole images or clips. |
+| Generation | Greedy decoding from padded prompts, compared logit by logit. A dash: stock gives no such logits. |
+| Dropout | A step with the default dropout leaves the ranks with equal, finite gradients. A dash: there is none. |
 """
 _CAUSAL = """\
 A type stands for its `AutoModelForCausalLM` class, on text alone: a plain batch, a padded one, and checkpointing. No

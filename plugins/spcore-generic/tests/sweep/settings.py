@@ -5,10 +5,6 @@ def _rope(**settings):
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, **settings}}
 
 
-def _parts(**model_types):
-    return {name: {"model_type": model_type} for name, model_type in model_types.items()}
-
-
 def _vocabulary(name_of):
     """For images that become words: 32 codes, and the markers."""
     return {"<image>": 120, "<|extra_200|>": 121, **{name_of(code): 130 + code for code in range(32)}}
@@ -25,6 +21,8 @@ _QWEN_ROPE = _rope(mrope_section=[16, 24, 24])
 _MOE_OCR = {**_EXPERTS, "mlp_layer_types": ["dense"] + ["sparse"] * 31}
 _TILES = {"image_grid_pinpoints": [[56, 112], [112, 56], [56, 56]]}
 _WITHOUT_TIMM = {"backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}}
+_FORECAST = {"prediction_length": 8}
+_SWIN_HEADS = {"num_heads": [2, 2, 4, 4]}
 _FIXED_POSITIONS = {"pos_embed_rescale": None}  # training would draw a scale
 _LAST_TWO = {"adapter_config": {"vision_feature_layer": [-1, -2]}}
 _VQ = {"base_channels": 32, "channel_multiplier": [1, 1], "num_res_blocks": 1}
@@ -32,7 +30,7 @@ _TOKENIZER = {"num_filters": 8, "downsampling_ratios": [2, 4], "depths": [1, 1, 
 _EARLY_MERGER = {"insert_layer_id": 0, "vision_config": {"insert_layer_id": 0}}
 _AUDIO_MERGED_BY_4 = {"audio_config": {"intermediate_size": 256}}
 
-# The default config of these types lacks a kind of layer that checkpoints have, or does not run. Their examples have all.
+# The default config of these types lacks a kind of layer that checkpoints have, or does not run.
 FROM_EXAMPLE = (
     *("bamba", "granitemoehybrid", "lfm2", "lfm2_moe", "recurrent_gemma", "zamba", "zamba2"),
     *("big_bird", "kolibri1_1", "minimax_m3_vl_text", "qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"),
@@ -58,7 +56,7 @@ DEFAULTS = {
     "wav2vec2-bert": {"vocab_size": 32},
     "wav2vec2-conformer": {"vocab_size": 32},
     **dict.fromkeys(("conditional_detr", "dab-detr", "deformable_detr", "detr", "table-transformer"), _WITHOUT_TIMM),
-    **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), {"prediction_length": 8}),
+    **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), _FORECAST),
     "xmod": {"default_language": "en_XX"},
     "beit": {"use_relative_position_bias": True},
     "data2vec-vision": {"use_relative_position_bias": True},
@@ -75,7 +73,7 @@ CHANGES = {
     "dia": {"delay_pattern": [0, 1], "decoder_config": {"num_channels": 2}},
     "moonshine_streaming": {"num_key_value_heads": 8},
     "reformer": {"axial_pos_embds": False},
-    **dict.fromkeys(("donut-swin", "maskformer-swin", "swin", "swinv2"), {"num_heads": [2, 2, 4, 4]}),
+    **dict.fromkeys(("donut-swin", "maskformer-swin", "swin", "swinv2"), _SWIN_HEADS),
     "deepseek_ocr2_text": _MOE_OCR,
     "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
     "ernie4_5_vl_moe_text": _rope(mrope_section=[22, 22, 20]),

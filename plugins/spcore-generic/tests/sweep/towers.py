@@ -1,4 +1,4 @@
-"""Measures how a model's stacks of layers run. It asks no plugin where they are, so it also sees those that none claims."""
+"""Measures how a model's stacks of layers run. It asks no plugin, so it also sees those that none claims."""
 
 from collections import Counter
 from contextlib import ExitStack, contextmanager
