@@ -296,7 +296,7 @@ def test_ragged_images_and_inline_attention(model_type, tower):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     stock = tiny_model(model_type, "multimodal")
-    batch = inputs_for(copy.deepcopy(stock), "multimodal").batches[0]
+    batch = inputs_for(copy.deepcopy(stock)).batches[0]
     expected = training_step(copy.deepcopy(stock), batch)
 
     def rank():

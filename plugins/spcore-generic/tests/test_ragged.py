@@ -9,7 +9,7 @@ import torch
 import transformers
 from sweep.batches import inputs_for
 from sweep.steps import generation, training_step
-from sweep.tiny import kind_of, tiny_model
+from sweep.tiny import tiny_model
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -54,7 +54,7 @@ def multimodal(model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("needs a later transformers")
     model = tiny_model(model_type)
-    return model, inputs_for(copy.deepcopy(model), kind_of(model_type))
+    return model, inputs_for(copy.deepcopy(model))
 
 
 def assert_split_by_token(model):
