@@ -36,6 +36,8 @@ FROM_EXAMPLE = (
     *("big_bird", "kolibri1_1", "minimax_m3_vl_text", "qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"),
 )
 MULTIMODAL_FROM_EXAMPLE = ("dots3_note", "glm5_next", "llama4", "minimax_m3_vl")
+# With the usual weights, these differ from themselves in float64. Theirs are halved.
+ILL_CONDITIONED = ("mobilebert", "videoprism")
 # Whole tiny configs, where the layers depend on each other in a way of the type's own.
 WHOLE_CONFIGS = {
     "dory": {**_WINDOWED, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, **_MILD},
@@ -69,10 +71,10 @@ CHANGES = {
         "vision_config": {**_VQ, "codebook_size": 32, "resolution": 8, "attn_resolutions": [4]},
         "audio_config": {"hidden_size": 64, "codebook_dim": 64, "codebook_size": 32, "num_filters": 4},
     },
-    "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1}},
+    "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1, "word_boundary_layer": 0}},
     "dia": {"delay_pattern": [0, 1], "decoder_config": {"num_channels": 2}},
     "moonshine_streaming": {"num_key_value_heads": 8},
-    "reformer": {"axial_pos_embds": False},
+    "reformer": {"axial_pos_embds": False, "axial_pos_embds_dim": [32, 32]},
     **dict.fromkeys(("donut-swin", "maskformer-swin", "swin", "swinv2"), _SWIN_HEADS),
     "deepseek_ocr2_text": _MOE_OCR,
     "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},

@@ -35,6 +35,9 @@ def tiny_model(model_type, kind=None):
     model = _build(model_class, config, kind)
     enlarge_weights(model)
     _enliven_codecs(model)
+    if model_type in settings.ILL_CONDITIONED:
+        for parameter in model.parameters():
+            parameter.data *= 0.5
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # not every rate is in the config
@@ -65,7 +68,7 @@ def with_default_dropout(model):
     if fields == tiny:
         return None
     config = type(model.config)(**fields)
-    dropping = type(model)._from_config(config, attn_implementation=model.config._attn_implementation)
+    dropping = type(model)._from_config(config, **_attention(config))
     dropping.load_state_dict(model.state_dict())
     return dropping.train()
 
@@ -81,12 +84,14 @@ def _with_rates(tiny, default):
 
 
 def _build(model_class, config, kind):
-    # sdpa drops a soft cap on the scores.
+    build = transformers.AutoModelForCausalLM.from_config if kind == CAUSAL else model_class._from_config
+    return build(copy.deepcopy(config), **_attention(config))
+
+
+def _attention(config):
+    """sdpa drops a soft cap on the scores."""
     is_capped = any(value for name, value in _fields(config.to_dict()) if name == "attn_logit_softcapping")
-    options = {"attn_implementation": "eager"} if is_capped else {}
-    if kind == CAUSAL:
-        return transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), **options)
-    return model_class._from_config(copy.deepcopy(config), **options)
+    return {"attn_implementation": "eager"} if is_capped else {}
 
 
 def _fields(config):
