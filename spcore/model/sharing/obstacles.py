@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any
@@ -51,7 +51,7 @@ def random_draws(root: nn.Module) -> str | None:
             is_rate = type(value) is float and value > 0
             if is_rate and (_RANDOM_SETTING.search(setting) or (setting == "p" and "Drop" in name)):
                 return f"{name} has {setting}={value}, so each row has its own draws. Set it to 0, or call eval()."
-        if _is_noisy_class(type(module)):
+        if _names_a_draw(type(module).forward):
             return _DRAWS.format(name)
     return None
 
@@ -69,9 +69,8 @@ def draws_in_a_probe(parallel: Parallel, tower: SplitTower, arguments: Mapping[s
 
 
 @lru_cache(maxsize=1024)
-def _is_noisy_class(module_class: type[nn.Module]) -> bool:
+def _names_a_draw(forward: Callable[..., Any]) -> bool:
     """The libraries' modules name such calls also where a setting turns them off."""
-    forward = module_class.forward
     if compat.home_of(forward).startswith(_LIBRARIES):
         return False
     return any(map(_DRAWING_CALL.fullmatch, _names_used(forward)))
