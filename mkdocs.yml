@@ -55,6 +55,7 @@ nav:
       - using/trainer.md
       - using/expert-and-tensor-parallelism.md
       - using/generation.md
+      - using/shared-prefixes.md
       - using/vision.md
       - using/audio.md
       - using/encoder-decoders.md
