@@ -20,7 +20,7 @@ _SOUND_CLASS = re.compile(r"Audio|Speech|Conformer")
 _NOTE = "no plugin knows these layers; they are split if they prove token-local outside attention"
 _CACHES = ("use_cache", "cache", "past_key_values", "cache_params")
 _FRONT_END = "These convolutions make the tokens, as an embedding does."
-_SIDE_STACK = "These layers attend to another sequence, between the layers that are split."
+_SIDE_STACK = "These layers attend to the images, between the layers that are split."
 _NO_STACK = "It has no stack of layers that call transformers' attention interface."
 
 
@@ -171,9 +171,11 @@ def _is_front_end(stack: Stack) -> bool:
 
 
 def _is_side_stack(stack: Stack, stacks: list[Stack]) -> bool:
-    """A decoder's cross-attention layers, in a list of their own, as Flamingo has them."""
+    """A decoder's layers that attend to images, in a list of their own, as Flamingo has them."""
     has_sibling = any(other.owner is stack.owner and other != stack for other in stacks)
-    return has_sibling and "cross_att" in stack.path[-1] and "input_ids" in parameters(stack.owner)
+    return (
+        has_sibling and "cross_att" in stack.path[-1] and {"input_ids", "pixel_values"} <= set(parameters(stack.owner))
+    )
 
 
 def _holds_models(layers: nn.Module) -> bool:
