@@ -196,6 +196,7 @@ def test_a_callers_own_memory_loop_and_cache():
 
 def test_t5gemma_masks_padding_tokens_only_where_stock_has_no_cache():
     model, batch = build(small("t5gemma")), texts()
+    model.set_attn_implementation("eager")  # SDPA drops the soft cap in transformers 5.17
     batch["decoder_input_ids"] = batch["labels"].masked_fill(batch["labels"] < 0, model.config.decoder.pad_token_id)
     unlabelled = {name: value for name, value in batch.items() if name != "labels"}
 

@@ -191,10 +191,16 @@ def new_cache(parallel: Parallel, module: nn.Module) -> SplitCache | None:
     inside = set(map(source_of, module.modules()))
     decoders = [tower for tower in parallel.towers if tower.spec.kind == "text" and tower.spec.module in inside]
     if len(decoders) > 1 and isinstance(module, PreTrainedModel) and module.config.is_encoder_decoder:
-        in_decoder = set(map(source_of, module.get_decoder().modules()))
+        in_decoder = set(map(source_of, _decoder_of(module).modules()))
         decoders = [tower for tower in decoders if tower.spec.module in in_decoder]
     if len(decoders) != 1:
         return None
     (decoder,) = decoders
     config = compat.real_config(decoder.spec.module.config)
     return SplitCache(config, len(decoder.layers), parallel.group.rank, parallel.group.size)
+
+
+def _decoder_of(model: nn.Module) -> nn.Module:
+    """`get_decoder` of a multimodal model may give a language model that still has an encoder."""
+    decoder = model.get_decoder() if isinstance(model, PreTrainedModel) else model
+    return model if decoder is model else _decoder_of(decoder)
