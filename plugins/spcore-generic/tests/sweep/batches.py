@@ -139,8 +139,9 @@ def _words(count, seed):
 def _batch(model, media, side):
     names = parameters(model)
     batch = {name: value for part in media for name, value in part.inputs.items()}
-    takes_one_input = model.config.is_encoder_decoder and media and media[0].placeholder is None
-    if "input_ids" in names and not (takes_one_input and "bbox" not in names):
+    # A speech model's encoder takes audio or text, and not both.
+    is_speech = model.config.is_encoder_decoder and [part.modality for part in media] == ["audio"]
+    if "input_ids" in names and not is_speech:
         rows = [_row(model, media, row) for row in ROWS]
         padding = marker(called_part(model).config, "pad_token_id") or 0
         tokens = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side=side)

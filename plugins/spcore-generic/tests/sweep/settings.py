@@ -21,6 +21,12 @@ _QWEN_ROPE = _rope(mrope_section=[16, 24, 24])
 _MOE_OCR = {**_EXPERTS, "mlp_layer_types": ["dense"] + ["sparse"] * 31}
 _TILES = {"image_grid_pinpoints": [[56, 112], [112, 56], [56, 56]]}
 _WITHOUT_TIMM = {"backbone_config": {"model_type": "resnet", "out_features": ["stage4"]}}
+_LONGER_TEXT = {"text_config": {"max_position_embeddings": 32}}
+_THREE_STAGES = {
+    "backbone_config": {"out_features": ["stage2", "stage3", "stage4"], "out_indices": [2, 3, 4]},
+    "encoder_in_channels": [64] * 3,
+    "decoder_in_channels": [64] * 3,
+}
 _FORECAST = {"prediction_length": 8}
 _SWIN_HEADS = {"num_heads": [2, 2, 4, 4]}
 _FIXED_POSITIONS = {"pos_embed_rescale": None}  # training would draw a scale
@@ -37,7 +43,7 @@ FROM_EXAMPLE = (
 )
 MULTIMODAL_FROM_EXAMPLE = ("dots3_note", "glm5_next", "llama4", "minimax_m3_vl")
 # With the usual weights, these differ from themselves in float64. Theirs are halved.
-ILL_CONDITIONED = ("mobilebert", "videoprism")
+ILL_CONDITIONED = ("markuplm", "mobilebert", "videoprism")
 # Whole tiny configs, where the layers depend on each other in a way of the type's own.
 WHOLE_CONFIGS = {
     "dory": {**_WINDOWED, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, **_MILD},
@@ -149,6 +155,11 @@ TINY = {
     "internvl": {"vision_config": {"image_size": [56, 56]}},
     "dinov3_vit": _FIXED_POSITIONS,
     "markuplm": {"max_depth": 2},  # the sum over 50 levels saturates attention
+    "layoutlmv3": {"coordinate_size": 8, "shape_size": 16, "input_size": 64},
+    "owlv2": _LONGER_TEXT,
+    "owlvit": _LONGER_TEXT,
+    "rt_detr": _THREE_STAGES,
+    "rt_detr_v2": _THREE_STAGES,
     "sapiens2": _FIXED_POSITIONS,
     "glmasr": _AUDIO_MERGED_BY_4,
     "voxtral": _AUDIO_MERGED_BY_4,
