@@ -308,6 +308,23 @@ def test_ragged_images_and_inline_attention(model_type, tower):
     run_ranks(rank, 2)
 
 
+def test_a_text_encoder_falls_back_too_unless_its_input_is_packed():
+    stock = tiny("bart", "AutoModelForSeq2SeqLM")
+    layer = stock.model.encoder.layers[0]
+    layer.fc1 = nn.Sequential(Drifting(), layer.fc1)
+    tokens = torch.randint(3, 100, (2, LENGTH), generator=torch.Generator().manual_seed(0))
+    batch = {"input_ids": tokens, "labels": tokens}
+
+    def rank():
+        model = spcore.parallelize(copy.deepcopy(stock))
+        assert_same_step(run_step(model, batch), run_step(stock, batch))
+        assert split_of(model, "model.encoder").by == "sample"
+        with pytest.raises(spcore.UnsupportedModelError, match="cannot keep packed documents apart"):
+            model(**batch, position_ids=torch.arange(LENGTH).expand(2, -1) % 5)
+
+    run_ranks(rank, 2)
+
+
 class Drifting(nn.Module):
     """Mixes an image's patches, and counts its calls."""
 

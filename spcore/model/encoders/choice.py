@@ -14,6 +14,7 @@ from spcore.compat import peft
 from spcore.compat import transformers as compat
 from spcore.distributed.agreement import digest
 from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.kit import documents
 from spcore.model.encoders.by_sample import run_by_sample
 from spcore.model.encoders.independence import SampleDims, prove_independence
 from spcore.model.encoders.rehearsal import Obstacle, rehearse
@@ -38,10 +39,20 @@ def run_encoder(encoder: Encoder, tower: EncoderCall) -> Any:
         if obstacle is None:
             encoder.last = TowerSplit(encoder.label, encoder.spec.plugin, "token")
             return tower.by_token(tower.call, tower.arguments)
+        _refuse_packing(encoder, tower, obstacle)
         return _run_with_stock_layers(encoder, tower, form, obstacle).deliver(tower.module)
     except Exception:
         encoder.verdicts.clear()  # they may have come from a bad batch, or this one may need others
         raise
+
+
+def _refuse_packing(encoder: Encoder, tower: EncoderCall, obstacle: Obstacle) -> None:
+    """The split towers keep packed documents apart, and stock layers might not."""
+    marks = documents.find_marks(tower.arguments, packing=tower.call.parallel.options.packing)
+    if encoder.spec.kind == "text" and documents.is_packed(marks):
+        raise UnsupportedModelError(
+            f"{obstacle.why} So {encoder.label} cannot keep packed documents apart. Pass one document a row."
+        )
 
 
 def _form(tower: EncoderCall) -> Hashable:
