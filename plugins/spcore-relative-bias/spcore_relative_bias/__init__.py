@@ -126,6 +126,6 @@ def _fitted(claim: Tower) -> Tower | None:
 
 
 def _folder(tower: Tower) -> str:
-    """The claimed class's folder in `transformers.models`. Its config may be another type's, as mT5's is in T5."""
+    """The claimed class's folder in `transformers.models`. The types of its sub-configs have other names."""
     homes = (base.__module__ for base in type(tower.module).__mro__)
     return next(home for home in homes if home.startswith("transformers.models.")).split(".")[2]

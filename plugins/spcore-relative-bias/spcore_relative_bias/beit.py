@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,11 @@ class GridBias:
 
     def __add__(self, other: GridBias | Tensor | None) -> GridBias:
         """The model adds its biases, and its mask, which the shard already has."""
-        return replace(self, tables=self.tables + other.tables) if isinstance(other, GridBias) else self
+        if isinstance(other, GridBias):
+            return replace(self, tables=self.tables + other.tables)
+        if is_real_mask(other):
+            refuse_mask()
+        return self
 
     def on(self, mask: spcore.Mask, device: torch.device) -> spcore.Mask:
         table = torch.stack([table.to(device) for table in self.tables]).sum(0)
@@ -51,6 +55,18 @@ class GridBias:
             return torch.where(to_class, entries - 2 + from_class, columns)
 
         return mask.with_learned_bias(table.T, index)
+
+
+def is_real_mask(mask: object) -> bool:
+    """Whether it is more than the placeholder that spcore has transformers pass around."""
+    return isinstance(mask, Tensor) and mask.shape != (1, 1, 1, 1)
+
+
+def refuse_mask() -> NoReturn:
+    raise spcore.SpcoreError(
+        "BEiT adds `attention_mask` to its relative bias, so a bool mask hides nothing there, and spcore takes none. "
+        "Leave it out; `bool_masked_pos` does work."
+    )
 
 
 def grid_bias(

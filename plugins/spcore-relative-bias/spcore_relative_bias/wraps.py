@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import spcore
-from spcore_relative_bias.beit import GridBias
+from spcore_relative_bias.beit import GridBias, is_real_mask, refuse_mask
 
 _BIAS_METHODS = (
     "compute_bias",
@@ -55,11 +55,8 @@ class GridWrap(spcore.Wrap):
         config = forward.tower.module.config
         if not (config.use_relative_position_bias or config.use_shared_relative_position_bias):
             return None
-        if forward.arguments.get("attention_mask") is not None:
-            raise spcore.SpcoreError(
-                f"{type(forward.tower.module).__name__} adds `attention_mask` to its relative bias, so a bool mask "
-                "hides nothing there, and spcore takes none. Leave it out; `bool_masked_pos` does work."
-            )
+        if forward.arguments.get("attention_mask") is not None or is_real_mask(arguments.get("attention_mask")):
+            refuse_mask()
         height, width = (side // config.patch_size for side in arguments["resolution"])
         _, length = forward.shape
         if length != height * width + 1:
