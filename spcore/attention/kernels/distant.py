@@ -16,7 +16,7 @@ from torch import Tensor
 
 from spcore.attention.config import AttentionConfig
 from spcore.attention.kernels.contract import Kernel, Work
-from spcore.attention.kernels.dropout import derive_seed
+from spcore.attention.kernels.dropout import Dropout, derive_seed
 from spcore.attention.tiles import Tile
 from spcore.distributed.runs import Rows
 
@@ -61,12 +61,18 @@ def divide(work: Work, on_cpu: bool) -> Parts:
         far_tiles, cache = work.cache[key][column]
         if not far_tiles:
             continue
-        dropout = work.dropout and replace(work.dropout, seed=derive_seed(work.dropout.seed, column))
+        dropout = None if work.dropout is None else _own_dropout(work.dropout, column)
         distant[column] = replace(
             work, tiles=far_tiles, cache=cache, needs_lse=True, dropout=dropout, learned_bias=None
         )
     near_tiles, cache = work.cache[key][None]
     return Parts(replace(near, tiles=near_tiles, cache=cache, needs_lse=True), distant)
+
+
+def _own_dropout(dropout: Dropout, column: int) -> Dropout:
+    """Each part is a call of its own, in which a fused op draws anew, and saves its state under the same keys."""
+    saved = dropout.saved.setdefault(("distant", column), {})
+    return replace(dropout, seed=derive_seed(dropout.seed, column), saved=saved)
 
 
 def _cut(tile: Tile, queries: np.ndarray, keys: np.ndarray, reach: int, side: int) -> Iterator[tuple[int | None, Tile]]:
