@@ -61,6 +61,8 @@ def _with_mask(model, inputs, mask):
     names = parameters(model)
     # `attention_mask` is the text's, if there is text.
     candidates = _MASKS if "input_ids" in names else (*_MASKS, "attention_mask")
+    if hasattr(model.config, "time_stride"):
+        return inputs  # it cuts the spectrogram into patches, and takes no mask of frames
     if model.config.model_type.startswith("gemma"):
         mask = mask.bool()
     return {**inputs, **{name: mask for name in candidates if name in names}}

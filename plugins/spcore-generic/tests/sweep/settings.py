@@ -43,7 +43,7 @@ FROM_EXAMPLE = (
 )
 MULTIMODAL_FROM_EXAMPLE = ("dots3_note", "glm5_next", "llama4", "minimax_m3_vl")
 # With the usual weights, these differ from themselves in float64. Theirs are halved.
-ILL_CONDITIONED = ("markuplm", "mobilebert", "videoprism")
+ILL_CONDITIONED = ("markuplm", "mobilebert")
 # Whole tiny configs, where the layers depend on each other in a way of the type's own.
 WHOLE_CONFIGS = {
     "dory": {**_WINDOWED, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, **_MILD},
@@ -93,7 +93,7 @@ CHANGES = {
     "gemma4": {"vision_config": {}, "audio_config": {}},
     "gemma4_unified": {"vision_config": {}, "audio_config": {}},
     "nemotron_h_omni": {
-        "audio_config": {"projection_hidden_size": 64, "projection_bias": False, "convolution_bias": False}
+        "audio_config": {"projection_hidden_size": 64, "projection_bias": False}
     },
     "fun_asr_nano": {
         "adaptor_config": {"intermediate_size": 16, "hidden_size": 64},
@@ -104,7 +104,6 @@ CHANGES = {
     "lfm2_vl": {"text_config": {"layer_types": ["conv", "full_attention"] * 16}},
     "mimi": {"upsample_groups": 64, "num_filters": 4, "num_quantizers": 4, "codebook_size": 128},
     "muse_spark_audio": {"patch_sizes": [4, 2], "hidden_sizes": [32, 64], "depths": [1, 1], "num_hidden_layers": 2},
-    "parakeet_encoder": {"convolution_bias": False},  # before a batch norm, its gradient would be only rounding
     "qwen2_5_omni_audio_encoder": {"n_window": 16},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 151652},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 151652},
@@ -161,6 +160,7 @@ TINY = {
     "rt_detr": _THREE_STAGES,
     "rt_detr_v2": _THREE_STAGES,
     "sapiens2": _FIXED_POSITIONS,
+    "videoprism": {"vision_config": {"num_spatial_layers": 1, "num_temporal_layers": 1, "num_auxiliary_layers": 1}},
     "glmasr": _AUDIO_MERGED_BY_4,
     "voxtral": _AUDIO_MERGED_BY_4,
     "janus": {"vq_config": {**_VQ, "num_embeddings": 32}},

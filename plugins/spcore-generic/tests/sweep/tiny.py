@@ -41,7 +41,14 @@ def tiny_model(model_type, kind=None):
     for module in model.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0  # not every rate is in the config
+        if isinstance(getattr(module, "norm", None), nn.BatchNorm1d) and hasattr(module, "depthwise_conv"):
+            _freeze(module.depthwise_conv.bias)  # the norm takes it out again, so its gradient is only rounding
     return model.train()
+
+
+def _freeze(parameter):
+    if parameter is not None:
+        parameter.requires_grad_(False)
 
 
 def weightless_model(model_type, kind):
