@@ -35,14 +35,15 @@ class Obstacle:
 def rehearse(tower: EncoderCall) -> Obstacle | None:
     """One pass by token on all ranks, in the guard's sandbox."""
     real = tower.call
-    call = Call(real.parallel, real.device, split=True, splits_prologue=real.splits_prologue)
+    # With a seed, dropout on shards of unequal size leaves alone the draws by which all ranks skip the same layers.
+    call = Call(real.parallel, real.device, split=True, splits_prologue=real.splits_prologue, seed=0)
     call.tracks_gradients = False
     call.parameters = set(real.parameters)
     call.nesting = replace(real.nesting, default_cache=None, in_transformers=True, compiler=None)
     tensor_copies = {id(tensor): _copy(tensor) for tensor in list_tensors(tower.arguments)}
     try:
         arguments = copy.deepcopy(tower.arguments, tensor_copies)  # the tower may change them, or fill a cache
-        with tower.in_sandbox(), inside_call(call), captures_withheld(tower.module):
+        with tower.in_sandbox(), inside_call(call), call.randomness.shared(), captures_withheld(tower.module):
             tower.by_token(call, arguments)
     except (torch.OutOfMemoryError, MemoryError, RankMismatchError, PluginError):
         raise
