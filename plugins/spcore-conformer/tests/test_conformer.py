@@ -147,7 +147,8 @@ def assert_exact(stock, batch):
     reference = copy.deepcopy(stock)
     model = spcore.parallelize(copy.deepcopy(stock))
     expected, step = run_step(reference, batch), run_step(model, batch)
-    assert_same_step(step, expected, tolerance=1e-9 if next(stock.parameters()).dtype == torch.float64 else 1e-4)
+    # Some norms compute in float32 whatever the model's dtype.
+    assert_same_step(step, expected, tolerance=1e-5 if next(stock.parameters()).dtype == torch.float64 else 1e-4)
     torch.testing.assert_close(dict(model.named_buffers()), dict(reference.named_buffers()), rtol=1e-4, atol=1e-5)
     return step, expected
 
