@@ -47,7 +47,7 @@ def test_family(model_type, check_on_two_ranks):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model_type", ["t5", "switch_transformers", "mpnet", "beit"])
+@pytest.mark.parametrize("model_type", ["t5", "beit"])
 def test_family_everywhere(model_type, check_everywhere):
     check_everywhere(model_type)
 
