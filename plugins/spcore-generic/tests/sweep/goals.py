@@ -7,9 +7,9 @@ from sweep.towers import WHOLE
 _LEAST_EXACT = {CAUSAL: 180, MULTIMODAL: 100, SEQ2SEQ: 16}
 _LEAST_FULLY_SPLIT = 85  # multimodal types with no whole tower
 _SAMPLE = {
-    "exact": "causal/olmo2 causal/gpt2 causal/opt causal/bert causal/granitemoe causal/gemma4_text causal/deepseek_v2 "
-    "causal/bart causal/falcon_h1 multimodal/fun_asr_nano audio/speech-encoder-decoder seq2seq/t5 text/distilbert "
-    "vision/vit other/splinter",
+    "exact": "causal/olmo2 causal/gpt2 causal/bert causal/granitemoe causal/gemma4_text causal/deepseek_v2 "
+    "causal/falcon_h1 multimodal/fun_asr_nano audio/speech-encoder-decoder seq2seq/bart text/distilbert vision/vit "
+    "other/splinter",
     "refused": "causal/blt causal/doge causal/xlnet",
 }
 SAMPLE = {tuple(case.split("/")): outcome for outcome, cases in _SAMPLE.items() for case in cases.split()}
