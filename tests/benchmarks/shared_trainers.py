@@ -44,10 +44,11 @@ class Clock(transformers.TrainerCallback):
 
 
 def tokenizer():
-    vocabulary = {f"w{number}": number for number in range(DECODER["vocab_size"])}
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w1"))
+    names = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(3, DECODER["vocab_size"]))]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<s>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="</s>")
 
 
 def texts(length, seed):
