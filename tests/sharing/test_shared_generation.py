@@ -81,6 +81,11 @@ def going_on(stock):
     cache.crop(7)  # into the shared prompt
     extend(cache, [2, 0], 7, 14)
     extend(cache, [2, 0], 14, 15)
+    cache.crop(-15)
+    extend(cache, [0, 1, 2], 0, 3)  # shared anew
+    cache.crop(-3)
+    extend(cache, [1], 0, 1)  # one row, in a store that was shared, with no entry on the second rank
+    extend(cache, [1], 1, 2)
 
 
 def test_a_shared_cache_can_be_copied_extended_reordered_and_cropped():

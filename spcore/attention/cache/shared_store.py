@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,8 @@ from torch import Tensor
 
 from spcore.attention.cache.store import Numbers, Store
 from spcore.distributed import runs
-from spcore.distributed.group import Group
+from spcore.distributed.collectives import Route, pull
 from spcore.distributed.layout import Layout
-from spcore.distributed.selection import Selection
 
 # The columns of `SharedPrompts.branches`.
 _FIRST_ENTRY, _STOP_ENTRY, _TO_SLOTS = range(3)
@@ -25,25 +25,26 @@ class SharedPrompts:
     """Where the prompts' distinct tokens are stored. As in any store, position `p` is on rank `p % ranks`.
 
     Attributes:
-        layout: Of the stored tokens.
-        nodes: For each stored token, its node.
-        positions: For each of this rank's, its position.
+        route: Brings each rank the nodes that it stores. A node at several positions is stored for each.
+        places: For each of this rank's stored tokens, its row among those nodes.
+        positions: For each of those, its position.
         branches: `[batch, depth, 3]`. A branch is a range of a batch row's entries whose slots are consecutive: the
             first entry, the one after the last, and what to add to get the slots. Rows with fewer have empty ones.
         length: Of the prompts.
         keep_from: The first position that a later query may see.
     """
 
-    layout: Layout
-    nodes: np.ndarray
+    route: Route
+    places: np.ndarray
     positions: np.ndarray
     branches: np.ndarray
     length: int
     keep_from: int
 
     @classmethod
-    def of(cls, nodes: np.ndarray, group: Group, keep_from: int) -> SharedPrompts:
-        """`nodes [batch, length]` are equal for tokens with the same keys."""
+    def of(cls, nodes: np.ndarray, layout: Layout, keep_from: int) -> SharedPrompts:
+        """`nodes [batch, length]` are equal for tokens with the same keys, and `layout` says who holds those."""
+        group = layout.group
         batch_size, length = nodes.shape
         kept = np.arange(min(keep_from, length - 1), length)
         names = (nodes[:, kept] * length + kept).ravel()
@@ -54,13 +55,16 @@ class SharedPrompts:
         homes = positions % group.size
         order = np.lexsort((firsts, homes))
         bounds = np.searchsorted(homes[order], np.arange(group.size + 1)).tolist()
-        layout = Layout(group, [runs.span(bounds[rank], bounds[rank + 1]) for rank in range(group.size)])
+        stored_nodes = names[firsts[order]] // length
+        wanted = [runs.distinct(stored_nodes[start:stop]) for start, stop in pairwise(bounds)]
+        route = Route(group, layout.runs, [runs.from_numbers(theirs) for theirs in wanted])
         own = slice(bounds[group.rank], bounds[group.rank + 1])
 
         is_own = kept % group.size == group.rank
         slots = np.argsort(order)[kinds].reshape(batch_size, -1)[:, is_own] - own.start
         branches = _branches(slots, kept[is_own] // group.size)
-        return cls(layout, names[firsts[order]] // length, positions[order][own], branches, length, keep_from)
+        places = np.searchsorted(wanted[group.rank], stored_nodes[own])
+        return cls(route, places, positions[order][own], branches, length, keep_from)
 
 
 def _branches(slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
@@ -79,12 +83,13 @@ def _branches(slots: np.ndarray, entries: np.ndarray) -> np.ndarray:
 class SharedStore(Store):
     """`flat` begins with the prompts' distinct entries. `buffer` follows, and has only the positions from `fork` on."""
 
-    def __init__(self, prompts: SharedPrompts, local: Tensor, layout: Layout) -> None:
-        """`local [n, heads, size]` has this rank's nodes under `layout`. A collective."""
-        self._prompt = Selection(local.detach(), layout, prompts.nodes).on(prompts.layout)[: len(prompts.positions)]
+    def __init__(self, prompts: SharedPrompts, local: Tensor) -> None:
+        """`local [n, heads, size]` has this rank's nodes. A collective."""
+        places = torch.from_numpy(prompts.places).to(local.device, non_blocking=True)
+        self._prompt = pull(local.detach(), prompts.route).index_select(0, places)
         self._positions = prompts.positions
         self._set_branches(prompts.branches)
-        self.rank, self.ranks = layout.rank, layout.size
+        self.rank, self.ranks = prompts.route.group.rank, prompts.route.group.size
         self.start = prompts.keep_from
         self.fork = self.stop = prompts.length
         self._reallocate(local, len(prompts.branches), self.stop)

@@ -28,8 +28,8 @@ class _SharedTurn(Turn):
         self, stores: dict[Hashable, Store], name: Hashable, local: Tensor, keep_from: int = 0
     ) -> tuple[Store, Callable[[], None]]:
         if keep_from not in self._prompts:
-            self._prompts[keep_from] = SharedPrompts.of(self.nodes, self.group, keep_from)
-        stores[name] = SharedStore(self._prompts[keep_from], local, self.layout)
+            self._prompts[keep_from] = SharedPrompts.of(self.nodes, self.layout, keep_from)
+        stores[name] = SharedStore(self._prompts[keep_from], local)
         return stores[name], lambda: None
 
 
