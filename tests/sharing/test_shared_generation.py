@@ -57,6 +57,7 @@ def random_prompts(model_types, seeds):
             assert saved_tokens(model) >= sum(map(len, texts))
 
 
+@pytest.mark.slow
 def test_trees_of_prompts_with_windows_sinks_and_latents():
     run_ranks(random_prompts, 3, ["gpt_oss", "deepseek_v3"], range(2), timeout=200)
 

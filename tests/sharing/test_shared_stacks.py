@@ -52,7 +52,7 @@ def autocast_errors(stock):
     return errors
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_bfloat16_rounds_no_worse_than_twice_stock():
     for stock_error, error in run_ranks(autocast_errors, 2, example_model("llama"), timeout=100):
         assert error < 2 * stock_error

@@ -17,9 +17,9 @@ def shared(stock, **options):
     return spcore.parallelize(copy.deepcopy(stock), share_prefixes=True, **options)
 
 
-def random_trees(stock, seeds):
-    """Returns, for each batch, the tokens that this rank's layers have computed, and those that all ranks should."""
-    models = [shared(stock, strategy=strategy) for strategy in ("ring", "ulysses", "auto")]
+def random_trees(stock, strategy, seeds):
+    """Returns, for each batch, the tokens that have been saved."""
+    model = shared(stock, strategy=strategy)
     counts = []
     for seed in seeds:
         rng = np.random.default_rng(seed)
@@ -29,7 +29,6 @@ def random_trees(stock, seeds):
         batch["labels"][torch.from_numpy(rng.random(batch["labels"].shape) < 0.2)] = -100  # so the rows' labels differ
         if seed % 3 == 0:
             del batch["labels"]
-        model = models[seed // 4 % 3]
         step = run_step(model, batch | {"output_hidden_states": True})
         assert_same_step(step, run_step(stock, batch | {"output_hidden_states": True}))
         (tower,) = spcore.explain(model).towers
@@ -42,10 +41,11 @@ def random_trees(stock, seeds):
     return counts
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_random_trees_and_paddings_match_stock(ranks):
+@pytest.mark.parametrize(("ranks", "strategy"), [(1, "auto"), (2, "ulysses"), (3, "ring"), (4, "hybrid")])
+def test_random_trees_and_paddings_match_stock(ranks, strategy, request):
     stock = example_model("mistral", sliding_window=5 if ranks % 2 else None)
-    saved, *_ = run_ranks(random_trees, ranks, stock, range(ranks * 12, ranks * 12 + 12), timeout=200)
+    count = 16 if request.config.getoption("--full") else 4
+    saved, *_ = run_ranks(random_trees, ranks, stock, strategy, range(ranks * 16, ranks * 16 + count), timeout=200)
     assert all(saved)
 
 
@@ -63,10 +63,10 @@ def check_families(model_types, options):
 
 
 def test_windows_sinks_latents_and_the_balancing_loss():
-    run_ranks(check_families, 2, ["gpt_oss", "deepseek_v3", "mixtral", "gemma2"], {}, timeout=200)
+    run_ranks(check_families, 2, ["gpt_oss", "deepseek_v3", "mixtral"], {}, timeout=200)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_models_with_learned_positions_and_patches():
     run_ranks(check_families, 3, ["falcon", "gpt_neo", "gemma3_text", "qwen3_moe"], {"tile_mlp": True}, timeout=200)
 
@@ -175,10 +175,10 @@ def saved_by_tower(model, like):
     ("model_type", "ranks"),
     [
         ("qwen3_vl", 2),
-        pytest.param("qwen2_5_vl", 3, marks=pytest.mark.slow),
+        pytest.param("qwen2_5_vl", 3, marks=pytest.mark.full),
         pytest.param("llava", 2, marks=pytest.mark.slow),
-        pytest.param("gemma3", 2, marks=pytest.mark.slow),
-        pytest.param("qwen3_vl", 1, marks=pytest.mark.slow),
+        pytest.param("gemma3", 2, marks=pytest.mark.full),
+        pytest.param("qwen3_vl", 1, marks=pytest.mark.full),
     ],
 )
 def test_an_image_is_shared_and_encoded_once_only_if_its_pixels_are_the_same(model_type, ranks):

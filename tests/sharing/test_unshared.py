@@ -56,6 +56,7 @@ def with_a_sampling_router(stock):
     assert_unshared(shared(stock), "Router draws random numbers")
 
 
+@pytest.mark.slow
 def test_a_draw_that_no_setting_shows_is_found_by_a_probe():
     config = shrink_config(transformers.PhimoeConfig())  # its router samples in training, even without jitter
     run_ranks(with_a_sampling_router, 2, transformers.AutoModelForCausalLM.from_config(config), timeout=100)
@@ -67,7 +68,7 @@ def with_other_layers():
         assert_same_step(assert_unshared(shared(stock), cause), run_step(stock, BATCH))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_recurrent_layers_and_alibi_run_unshared():
     run_ranks(with_other_layers, 2, timeout=100)
 
@@ -213,5 +214,6 @@ def filling(stock):
     assert relative_error(assert_unshared(shared(stock), "caller's own cache", fill), fill(stock)) < 1e-5
 
 
+@pytest.mark.full
 def test_a_callers_own_cache_is_filled_unshared():
     run_ranks(filling, 2, example_model("llama"), timeout=100)
