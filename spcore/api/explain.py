@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -25,6 +25,7 @@ class TowerPlan:
         layers: The plan of each layer, by its index. Those that use an exchange of their own are left out.
         saved_tokens: With `share_prefixes`, how many more tokens the batch has than the ranks have computed.
         unshared: With `share_prefixes`, why the pass could not share any, if something has kept it from that.
+        cross_bytes: For each layer with cross-attention, about what a rank sends for that, forward and backward.
     """
 
     name: str
@@ -33,6 +34,7 @@ class TowerPlan:
     layers: dict[int, LayerPlan]
     saved_tokens: int = 0
     unshared: str = ""
+    cross_bytes: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,6 +70,9 @@ class Explanation:
             for plan in dict.fromkeys(tower.layers.values()):
                 indices = [index for index, other in tower.layers.items() if other == plan]
                 lines.append(f"  layers {_describe_indices(indices)}: {_describe_plan(plan)}")
+            for sent in dict.fromkeys(tower.cross_bytes.values()):
+                indices = [index for index, other in tower.cross_bytes.items() if other == sent]
+                lines.append(f"  layers {_describe_indices(indices)}: cross-attention, {_describe_traffic(sent)}")
         for split in self.splits:
             if split.by == "sample":
                 share = _describe_range(min(split.samples), max(split.samples), " to ")
@@ -94,9 +99,13 @@ def _describe_plan(plan: LayerPlan) -> str:
     if plan.latent:
         how += " on the latent"
     return (
-        f"{how}, kernel {plan.kernel}, {plan.sent_bytes / 2**20:.3g} MiB sent a rank and layer, "
+        f"{how}, kernel {plan.kernel}, {_describe_traffic(plan.sent_bytes)}, "
         f"busiest rank {plan.imbalance:.2f}x the mean"
     )
+
+
+def _describe_traffic(sent_bytes: int) -> str:
+    return f"{sent_bytes / 2**20:.3g} MiB sent a rank and layer"
 
 
 def explain(model: nn.Module) -> Explanation:
@@ -108,7 +117,15 @@ def explain(model: nn.Module) -> Explanation:
     if not splits and not parallel.whole.parts:
         raise SpcoreError("The plan depends on the batch, and the model has not run split yet. Call it first.")
     towers = tuple(
-        TowerPlan(record.tower, record.plugin, record.tokens, dict(record.layers), record.saved_tokens, record.unshared)
+        TowerPlan(
+            record.tower,
+            record.plugin,
+            record.tokens,
+            dict(record.layers),
+            record.saved_tokens,
+            record.unshared,
+            dict(record.cross_bytes),
+        )
         for record in records
     )
     return Explanation(

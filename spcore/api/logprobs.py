@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from spcore.distributed.agreement import describe
 from spcore.errors import SpcoreError
 from spcore.kit.lazy import assemble
-from spcore.model.loss.head import head_name
+from spcore.model.loss.head import head_name, is_encoder_decoder
 from spcore.model.loss.shared import ByTarget
 from spcore.model.split.state import Reduce, parallel_of
 
@@ -38,15 +39,11 @@ def reduce_logits(model: nn.Module, function: Reduce, *, targets: Tensor | None 
 def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) -> Tensor:
     """`[B, S - 1]`, differentiable: the log-probability of each next token of `input_ids`.
 
-    With `inputs_embeds`, the tokens are taken from `labels`, and a negative label gives 0. Pass the outermost
-    wrapper (DDP, a DeepSpeed engine), since it is `model` that gets called.
+    An encoder-decoder's tokens are its `decoder_input_ids`. With `inputs_embeds`, they are taken from `labels`, and a
+    negative label gives 0. Pass the outermost wrapper (DDP, a DeepSpeed engine), since it is `model` that gets called.
     """
     labels = batch.pop("labels", None)
-    tokens = batch.get("input_ids")
-    if tokens is None:
-        tokens = labels
-    if tokens is None:
-        raise SpcoreError("token_logprobs needs the tokens to score. Pass input_ids, or labels beside inputs_embeds.")
+    tokens = _tokens_to_score(parallel_of(model).root, batch, labels)
     if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_floating_point() or not tokens.numel():
         raise SpcoreError(
             f"The tokens to score are {describe(tokens, contents=False)}. Pass integers as [rows, length]."
@@ -80,3 +77,16 @@ def token_logprobs(model: nn.Module, *, temperature: float = 1.0, **batch: Any) 
             "tuning adds some. Use spcore.reduce_logits, with targets that allow for them."
         )
     return assemble(values)[:, :-1]
+
+
+def _tokens_to_score(root: nn.Module, batch: Mapping[str, Any], labels: object) -> object:
+    outermost = next((module for module in root.modules() if isinstance(module, PreTrainedModel)), root)
+    if is_encoder_decoder(outermost):
+        tokens = batch.get("decoder_input_ids")
+        remedy = "Pass an encoder-decoder decoder_input_ids: the start token, and then the target."
+    else:
+        tokens = labels if batch.get("input_ids") is None else batch["input_ids"]
+        remedy = "Pass input_ids, or labels beside inputs_embeds."
+    if tokens is None:
+        raise SpcoreError(f"token_logprobs needs the tokens to score. {remedy}")
+    return tokens

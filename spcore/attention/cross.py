@@ -39,15 +39,19 @@ class Source(NamedTuple):
 
 def attend_across(
     engine: Engine, q: Tensor, layout: Layout, sources: Sequence[Source], config: AttentionConfig, seed: int
-) -> Tensor:
-    """Attention of this rank's `q [layout.rows, heads, head_size]` to all the sources. A differentiable collective."""
+) -> tuple[Tensor, int]:
+    """Attention of this rank's `q [layout.rows, heads, head_size]` to all the sources. A differentiable collective.
+
+    Also returns about how many bytes a rank sends for it, in both passes together.
+    """
     legs = [
         _leg(engine, layout, source, config, q.device, derive_seed(seed, number) if config.dropout else 0)
         for number, source in enumerate(sources)
     ]
     keys = [(_unit_stride(source.k), _unit_stride(source.v)) for source in sources]
     with hidden_from_checkpoint(but_attention=True):
-        return crossing.attend(legs, _unit_stride(q), keys)
+        out = crossing.attend(legs, _unit_stride(q), keys)
+    return out, round(sum(leg.sent_bytes for leg in legs))
 
 
 def results_on_own_keys(
@@ -74,7 +78,7 @@ def _leg(
     plan = engine.planner.crossing(source.mask, queries, source.layout, config)
     peers = range(engine.group.size)
     ring = Ring(engine.group, peers, plan.schedule, source.mask, config, engine.kernel(config, device), seed=seed)
-    return crossing.Leg(ring, plan.visit)
+    return crossing.Leg(ring, plan.visit, plan.sent_bytes(config))
 
 
 def _unit_stride(tensor: Tensor) -> Tensor:

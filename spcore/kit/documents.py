@@ -50,6 +50,17 @@ def is_packed(marks: Marks) -> bool:
     return len(_position_resets(marks, batch_size, length)) > 0
 
 
+def refuse_packed_pair(model: str, arguments: Mapping[str, Any], *, packing: bool) -> None:
+    """For an encoder-decoder: self-attention would keep its documents apart, and cross-attention would mix them."""
+    prefix = "decoder_"
+    of_decoder = {name.removeprefix(prefix): value for name, value in arguments.items() if name.startswith(prefix)}
+    if any(is_packed(find_marks(side, packing=packing)) for side in (arguments, of_decoder)):
+        raise SpcoreError(
+            f"{model} got a packed batch, but cross-attention does not keep documents apart. Pass one document a row, "
+            "without cu_seq_lens_q. If the positions start again for another reason, parallelize with packing=False."
+        )
+
+
 def prevent_packing_at_jumps(arguments: dict[str, Any], *, packing: bool, cache_withheld: bool) -> None:
     """transformers starts a document wherever positions do not rise by one, unless it has a cache or a mask.
 

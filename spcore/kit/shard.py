@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from functools import lru_cache
-from typing import Protocol, cast
+from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from spcore.attention.bias import kind_for_heads
 from spcore.attention.config import AttentionConfig
@@ -22,48 +21,12 @@ from spcore.compat.torch import in_backward
 from spcore.distributed.layout import Layout
 from spcore.distributed.selective import hidden_from_checkpoint
 from spcore.errors import SpcoreError
+from spcore.kit.attention_inputs import cast_keys, cast_pair, cast_to, config_of, sinks_by_head
 from spcore.kit.cache import LayerCache
 from spcore.kit.forward import Forward
 from spcore.kit.lazy import Lazy, Sharded, assemble, is_shard
+from spcore.kit.running_pass import RunningPass
 from spcore.thread_value import ThreadValue
-
-KeysAndValues = tuple[Tensor, Tensor]
-Keys = KeysAndValues | Latent
-
-_attention_config = lru_cache(maxsize=256)(AttentionConfig)  # validating one is a noticeable part of a decoding step
-
-
-class RunningPass(Protocol):
-    """All that a `Shard` knows of the pass through its tower. `TowerPass` implements and explains it."""
-
-    forward: Forward
-    layout: Layout
-    token_shape: tuple[int, ...]
-    builds_cache: bool
-    implementation: str
-    strategy: str
-    ignored_arguments: frozenset[str]
-    splits: dict[int, tuple[Tensor, Tensor]]
-
-    def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel: ...
-
-    def attend(
-        self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
-    ) -> Tensor: ...
-
-    def group_seed(self, purpose: str) -> int: ...
-
-    def dropout_seed(self, config: AttentionConfig) -> int: ...
-
-    def attend_to_memory(
-        self, shard: Shard, q: Tensor, keys: KeysAndValues, own: KeysAndValues | None, config: AttentionConfig
-    ) -> Tensor: ...
-
-    def layer_cache(self, index: int) -> LayerCache | None: ...
-
-    def note_uncached(self, mixer: nn.Module) -> None: ...
-
-    def recomputing(self, shard: Shard) -> AbstractContextManager[None]: ...
 
 
 class Shard:
@@ -231,22 +194,14 @@ class Shard:
         if mask is None:
             mask = self.mask
         dtype = compute_dtype(q)
-        keys = _cast_keys(keys, dtype)
-        if isinstance(keys, Latent):
-            with torch.no_grad():  # one token shows the shapes
-                k, v = keys.expand(keys.values[:1], *keys.weights)
-        else:
-            k, v = keys
+        q, keys = cast_to(q, dtype), cast_keys(keys, dtype)
         heads = q.shape[1]
-        sinks = _one_for_each(sinks, heads)
-        config = _attention_config(
-            heads,
-            q.shape[2],
-            kv_heads=k.shape[1],
-            value_size=v.shape[2],
-            scale=None if scale is None else float(scale),
-            dtype=dtype,
-            softcap=softcap or None,
+        sinks = sinks_by_head(sinks, heads)
+        config = config_of(
+            q,
+            keys,
+            scale,
+            softcap,
             sinks=sinks is not None,
             bias=mask.bias is not None,
             learned_bias=kind_for_heads(mask.learned_bias, heads),
@@ -254,7 +209,7 @@ class Shard:
             dropout=dropout,
             **mask.nearest_config,
         )
-        return self.tower_pass.attend(self, _cast(q, dtype), keys, mask, config, sinks)
+        return self.tower_pass.attend(self, q, keys, mask, config, sinks)
 
     @torch.compiler.disable
     def cross_attention(
@@ -283,26 +238,16 @@ class Shard:
             `[n, H, Dv]`.
         """
         self.mixed = True
-        k, v = keys
-        if self.memory is None or len(k) != self.memory.rows:
+        if self.memory is None or len(keys[0]) != self.memory.rows:
             raise SpcoreError(
                 "These keys are not those of the layer's memory. Name that argument in `Tower.memory`, and give a key "
                 "for each of its rows."
             )
         dtype = compute_dtype(q)
-        config = _attention_config(
-            q.shape[1],
-            q.shape[2],
-            kv_heads=k.shape[1],
-            value_size=v.shape[2],
-            scale=None if scale is None else float(scale),
-            dtype=dtype,
-            softcap=softcap or None,
-            implementation=self.tower_pass.implementation,
-            dropout=dropout,
-        )
-        own = None if own_keys is None else (_cast(own_keys[0], dtype), _cast(own_keys[1], dtype))
-        return self.tower_pass.attend_to_memory(self, _cast(q, dtype), (_cast(k, dtype), _cast(v, dtype)), own, config)
+        q, keys = cast_to(q, dtype), cast_pair(keys, dtype)
+        own = None if own_keys is None else cast_pair(own_keys, dtype)
+        config = config_of(q, keys, scale, softcap, implementation=self.tower_pass.implementation, dropout=dropout)
+        return self.tower_pass.attend_to_memory(self, q, keys, own, config)
 
     @torch.compiler.disable
     def sparse_attention(
@@ -340,7 +285,7 @@ class Shard:
         else:
             values = v.to(dtype)
         config = sparse_config(q, k, values, indices, scale, dropout)
-        sinks = _one_for_each(sinks, config.heads)
+        sinks = sinks_by_head(sinks, config.heads)
         kernel = self.kernel(config, q.device)
         draws = self.dropout(config)
         return attend_sparse(kernel, config, q, k, values, indices, tied=isinstance(v, int), sinks=sinks, dropout=draws)
@@ -385,26 +330,6 @@ def token_dim(tensor: Tensor, token_shape: tuple[int, ...]) -> int | None:
         if dim >= 0 and shape[dim] in (1, batch_size) and shape[dim + 1] == length:
             return dim
     return None
-
-
-def _one_for_each(sinks: Tensor | None, heads: int) -> Tensor | None:
-    """The sinks as `[heads]`."""
-    if sinks is None:
-        return None
-    if sinks.numel() != heads:
-        raise SpcoreError(f"There are {sinks.numel()} attention sinks for {heads} heads. Give one for each.")
-    return sinks.reshape(-1)
-
-
-def _cast_keys(keys: Keys, dtype: torch.dtype) -> Keys:
-    """As autocast does for stock attention, whose rotated queries and keys may be wider than its values."""
-    if isinstance(keys, Latent):
-        return Latent(keys.values.to(dtype), keys.expand, tuple(weight.to(dtype) for weight in keys.weights))
-    return _cast(keys[0], dtype), _cast(keys[1], dtype)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a decoding step's time is in such calls
 
 
 running_shard: ThreadValue[Shard | None] = ThreadValue(None)

@@ -66,7 +66,7 @@ def test_drawn_layouts_and_masks_are_exact():
             grad = torch.randn_like(expected)
 
             q, k, v = (layout.split(tensor) for layout, tensor in zip(layouts, whole, strict=True))
-            out = queries.gather(attend_across(engine, q, queries, [Source(k, v, keys, mask)], config, seed=0))
+            out = queries.gather(attend_across(engine, q, queries, [Source(k, v, keys, mask)], config, seed=0)[0])
             torch.testing.assert_close(out, expected)
             grads = torch.autograd.grad(out, whole, grad)
             for actual, wanted in zip(grads, torch.autograd.grad(expected, whole, grad), strict=True):
@@ -87,12 +87,12 @@ def test_only_the_short_side_travels_and_dropout_has_its_true_gradient(length, m
         q, k, v = (torch.randn(layout.rows, HEADS, SIZE, requires_grad=True) for layout in (queries, keys, keys))
         source = Source(k, v, keys, memory_mask(None, np.arange(1), length, memory_length))
         sent_before = group.sent_bytes
-        out = attend_across(engine, q, queries, [source], config, seed=1)
+        out, _ = attend_across(engine, q, queries, [source], config, seed=1)
         grad = torch.randn_like(out)
         out.backward(grad)
         assert group.sent_bytes - sent_before < 4096
         # The output is linear in the values, so these agree only if both passes drop the same weights.
         torch.testing.assert_close(keys.sum((v.grad * v).sum()), keys.sum((grad * out).sum()), rtol=1e-3, atol=1e-4)
-        assert not torch.allclose(out, attend_across(engine, q, queries, [source], config, seed=2))
+        assert not torch.allclose(out, attend_across(engine, q, queries, [source], config, seed=2)[0])
 
     run_ranks(rank, 2)

@@ -235,6 +235,58 @@ def test_refusals_leave_the_model_usable():
     assert model(**batch).loss.isfinite()
 
 
+def test_token_logprobs_scores_the_decoders_tokens():
+    model, batch = build(small("bart")), texts(9, 9)
+    target = batch.pop("labels").clamp_min(3)
+    logits = model(**batch, decoder_input_ids=target).logits
+    expected = logits[:, :-1].log_softmax(-1).gather(-1, target[:, 1:, None]).squeeze(-1)
+    spcore.parallelize(model)
+    torch.testing.assert_close(spcore.token_logprobs(model, **batch, decoder_input_ids=target), expected)
+    with pytest.raises(spcore.SpcoreError, match="the start token, and then the target"):
+        spcore.token_logprobs(model, **batch, labels=target)
+
+
+@pytest.mark.parametrize("name", ["position_ids", "decoder_position_ids", "cu_seq_lens_q"])
+def test_a_packed_batch_is_refused(name):
+    model, batch = spcore.parallelize(build(small("t5gemma"))), texts(10, 10, rows=1)
+    del batch["attention_mask"]
+    marks = torch.tensor([0, 5, 10]) if name == "cu_seq_lens_q" else torch.arange(10)[None] % 5
+    with pytest.raises(spcore.SpcoreError, match="cross-attention does not keep documents apart"):
+        model(**batch, **{name: marks})
+
+
+def test_a_row_without_a_source_is_exact_or_refused():
+    model, batch = build(small("bart")), texts()
+    batch["attention_mask"][0] = 0
+    expected = run_step(model, batch)
+    assert_same_step(run_step(spcore.parallelize(model), batch), expected)
+    averaging = [build(small("bart")), build(small("t5", decoder_start_token_id=0))]
+    averaging[0].set_attn_implementation("eager")
+    for model in averaging:
+        with pytest.raises(spcore.SpcoreError, match="Leave a token of each row unmasked"):
+            spcore.parallelize(model)(**batch)
+
+
+@pytest.mark.slow
+def test_explain_accounts_for_the_traffic_of_cross_attention():
+    model = build(small("bart"))
+
+    def rank():
+        spcore.parallelize(model)
+        sent = []
+        for batch in (texts(8, 40), texts(40, 8)):
+            model(**batch).loss.backward()
+            decoder = spcore.explain(model).towers[-1]
+            assert "layers 0-1: cross-attention" in repr(spcore.explain(model))
+            sent.append(decoder.cross_bytes[0])
+        return sent
+
+    # Cut between its rows, a batch would send nothing. With three ranks, the shorter side has to travel.
+    shorter_side = 6 * 16 * model.config.d_model * 4
+    for sent in run_ranks(rank, 3)[0]:
+        assert 0 < sent < shorter_side
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_recomputes_the_same_dropout(reentrant):

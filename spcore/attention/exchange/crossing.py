@@ -62,10 +62,12 @@ class Crossing:
     Attributes:
         schedule: What this rank computes: the steps of a ring, or one step for its visitors.
         visit: None if the queries stay where they are.
+        sent_tokens: How many queries a rank sends, or else keys, as the mean over the ranks.
     """
 
     schedule: Schedule
     visit: Visit | None = None
+    sent_tokens: float = 0.0
 
     @classmethod
     def plan(cls, mask: Mask, queries: Layout, keys: Layout, config: AttentionConfig) -> Crossing:
@@ -77,10 +79,15 @@ class Crossing:
         seen = key_spans(mask, queries.runs).by_owner()
         sent_queries = sum(_count_foreign(wanted, own) for wanted, own in zip(visitors, queries.runs, strict=True))
         sent_keys = sum(_count_foreign(wanted, keys.runs[peer]) for peer, wanted in seen.items())
-        # Over both passes, a query's head and a key's head each move three times the sum of the two head sizes.
         if sent_keys * config.kv_heads <= sent_queries * config.heads:
-            return cls(make_schedule(mask, queries.runs, keys.runs, rank))
-        return cls(_one_step(mask, visitors[rank], keys.runs[rank], rank), Visit(queries, visitors))
+            return cls(make_schedule(mask, queries.runs, keys.runs, rank), sent_tokens=sent_keys / keys.size)
+        schedule = _one_step(mask, visitors[rank], keys.runs[rank], rank)
+        return cls(schedule, Visit(queries, visitors), sent_queries / keys.size)
+
+    def sent_bytes(self, config: AttentionConfig) -> float:
+        """Over both passes, a query's head and a key's head each move three times the sum of the two head sizes."""
+        heads = config.kv_heads if self.visit is None else config.heads
+        return 3 * self.sent_tokens * heads * (config.head_size + config.value_size) * config.dtype.itemsize
 
 
 def _one_step(mask: Mask, queries: Runs, keys: Runs, rank: int) -> Schedule:
@@ -106,6 +113,7 @@ class Leg:
 
     ring: Ring
     visit: Visit | None
+    sent_bytes: float
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self.visit is None:

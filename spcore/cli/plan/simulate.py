@@ -137,5 +137,8 @@ def simulate(
 
 
 def _with_skipped_layers(tower: TowerPlan, templates: Mapping[int, int]) -> TowerPlan:
-    skipped = {index: tower.layers[template] for index, template in templates.items() if template in tower.layers}
-    return replace(tower, layers=dict(sorted({**tower.layers, **skipped}.items())))
+    def filled_in(by_layer: dict[int, Any]) -> dict[int, Any]:
+        skipped = {index: by_layer[template] for index, template in templates.items() if template in by_layer}
+        return dict(sorted({**by_layer, **skipped}.items()))
+
+    return replace(tower, layers=filled_in(tower.layers), cross_bytes=filled_in(tower.cross_bytes))

@@ -25,6 +25,7 @@ from spcore.model.discovery.detect import Detection, detect, find_wrap
 from spcore.model.discovery.towers import mixers
 from spcore.model.entry.drop_path import share_sample_draws
 from spcore.model.entry.entry import Entry
+from spcore.model.entry.unsplit_modules import watch_unsplit_modules
 from spcore.model.generation.generate import generation_overrides
 from spcore.model.gradients.sync import GradientSync
 from spcore.model.guard.guard import Guard
@@ -45,7 +46,6 @@ from spcore.model.split.recompute import MixerForward
 from spcore.model.split.state import Options, Parallel, find_parallel
 from spcore.model.split.tokenwise import run_projector
 from spcore.model.split.tower import SplitTower
-from spcore.model.split.unsplit_modules import watch_unsplit_modules
 from spcore.model.wrappers.model_parallel import find_peers
 from spcore.model.wrappers.partial_gradients import sum_partial_gradients
 from spcore.model.wrappers.placement import compute_device

@@ -264,6 +264,8 @@ def _prepare_arguments(call: Call, entered: _MethodCall, tower: SplitTower | Non
         withheld = tower is not None and default_cache is not None and default_cache.cache is not None
         documents.prevent_packing_at_jumps(arguments, packing=packing, cache_withheld=withheld)
     if tower is None and conventions.has_own_decoder_inputs(parameters):
+        if head.is_encoder_decoder(module) and cache_of(call.parallel, arguments) is None:  # with one, none is packed
+            documents.refuse_packed_pair(type(module).__name__, arguments, packing=packing)
         marks = {}  # they are the encoder's, and the model hands each tower its own
     in_transformers = call.nesting.in_transformers or tower is not None or isinstance(module, PreTrainedModel)
     compiler = entered.compiler or call.nesting.compiler

@@ -7,7 +7,8 @@ from collections import Counter
 from spcore.compat import conventions
 from spcore.distributed.group import Group
 from spcore.errors import SpcoreError
-from spcore.kit.shard import KeysAndValues, Shard
+from spcore.kit.attention_inputs import KeysAndValues
+from spcore.kit.shard import Shard
 from spcore.model.generation.split_cache import SplitCache
 from spcore.model.gradients.graph import CallGraph
 from spcore.model.split.memories import Memories, SplitMemory

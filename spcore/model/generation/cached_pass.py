@@ -26,9 +26,10 @@ from spcore.compat import transformers as compat
 from spcore.distributed.group import Group
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.kit.attention_inputs import Keys, KeysAndValues
 from spcore.kit.cache import LayerCache
 from spcore.kit.documents import Marks, padding_only
-from spcore.kit.shard import Keys, KeysAndValues, Shard, running_shard
+from spcore.kit.shard import Shard, running_shard
 from spcore.kit.wrap import Wrap
 from spcore.model.generation.cached_memories import CachedMemories
 from spcore.model.generation.patch_watch import PatchWatch

@@ -16,7 +16,8 @@ from spcore.compat import conventions
 from spcore.compat import transformers as compat
 from spcore.compat.torch import tree_leaves
 from spcore.errors import UnsupportedModelError
-from spcore.kit.shard import Keys, Shard, running_shard
+from spcore.kit.attention_inputs import Keys
+from spcore.kit.shard import Shard, running_shard
 from spcore.model.hf.masks import describe_mask
 from spcore.model.hf.placeholder import has_placeholder_form
 from spcore.thread_value import ThreadValue

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from spcore.compat import transformers as compat
+from spcore.compat.conventions import has_own_decoder_inputs
 from spcore.compat.torch import own_modules
 from spcore.kit.lazy import Sharded, assemble
 from spcore.model.loss.cross_entropy import causal_lm_loss
 from spcore.model.loss.logits import LazyLogits
 from spcore.model.loss.seq2seq import Seq2SeqLogits
 from spcore.model.loss.shared import SharedLogits
+from spcore.model.patching.arguments import parameter_names
 from spcore.model.patching.overrides import Changes, ModuleProxy
 from spcore.model.sharing.obstacles import random_draws
 from spcore.model.sharing.repeated import Repeated, is_repeated
@@ -36,6 +38,12 @@ def head_name(module: nn.Module) -> str | None:
     if head is None:
         return None
     return next((name for name, child in own_modules(module).items() if child is head), None)
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    """Neither test is enough: a decoder may keep its whole model's config, and a wrapper may take either kind."""
+    says_so = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    return says_so and has_own_decoder_inputs(parameter_names(type(model)))
 
 
 def inner_language_model(module: nn.Module) -> nn.Module | None:

@@ -39,6 +39,7 @@ class PlanRecord:
     Attributes:
         saved_tokens: How many it has not computed, since they were in a shared prefix.
         unshared: Why it could not share prefixes, though it was to.
+        cross_bytes: By the layer's index, what a rank sends for its cross-attention.
     """
 
     tower: str
@@ -48,11 +49,13 @@ class PlanRecord:
     layers: dict[int, LayerPlan] = field(default_factory=dict)
     saved_tokens: int = 0
     unshared: str = ""
+    cross_bytes: dict[int, int] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
 
     def start(self, layout: Layout) -> None:
         self.tokens = layout.counts
         self.layers = {}
+        self.cross_bytes = {}
         self.saved_tokens = 0
         self.unshared = ""
 

@@ -13,8 +13,9 @@ from spcore.distributed import runs
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 from spcore.kit.lazy import Lazy, Sharded, assemble, enter_shard
+from spcore.kit.running_pass import RunningPass
 from spcore.kit.selected import Selected
-from spcore.kit.shard import RunningPass, Shard, running_shard
+from spcore.kit.shard import Shard, running_shard
 from spcore.model.sharing.comparing import CannotShare
 from spcore.model.sharing.fingerprints import PerToken
 from spcore.model.sharing.repeated import Repeated

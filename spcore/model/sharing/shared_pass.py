@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from spcore.attention.config import AttentionConfig
 from spcore.attention.mask import Mask
 from spcore.distributed.layout import Layout
+from spcore.kit.attention_inputs import Keys
 from spcore.kit.lazy import Sharded, assemble, is_shard
-from spcore.kit.shard import Keys, Shard
+from spcore.kit.shard import Shard
 from spcore.model.discovery.towers import mixers
 from spcore.model.sharing import obstacles
 from spcore.model.sharing.comparing import CannotShare, Comparer

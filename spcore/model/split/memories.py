@@ -114,7 +114,21 @@ class Memories:
         table = None if given is None else self._as_table(shard, given)
         by_image = conventions.is_image_memory(self._tower.spec.memory)
         mask = memory_mask(table, memory.rows, shard.tower_pass.token_shape[-1], memory.length, in_parts=by_image)
-        return Memory(memory.layout, local.shape[1], mask, is_masked=table is not None, is_joint=is_joint_mask(given))
+        is_joint = is_joint_mask(given)
+        if table is not None and not is_joint and (mask.hi <= mask.lo).any():
+            self._check_stock_gives_zeros(shard, table)
+        return Memory(memory.layout, local.shape[1], mask, is_masked=table is not None, is_joint=is_joint)
+
+    def _check_stock_gives_zeros(self, shard: Shard, table: Tensor) -> None:
+        """For a query that sees no key. Where its mask is added to the scores, it averages the hidden keys instead.
+
+        A plugin's attention may add even a bool mask to a bias, so only the fallback's is known not to.
+        """
+        if shard.tower_pass.implementation == "eager" or table.is_floating_point() or not self._tower.spec.fallback:
+            raise SpcoreError(
+                f"The mask hides all of `{self._tower.spec.memory}` from some tokens of {self._tower.label}. The stock "
+                "model then attends to the padding, whose values are unspecified. Leave a token of each row unmasked."
+            )
 
     def _as_table(self, shard: Shard, given: object) -> Tensor | None:
         """A mask in the form that `memory_mask` takes."""

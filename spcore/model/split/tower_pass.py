@@ -20,13 +20,13 @@ from spcore.compat.conventions import PACKING_ARGUMENTS
 from spcore.compat.torch import own_modules
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError, UnsupportedModelError
+from spcore.kit.attention_inputs import Keys, KeysAndValues
 from spcore.kit.cache import LayerCache
 from spcore.kit.documents import Marks
 from spcore.kit.forward import Forward
 from spcore.kit.lazy import Lazy, Sharded, assemble, enter_shard, is_shard
-from spcore.kit.shard import Keys, KeysAndValues, Shard, running_shard
+from spcore.kit.shard import Shard, running_shard
 from spcore.kit.stacked import is_stacked
-from spcore.model.gradients.origins import own_leaf
 from spcore.model.guard import custom_attention
 from spcore.model.hf.placeholder import placeholders_expected, plain_placeholder
 from spcore.model.patching.arguments import by_name, by_position, hidden_states_name, parameter_names
@@ -36,6 +36,7 @@ from spcore.model.split import recompute, streams
 from spcore.model.split.call import Call
 from spcore.model.split.layer_masks import LayerMasks, mask_names
 from spcore.model.split.memories import Memories
+from spcore.model.split.results import trained_on_all_ranks, with_whole_shape
 from spcore.model.split.tokenwise import run_on_streams, run_tokenwise, share_tokens
 from spcore.model.split.tower import SplitTower
 from spcore.nested import map_tensors
@@ -263,7 +264,7 @@ class TowerPass:
         running_shard.value = between_layers
         self._check_mixed(shard)
         if shard.records_graph and self.layout.size > 1 and not local_hidden.requires_grad:
-            output = _trained_on_all_ranks(layer, output)
+            output = trained_on_all_ranks(layer, output)
         return output
 
     def _check_mixed(self, shard: Shard) -> None:
@@ -290,26 +291,7 @@ class TowerPass:
         return map_tensors(output, join)
 
     def _join(self, shard: Shard, local: Tensor) -> Tensor:
-        """A layer's output or capture, with the shape that it would have unsplit."""
-        for whole_argument, local_argument in self.splits.values():
-            if local is local_argument:  # the layer only hands it on
-                return whole_argument
-        if streams.has_streams(shard, local):
-            return streams.gather_streams(shard, local)
-        tokens = self.layout.rows
-        if len(self.token_shape) == 1:
-            is_like_hidden = local.shape[:1] == (tokens,)
-        else:
-            # On a rank with one token, `[1, 1]` is more likely flattened, as the choices of a top-1 router are.
-            is_like_hidden = local.shape[:2] == (1, tokens) and (local.ndim > 2 or tokens > 1)
-        if is_like_hidden:
-            return shard.gather(local)
-        if local.shape[:1] == (tokens,):  # flattened, as router logits are
-            return Sharded.of(local, self.layout, (self.layout.total,))
-        raise UnsupportedModelError(
-            f"Layer {shard.index} of {self._tower.label} returns a tensor of shape {list(local.shape)}, which has no "
-            "entry for each token, and so would describe one shard alone. A plugin has to combine it."
-        )
+        return with_whole_shape(shard, local, self._tower.label)
 
     def _run_tokenwise(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """What the proxy of one of `Tower.tokenwise` does."""
@@ -363,7 +345,10 @@ class TowerPass:
         if own is not None:
             sources.append(Source(*own, self.layout, shard.mask))
         seed = self.dropout_seed(config) if config.dropout else 0
-        return attend_across(self._parallel.engine, q, self.layout, sources, config, seed)
+        out, sent_bytes = attend_across(self._parallel.engine, q, self.layout, sources, config, seed)
+        if not self.past:  # the record stays the prompt's
+            self._tower.record.cross_bytes[shard.index] = sent_bytes
+        return out
 
     def layer_cache(self, index: int) -> LayerCache | None:
         return None
@@ -374,17 +359,3 @@ class TowerPass:
     def recomputing(self, shard: Shard) -> AbstractContextManager[None]:
         layer = self._tower.layers[shard.index]
         return recompute.layer_reentered(layer, shard, self._parallel.patches, self._compiler)
-
-
-def _trained_on_all_ranks(layer: nn.Module, output: Any) -> Any:
-    """The first trained layer's result takes a gradient even on a rank whose tokens have used none of its weights.
-
-    Otherwise that rank would skip the backward pass of the next attention, in which the others wait for it.
-    """
-    hidden = output[0] if isinstance(output, tuple) else output
-    if not isinstance(hidden, Tensor) or hidden.requires_grad:
-        return output
-    if not any(weight.requires_grad for weight in layer.parameters()):
-        return output
-    trained = own_leaf(hidden).clone()  # the model may change it in place
-    return map_tensors(output, lambda tensor: trained if tensor is hidden else tensor)
