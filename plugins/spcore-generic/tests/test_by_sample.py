@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import spcore
+from spcore.model.split.tower_pass import TowerPass
 from spcore.testing import (
     assert_same_step,
     check_family,
@@ -125,6 +126,11 @@ def skip_at_random(encoder, hidden, mask):
     return hidden + encoder.second(hidden)
 
 
+def average_into_weight(encoder, hidden, mask):
+    encoder.first.bias.data.lerp_(hidden.detach().mean((0, 2)), 0.1)
+    return hidden
+
+
 DEPENDENT = {
     "normalises over all samples": None,
     "depends on the other samples": lambda _, hidden, mask: hidden + 1e-9 * hidden.mean(0),
@@ -132,6 +138,8 @@ DEPENDENT = {
     "a sample's result depends": lambda encoder, hidden, mask: hidden - encoder.training * hidden.mean(0),
     "on the other samples": lambda _, hidden, mask: hidden / mask.sum(1).max(),
     "is not made of those for each": lambda _, hidden, mask: hidden[..., : mask.sum(1).max()],
+    "or on its place": lambda encoder, hidden, mask: hidden / mask.sum(1).max() if encoder.training else hidden,
+    "writes to its own weights": average_into_weight,
     "keeps a tensor": keep_mean,
     "LayerDrop": skip_at_random,
     "NumPy's generator": lambda _, hidden, mask: hidden + 0 * np.random.rand(len(hidden)).sum(),
@@ -153,6 +161,72 @@ def test_a_tower_whose_samples_depend_on_each_other_runs_whole(caplog):
             assert split.why in repr(spcore.explain(model)) and any(reason in line for line in caplog.messages)
 
     run_ranks(rank, 2)
+
+
+class Cropper(transformers.PreTrainedModel):
+    """An encoder that is told each clip's sizes."""
+
+    config_class = transformers.PreTrainedConfig
+
+    def __init__(self, scale):
+        super().__init__(transformers.PreTrainedConfig())
+        self.first = nn.Conv1d(3, 8, 1)
+        self.scale = scale
+
+    def forward(self, sound, sizes):
+        return self.first(sound) * self.scale(sizes, len(sound))
+
+
+@pytest.mark.parametrize(
+    ("scale", "batches", "reason"),
+    [
+        (
+            lambda sizes, count: torch.tensor(sizes[:count])[:, None, None],
+            [[2, 2, 5]],
+            "`sizes` may list the samples",
+        ),
+        (
+            lambda sizes, count: sizes.diff()[:count, None, None],
+            [torch.tensor([0, 2, 4, 9])],
+            "`sizes` may list the samples",
+        ),
+        (
+            lambda sizes, count: sizes[:, 1].max(),
+            [torch.tensor([[2, 4], [9, 4], [3, 4]]), torch.tensor([[2, 4], [9, 4], [3, 5]])],
+            "depends on the other samples",
+        ),
+    ],
+    ids=["list", "edges", "widest"],
+)
+def test_sizes_that_two_samples_would_not_show(scale, batches, reason):
+    stock, sound = Listener(), clips([6, 6, 6])["sound"]
+    stock.encoder = Cropper(scale)
+
+    def rank():
+        model = spcore.parallelize(copy.deepcopy(stock))
+        for sizes in batches:
+            torch.testing.assert_close(model.encoder(sound, sizes), stock.encoder(sound, sizes))
+        assert reason in split_of(model, "encoder").why
+
+    run_ranks(rank, 2)
+
+
+def test_a_rank_whose_samples_use_no_trained_weight_joins_the_backward_pass():
+    def adapt_short_clips(encoder, hidden, mask):
+        return torch.stack(
+            [clip if row.all() else encoder.adapter(clip) for clip, row in zip(hidden, mask, strict=True)]
+        )
+
+    stock, batch = Listener(adapt_short_clips).requires_grad_(False), clips([6, 3])
+    stock.encoder.adapter = nn.Linear(6, 6)
+    stock.projector.requires_grad_()
+
+    def rank():
+        model = spcore.parallelize(copy.deepcopy(stock))
+        assert_same_step(run_step(model, batch), run_step(stock, batch))
+        assert split_of(model, "encoder").by == "sample"
+
+    run_ranks(rank, 2, timeout=30)
 
 
 def test_batch_norm_in_eval_mode_and_dropout_are_split_by_sample():
@@ -212,6 +286,24 @@ def test_a_bad_sample_fails_on_every_rank():
         assert_same_step(run_step(model, clips([3, 6])), run_step(stock, clips([3, 6])))
 
     run_ranks(rank, 2)
+
+
+def test_a_bad_sample_is_reported_while_the_others_wait_for_a_weight():
+    def check_range(encoder, hidden, mask):
+        if not mask.any(1).all():
+            raise ValueError("an empty clip")
+        return hidden
+
+    def rank():
+        model = spcore.parallelize(Listener(check_range))
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("replicas", "shards"))["shards"]
+        for module in (model.encoder.first, model.encoder.second, model):
+            fully_shard(module, mesh=mesh)
+        model(**clips([3, 6]))["logits"].sum().backward()
+        model(**clips([0, 6]))
+
+    with pytest.raises(Exception, match="an empty clip"):
+        run_ranks(rank, 2, timeout=30)
 
 
 @pytest.mark.slow
@@ -353,6 +445,31 @@ def test_a_tower_that_the_guard_refuses_falls_back_and_its_first_try_leaves_no_t
         split = spcore.explain(model).splits[0]
         assert split.by == "sample" and "mixes tokens" in split.why
         assert [plan.name for plan in spcore.explain(model).towers] == ["model.language_model"]
+
+    run_ranks(rank, 2)
+
+
+def test_a_failed_allocation_or_an_odd_batch_leaves_no_lasting_fallback(monkeypatch):
+    stock = tiny("llava", vision_config={"model_type": "dinov2"})
+    pixels, failures = torch.randn(2, 3, 56, 56), []
+
+    def describe_batch(self, hidden):
+        if failures:
+            raise failures.pop()
+        original(self, hidden)
+
+    original = TowerPass._describe_batch
+    monkeypatch.setattr(TowerPass, "_describe_batch", describe_batch)
+
+    def rank():
+        model = spcore.parallelize(stock)
+        failures.append(RuntimeError("DefaultCPUAllocator: can't allocate memory"))
+        with pytest.raises(RuntimeError, match="allocate"):
+            model.model.vision_tower(pixels)
+        failures.append(spcore.SpcoreError("These inputs are odd."))
+        for way in ("sample", "token"):
+            model.model.vision_tower(pixels)
+            assert spcore.explain(model).splits[0].by == way
 
     run_ranks(rank, 2)
 

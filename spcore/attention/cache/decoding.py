@@ -269,7 +269,9 @@ class Turn:
         lo, hi = mask.lo[queries], mask.hi[queries]
         if ((lo % self.length < store.start) & (hi > lo)).any():
             raise SpcoreError(
-                "The mask reaches tokens that a sliding-window layer has dropped. Start from a new cache."
+                "The mask reaches tokens that a sliding-window layer has dropped: a split cache keeps only the window. "
+                "If the model keeps more, such as its prompt, generate inside spcore.unsplit(model). If the window "
+                "has changed, start from a new cache."
             )
 
 

@@ -199,5 +199,8 @@ def _remedy(model_types: list[str]) -> str:
         if plugin is not None and plugin not in working:
             return f"Install {plugin}, and if {ALLOW_LIST} is set, add it there."
     if model_types and catalog.FALLBACK not in working:
-        return f"Install {catalog.FALLBACK}, which covers many more models, or write a plugin (`spcore new-plugin`)."
+        return (
+            f"Install {catalog.FALLBACK}, which covers many more models, and if {ALLOW_LIST} is set, add it there. "
+            "Or write a plugin (`spcore new-plugin`)."
+        )
     return "Write a plugin for it (`spcore new-plugin`)."

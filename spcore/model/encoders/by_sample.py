@@ -17,7 +17,9 @@ from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.model.encoders.independence import SampleDims
 from spcore.model.encoders.samples import Samples
 from spcore.model.encoders.stock import EncoderCall, Results
+from spcore.model.gradients.origins import own_leaf
 from spcore.model.patching.hooks import user_hooks
+from spcore.model.wrappers.gathering import gathers_inside
 from spcore.nested import list_tensors, map_tensors
 
 
@@ -26,6 +28,7 @@ class _Form(NamedTuple):
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    takes_gradient: bool
 
 
 def run_by_sample(
@@ -40,8 +43,11 @@ def run_by_sample(
     try:
         with graph.watching(list(user_hooks(tower.module))), tower.call.randomness.own():
             results = tower.run_stock(samples.take(own))
-    except Exception as error:  # one bad sample must not leave the other ranks waiting
-        group.all_gather_objects(f"{type(error).__name__}: {error}")
+    except Exception as error:
+        # One bad sample must not leave the other ranks waiting. If they wait for a sharded weight, though, telling
+        # them would only keep this rank waiting too, with its error unseen.
+        if not gathers_inside(tower.module):
+            group.all_gather_objects(f"{type(error).__name__}: {error}")
         raise
     local_tensors = list_tensors(results)
     by_rank = _exchange_forms(group, label, local_tensors, dims)
@@ -51,6 +57,8 @@ def run_by_sample(
     busiest = max(range(group.size), key=lambda rank: len(shares[rank]))
     for index, (local, dim) in enumerate(zip(local_tensors, dims, strict=True)):
         lengths = [forms[index].shape[dim] if share else 0 for forms, share in zip(by_rank, shares, strict=True)]
+        if not local.requires_grad and any(forms[index].takes_gradient for forms in by_rank):
+            local = own_leaf(local)  # its samples have used no trained weight, but the others wait for it in backward
         gathered.append(_gather(group, local, dim, lengths, by_rank[busiest][index].strides))
         graph.note(gathered[-1])
     in_order = iter(gathered)
@@ -59,7 +67,9 @@ def run_by_sample(
 
 def _exchange_forms(group: Group, label: str, local_tensors: list[Tensor], dims: SampleDims) -> list[list[_Form]]:
     """Those of every rank's results. They must fit together, as they did in the proof."""
-    own: list[_Form] | str = [_Form(tuple(tensor.shape), tensor.stride()) for tensor in local_tensors]
+    own: list[_Form] | str = [
+        _Form(tuple(tensor.shape), tensor.stride(), tensor.requires_grad) for tensor in local_tensors
+    ]
     by_rank: list[list[_Form]] = []
     for rank, forms in enumerate(group.all_gather_objects(own)):
         if isinstance(forms, str):

@@ -58,7 +58,7 @@ def _refuse_packing(encoder: Encoder, tower: EncoderCall, obstacle: Obstacle) ->
 def _form(tower: EncoderCall) -> Hashable:
     """All that is likely to decide which code runs."""
     arguments = tuple((name, _form_of(name, value)) for name, value in tower.arguments.items())
-    captures = tuple(map(len, compat.captured_outputs(tower.module)))
+    captures = tuple(map(bool, compat.captured_outputs(tower.module)))
     return kind_of(tower.module), arguments, captures, torch.is_autocast_enabled(tower.call.device.type)
 
 
@@ -77,7 +77,11 @@ def _obstacle(encoder: Encoder, tower: EncoderCall, form: Hashable) -> Obstacle 
         return Obstacle(encoder.spec.note or f"Its plugin, {encoder.spec.plugin}, does not split its tokens.")
     if not tower.call.parallel.guard.has_values:
         return None
-    return _agreed(encoder, tower, ("token", form), partial(rehearse, tower), is_adverse=bool)
+    question = ("token", form)
+    obstacle = _agreed(encoder, tower, question, partial(rehearse, tower), is_adverse=bool)
+    if obstacle is not None and obstacle.blames_input:  # it says nothing of the next batch
+        del encoder.verdicts[question]
+    return obstacle
 
 
 def _agreed(
@@ -134,6 +138,9 @@ def _sample_dims(encoder: Encoder, tower: EncoderCall, form: Hashable, samples: 
     for name, value in tower.arguments.items():
         if not _is_plain(value):
             return f"it is given a {type(value).__name__} as `{name}`, in which it may keep something of the samples"
+    uncut = samples.uncut_argument()
+    if uncut is not None:
+        return f"`{uncut}` may list the samples, and only a tensor with a row for each can be shared out"
     row_argument = peft.row_argument(table[key] for table, key in user_hooks(tower.module))
     if row_argument is not None:
         return f"its adapters are given `{row_argument}`, which refers to all the samples"

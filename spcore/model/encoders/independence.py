@@ -1,6 +1,6 @@
 """The experiments that show whether a tower's results for a sample depend on that sample alone.
 
-They run the stock tower in the guard's sandbox, on two of the batch's samples with made-up values.
+They run the stock tower in the guard's sandbox, on pairs of the batch's samples with made-up values.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from spcore.compat.torch import TorchDispatchMode, tree_leaves
 from spcore.model.encoders.samples import Axis, Samples
 from spcore.model.encoders.stock import Arguments, EncoderCall, Results
-from spcore.model.guard.sandbox import python_modules
+from spcore.model.guard.sandbox import is_machine_failure, python_modules
 from spcore.model.patching.overrides import shadowed
 from spcore.model.replicas.randomness import host_fingerprint
 from spcore.model.wrappers.gathering import gathering_hooks
@@ -28,6 +28,7 @@ SampleDims = tuple[int, ...]
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _MIXES = "a sample's result depends on the other samples, or on its place among them"
+_DRAWS_ON_HOST = "it draws from Python's or NumPy's generator, which all ranks must do alike"
 
 
 class _Dependent(Exception):
@@ -39,15 +40,18 @@ def prove_independence(tower: EncoderCall, samples: Samples, hooks: Collection[i
     sharded = [module for module in python_modules(tower.module) if gathering_hooks(module)]
     try:
         _check_batch_norms(tower.module)
-        with tower.in_sandbox(hooks):
-            pair = _made_up_pair(samples)
-            dims, first_lengths = _compare_with_single_runs(tower, pair, sharded)
-            _check_in_own_mode(tower, pair, dims, first_lengths)
+        with tower.in_sandbox(hooks) as weights:
+            for chosen in _telling_pairs(samples):
+                pair = _made_up_pair(samples, chosen)
+                dims, first_lengths = _compare_with_single_runs(tower, pair, sharded)
+                _check_in_own_mode(tower, pair, dims, first_lengths)
+        if weights.has_skipped_write:
+            raise _Dependent("it writes to its own weights, which all ranks must do alike")
     except _Dependent as fault:
         return str(fault)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:
+        if is_machine_failure(error):
+            raise
         return f"on some of the samples alone it fails with {type(error).__name__}: {str(error).strip().rstrip('.')}"
     return dims
 
@@ -60,9 +64,14 @@ def _check_batch_norms(root: nn.Module) -> None:
             raise _Dependent(f"`{name}` ({type(module).__name__}) normalises over all samples{remedy}")
 
 
-def _made_up_pair(samples: Samples) -> Samples:
-    """The two samples that differ most, with random signals of unlike mean and scale. The real ones may be equal."""
-    chosen = next(iter(samples.extremes().values()), (0, 1))
+def _telling_pairs(samples: Samples) -> list[tuple[int, int]]:
+    """Between them, they differ in every way in which the samples do."""
+    pairs = {frozenset(pair): pair for pair in samples.contrasts().values()}
+    return list(pairs.values()) or [(0, 1)]
+
+
+def _made_up_pair(samples: Samples, chosen: tuple[int, int]) -> Samples:
+    """With random signals of unlike mean and scale. The real ones may be equal."""
     axes = {name: Axis(axis.dim, tuple(axis.lengths[index] for index in chosen)) for name, axis in samples.axes.items()}
     arguments = samples.take(chosen)
     generator = torch.Generator().manual_seed(0)
@@ -80,13 +89,21 @@ def _second_of(tensor: Tensor, axis: Axis) -> Tensor:
 def _compare_with_single_runs(
     tower: EncoderCall, pair: Samples, sharded: list[nn.Module]
 ) -> tuple[SampleDims, list[int]]:
-    """In eval mode, so that no draw tells the runs apart. Also returns the length of the first sample's results."""
-    runs, calls = [], []
-    with shadowed({(module, "training"): False for module in python_modules(tower.module)}):
-        for chosen in ([0, 1], [0], [1]):
-            with _counting_calls(sharded) as counts:
-                runs.append(tower.run_stock(pair.take(chosen)))
-            calls.append(counts)
+    """Also returns the length of the first sample's results."""
+
+    def run(chosen: list[int]) -> tuple[Results, Counter[nn.Module]]:
+        with _counting_calls(sharded) as counts:
+            return tower.run_stock(pair.take(chosen)), counts
+
+    states_before, host_before = tower.call.randomness.states(), host_fingerprint()
+    both = run([0, 1])
+    if host_fingerprint() != host_before:
+        raise _Dependent(_DRAWS_ON_HOST)
+    if all(map(torch.equal, states_before, tower.call.randomness.states())):
+        runs, calls = zip(both, run([0]), run([1]), strict=True)
+    else:  # its draws would tell the runs apart
+        with shadowed({(module, "training"): False for module in python_modules(tower.module)}):
+            runs, calls = zip(run([0, 1]), run([0]), run([1]), strict=True)
     if any(counts != calls[0] for counts in calls):
         raise _Dependent("it calls a sharded module once for each sample, and all ranks must gather its weights alike")
     if any(_without_tensors(results) != _without_tensors(runs[0]) for results in runs):
@@ -151,7 +168,7 @@ def _check_in_own_mode(tower: EncoderCall, pair: Samples, dims: SampleDims, firs
     with _poisoned(pair, modules) as arguments, _counting_calls(modules) as calls, _SingleDraws(0.999) as draws:
         results = tower.run_stock(arguments)
     if host_fingerprint() != host_before:
-        raise _Dependent("in training it draws from Python's or NumPy's generator, which all ranks must do alike")
+        raise _Dependent(_DRAWS_ON_HOST)
     for tensor, dim, length in zip(list_tensors(results), dims, first_lengths, strict=True):
         if tensor.narrow(dim, 0, length).isnan().any():
             raise _Dependent(_MIXES)

@@ -8,11 +8,11 @@ from __future__ import annotations
 import copy
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from spcore.errors import PluginError, RankMismatchError, SpcoreError, UnsupportedModelError
 from spcore.model.encoders.stock import EncoderCall, captures_withheld
+from spcore.model.guard.sandbox import is_machine_failure
 from spcore.model.hf.placeholder import Placeholder
 from spcore.model.prologue.pixels import Pixels
 from spcore.model.split.call import Call, inside_call
@@ -45,11 +45,11 @@ def rehearse(tower: EncoderCall) -> Obstacle | None:
         arguments = copy.deepcopy(tower.arguments, tensor_copies)  # the tower may change them, or fill a cache
         with tower.in_sandbox(), inside_call(call), call.randomness.shared(), captures_withheld(tower.module):
             tower.by_token(call, arguments)
-    except (torch.OutOfMemoryError, MemoryError, RankMismatchError, PluginError):
-        raise
-    except SpcoreError as error:
-        return Obstacle(str(error), blames_input=not isinstance(error, UnsupportedModelError))
     except Exception as error:
+        if is_machine_failure(error) or isinstance(error, RankMismatchError | PluginError):
+            raise
+        if isinstance(error, SpcoreError):
+            return Obstacle(str(error), blames_input=not isinstance(error, UnsupportedModelError))
         return Obstacle(f"Split by token, it fails with {type(error).__name__}: {str(error).strip().rstrip('.')}.")
     finally:
         real.parallel.group.finish_transfers()

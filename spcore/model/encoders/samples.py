@@ -11,6 +11,8 @@ from torch import Tensor
 
 from spcore.model.encoders.stock import Arguments
 
+_MOST_SIZES = 4  # in a row of a table such as `[images, (frames, height, width)]`
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -63,22 +65,48 @@ class Samples:
             shares[(2 * end - size) * ranks // (2 * total)].append(index)
         return shares
 
-    def extremes(self) -> dict[str, tuple[int, int]]:
-        """For each mask or size in which the samples differ, the sample with the least and the one with the most."""
+    def contrasts(self) -> dict[tuple[str, int], tuple[int, int]]:
+        """For each way in which the samples' masks or sizes differ, the two samples that differ most in it."""
         found = {}
         for name, axis in self.axes.items():
-            if name == self.main or name in self.signals:
-                totals = list(map(float, axis.lengths))
-            else:
-                parts = self.arguments[name].split(axis.lengths, axis.dim)
-                totals = torch.stack([(part != 0).sum() if "mask" in name else part.sum() for part in parts]).tolist()
-            if min(totals) != max(totals):
-                found[name] = (totals.index(min(totals)), totals.index(max(totals)))
+            is_content = name == self.main or name in self.signals
+            measures = [axis.lengths] if is_content else _measures(name, self.arguments[name])
+            for way, values in enumerate(measures):
+                if min(values) != max(values):
+                    found[name, way] = (values.index(min(values)), values.index(max(values)))
         return found
 
     def form(self) -> Hashable:
         """What a proof depends on. One on samples of equal length says nothing of a batch-wide maximum."""
-        return tuple((name, axis.dim) for name, axis in self.axes.items()), tuple(self.extremes())
+        return tuple((name, axis.dim) for name, axis in self.axes.items()), tuple(self.contrasts())
+
+    def uncut_argument(self) -> str | None:
+        """One that `take` leaves as it is, though it may list the samples or their edges.
+
+        A proof could miss that: each rank would read the list from its start, and the first entries may be alike.
+        """
+        count = len(self.sizes)
+        for name, value in self.arguments.items():
+            is_integers = isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point()
+            is_list = is_integers or isinstance(value, list | tuple)
+            if is_list and name not in self.axes and len(value) in (count, count + 1):
+                return name
+        return None
+
+
+def _measures(name: str, description: Tensor) -> list[Sequence[float]]:
+    """Some lists with a number for each sample. Samples that differ at all are unlike in at least one list."""
+    rows = description.reshape(len(description), -1)
+    if "mask" in name:
+        totals = [(rows != 0).sum(1)]
+    elif rows.shape[1] <= _MOST_SIZES:
+        totals = list(rows.T)
+    else:
+        totals = [rows.sum(1)]
+    measures = [total.tolist() for total in totals]
+    if all(min(values) == max(values) for values in measures):  # as with padding on the left and on the right
+        measures.append((rows != rows[0]).any(1).tolist())
+    return measures
 
 
 def find_samples(arguments: Arguments) -> Samples | None:

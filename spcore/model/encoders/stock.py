@@ -76,7 +76,7 @@ class EncoderCall:
         return Results(output, captured)
 
     @contextmanager
-    def in_sandbox(self, hooks: Collection[int] = ()) -> Iterator[None]:
+    def in_sandbox(self, hooks: Collection[int] = ()) -> Iterator[sandbox.WeightsKept]:
         """As for the guard's probes. Sharded weights are made up, since other groups would miss their gathering."""
         module, device = self.module, self.call.device
         is_sharded = any(sandbox.is_absent(weight) for weight in module.parameters())
@@ -90,8 +90,7 @@ class EncoderCall:
                 stack.enter_context(sandbox.GradientHooksIgnored())
             stack.enter_context(without_plans(module))
             sandbox.replace_weights(module, torch.empty(0, dtype=dtype, device=device), every=is_sharded)
-            stack.enter_context(sandbox.WeightsKept(module))
-            yield
+            yield stack.enter_context(sandbox.WeightsKept(module))
 
 
 @contextmanager

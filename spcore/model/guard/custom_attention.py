@@ -80,9 +80,9 @@ def _probe(module: nn.Module, functions: AttentionFunctions, device: torch.devic
                     if not error < allowed:
                         return f"with scores of about {spread:g}, its result or gradients differ by {error:.2g}"
             return None
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as failure:
+            if sandbox.is_machine_failure(failure):
+                raise
             errors.append(failure)
     return f"on made-up tokens it fails with {type(errors[0]).__name__}: {errors[0]}"
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from spcore.compat import distributed_config
@@ -136,9 +135,9 @@ class Probe:
             with self._prepared(given, hook_keys, every_weight=every_weight) as tracer:
                 try:
                     return self._search_cutting_out_mixers(tracer, given, split_aware)
-                except (torch.OutOfMemoryError, MemoryError):
-                    raise
                 except Exception as error:
+                    if sandbox.is_machine_failure(error):
+                        raise
                     errors.append((tracer.stack[-1], error))
         if split_aware and not must_run:  # a plugin's patch returns something that cannot be imitated
             self.trusted.update(split_aware)

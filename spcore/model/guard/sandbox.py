@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
@@ -28,6 +29,15 @@ from spcore.model.replicas.randomness import host_draws_undone
 
 _SAMPLE = 4099  # a prime, so that a repeated pattern lines up with no row length
 _CONTAINERS = (dict, OrderedDict, list, set)
+# Allocators, libraries of kernels and gloo raise a plain `RuntimeError`.
+_MACHINE_FAILURE = re.compile(r"DefaultCPUAllocator|out of memory|_ALLOC_FAILED|gloo/transport")
+
+
+def is_machine_failure(error: Exception) -> bool:
+    """Whether memory or a connection has failed. That is no result of an experiment, and must not become a verdict."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError | torch.distributed.DistError):
+        return True
+    return isinstance(error, RuntimeError) and _MACHINE_FAILURE.search(str(error)) is not None
 
 
 @contextmanager
@@ -102,13 +112,26 @@ class WeightsKept(TorchDispatchMode):
 
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
-        self._kept = {id(value) for weight in root.parameters() for value in (weight, *vars(weight).values())}
+        kept = [value for weight in root.parameters() for value in (weight, *vars(weight).values())]
+        self._kept = {id(value) for value in kept}
+        self._storages = {_storage_of(value) for value in kept} - {None}  # for writes through `.data` or a view
+        self.has_skipped_write = False
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_in_place = mutates(function) and function.overloadpacket.__name__.endswith("_")  # `__rshift__` only reads
-        if is_in_place and id(args[0]) in self._kept:
+        if is_in_place and self._is_kept(args[0], reshapes=torch.Tag.inplace_view in function.tags):
+            self.has_skipped_write = True
             return args[0]
         return function(*args, **(kwargs or {}))
+
+    def _is_kept(self, target: object, *, reshapes: bool) -> bool:
+        return id(target) in self._kept or (not reshapes and _storage_of(target) in self._storages)
+
+
+def _storage_of(value: object) -> torch.UntypedStorage | None:
+    if isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided:
+        return value.untyped_storage()
+    return None
 
 
 def python_modules(root: nn.Module) -> list[nn.Module]:
