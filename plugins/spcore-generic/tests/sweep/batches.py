@@ -141,7 +141,8 @@ def _batch(model, media, side):
     batch = {name: value for part in media for name, value in part.inputs.items()}
     # A speech model's encoder takes audio or text, and not both.
     is_speech = model.config.is_encoder_decoder and [part.modality for part in media] == ["audio"]
-    if "input_ids" in names and not is_speech:
+    ignores_text = is_speech or model.config.model_type == "pp_formulanet"
+    if "input_ids" in names and not ignores_text:
         rows = [_row(model, media, row) for row in ROWS]
         padding = marker(called_part(model).config, "pad_token_id") or 0
         tokens = pad_sequence(rows, batch_first=True, padding_value=padding, padding_side=side)

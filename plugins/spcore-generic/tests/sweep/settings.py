@@ -42,8 +42,8 @@ FROM_EXAMPLE = (
     *("big_bird", "kolibri1_1", "minimax_m3_vl_text", "qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"),
 )
 MULTIMODAL_FROM_EXAMPLE = ("dots3_note", "glm5_next", "llama4", "minimax_m3_vl")
-# With the usual weights, these differ from themselves in float64. Theirs are halved.
-ILL_CONDITIONED = ("markuplm", "mobilebert")
+# With the usual weights, rounding alone puts some gradient of these at the tolerance. Theirs are halved.
+ILL_CONDITIONED = ("markuplm", "mobilebert", "qwen4_exp", "qwen4_moe")
 # Whole tiny configs, where the layers depend on each other in a way of the type's own.
 WHOLE_CONFIGS = {
     "dory": {**_WINDOWED, "num_hidden_layers": 4, "n_input_layers": 1, "n_output_layers": 1, **_MILD},

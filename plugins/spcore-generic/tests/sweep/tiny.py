@@ -35,7 +35,7 @@ def tiny_model(model_type, kind=None):
     model = _build(model_class, config, kind)
     enlarge_weights(model)
     _enliven_codecs(model)
-    if model_type in settings.ILL_CONDITIONED:
+    if kind != CAUSAL and model_type in settings.ILL_CONDITIONED:
         for parameter in model.parameters():
             parameter.data *= 0.5
     for module in model.modules():
