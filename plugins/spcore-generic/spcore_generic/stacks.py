@@ -135,12 +135,14 @@ def _claim(stack: Stack, stacks: list[Stack]) -> GenericTower:
     takes_text = "input_ids" in parameters(stack.model if shares_config else module)
     norms = [name for name, child in stack.owner.named_children() if _is_norm(child)]
     takes_cache = not set(_CACHES).isdisjoint(parameters(module))
+    # A decoder may read the cache of a split tower before it, which stock layers would take for the whole.
+    is_decoder = takes_cache and (takes_text or "decoder_input_ids" in parameters(module))
     return GenericTower(
         module=module,
         layers=".".join([*prefix, stack.path[-1]]),
         kind="text" if takes_text else signal_of(stack),
         tokenwise=tuple(".".join([*prefix, name]) for name in norms),
-        by_sample=not (takes_text and takes_cache),  # all but a decoder
+        by_sample=not is_decoder,
         siblings=tuple(other.path[-1] for other in stacks if other.owner is stack.owner and other != stack),
         **memory_fields(stack.owner.get_submodule(stack.path[-1])),
     )
