@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,11 +16,10 @@ from spcore.kit.attention_inputs import Keys, KeysAndValues
 from spcore.kit.cache import LayerCache
 from spcore.kit.forward import Forward
 
-if TYPE_CHECKING:
-    from spcore.kit.shard import Shard
+AShard = TypeVar("AShard", contravariant=True)  # `Shard` itself, whose module imports this one
 
 
-class RunningPass(Protocol):
+class RunningPass(Protocol[AShard]):
     """All that a `Shard` knows of the pass through its tower. `TowerPass` implements and explains it."""
 
     forward: Forward
@@ -35,7 +34,7 @@ class RunningPass(Protocol):
     def kernel(self, config: AttentionConfig, device: torch.device) -> Kernel: ...
 
     def attend(
-        self, shard: Shard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
+        self, shard: AShard, q: Tensor, keys: Keys, mask: Mask, config: AttentionConfig, sinks: Tensor | None
     ) -> Tensor: ...
 
     def group_seed(self, purpose: str) -> int: ...
@@ -43,11 +42,11 @@ class RunningPass(Protocol):
     def dropout_seed(self, config: AttentionConfig) -> int: ...
 
     def attend_to_memory(
-        self, shard: Shard, q: Tensor, keys: KeysAndValues, own: KeysAndValues | None, config: AttentionConfig
+        self, shard: AShard, q: Tensor, keys: KeysAndValues, own: KeysAndValues | None, config: AttentionConfig
     ) -> Tensor: ...
 
     def layer_cache(self, index: int) -> LayerCache | None: ...
 
     def note_uncached(self, mixer: nn.Module) -> None: ...
 
-    def recomputing(self, shard: Shard) -> AbstractContextManager[None]: ...
+    def recomputing(self, shard: AShard) -> AbstractContextManager[None]: ...

@@ -36,7 +36,7 @@ class Shard:
     in a tower without a batch dimension.
     """
 
-    def __init__(self, tower_pass: RunningPass, index: int, given_mask: Mask | None) -> None:
+    def __init__(self, tower_pass: RunningPass[Shard], index: int, given_mask: Mask | None) -> None:
         # These are the core's own bookkeeping. The properties and the methods are what is public.
         self.tower_pass = tower_pass
         self.index = index  # of the layer

@@ -92,7 +92,7 @@ class SharedShard(Shard):
 
     def __init__(
         self,
-        tower_pass: RunningPass,
+        tower_pass: RunningPass[Shard],
         index: int,
         given_mask: Mask | None,
         sharing: Sharing,
