@@ -91,19 +91,23 @@ def _compare_with_single_runs(
 ) -> tuple[SampleDims, list[int]]:
     """Also returns the length of the first sample's results."""
 
-    def run(chosen: list[int]) -> tuple[Results, Counter[nn.Module]]:
+    calls = []
+
+    def run(chosen: list[int]) -> Results:
         with _counting_calls(sharded) as counts:
-            return tower.run_stock(pair.take(chosen)), counts
+            calls.append(counts)
+            return tower.run_stock(pair.take(chosen))
 
     states_before, host_before = tower.call.randomness.states(), host_fingerprint()
     both = run([0, 1])
     if host_fingerprint() != host_before:
         raise _Dependent(_DRAWS_ON_HOST)
     if all(map(torch.equal, states_before, tower.call.randomness.states())):
-        runs, calls = zip(both, run([0]), run([1]), strict=True)
+        runs = [both, run([0]), run([1])]
     else:  # its draws would tell the runs apart
+        calls.clear()
         with shadowed({(module, "training"): False for module in python_modules(tower.module)}):
-            runs, calls = zip(run([0, 1]), run([0]), run([1]), strict=True)
+            runs = [run([0, 1]), run([0]), run([1])]
     if any(counts != calls[0] for counts in calls):
         raise _Dependent("it calls a sharded module once for each sample, and all ranks must gather its weights alike")
     if any(_without_tensors(results) != _without_tensors(runs[0]) for results in runs):

@@ -70,7 +70,7 @@ class Samples:
         found = {}
         for name, axis in self.axes.items():
             is_content = name == self.main or name in self.signals
-            measures = [axis.lengths] if is_content else _measures(name, self.arguments[name])
+            measures = [list(map(float, axis.lengths))] if is_content else _measures(name, self.arguments[name])
             for way, values in enumerate(measures):
                 if min(values) != max(values):
                     found[name, way] = (values.index(min(values)), values.index(max(values)))
@@ -94,7 +94,7 @@ class Samples:
         return None
 
 
-def _measures(name: str, description: Tensor) -> list[Sequence[float]]:
+def _measures(name: str, description: Tensor) -> list[list[float]]:
     """Some lists with a number for each sample. Samples that differ at all are unlike in at least one list."""
     rows = description.reshape(len(description), -1)
     if "mask" in name:
