@@ -14,7 +14,15 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 import spcore
 from spcore.attention.exchange import ring
-from spcore.testing import Step, assert_same_step, example_batch, example_model, run_ranks
+from spcore.testing import (
+    Step,
+    assert_same_step,
+    enlarge_weights,
+    example_batch,
+    example_model,
+    run_ranks,
+    shrink_config,
+)
 from spcore.testing.generation import generate_step
 
 pytest.importorskip("transformers.distributed.expert_parallel")
@@ -415,3 +423,21 @@ def test_the_tensor_axis_draws_attention_dropout_apart_for_its_own_heads(saved):
 
     seeds, losses = zip(*run_ranks(rank, 4, timeout=120), strict=True)
     assert seeds[0] == seeds[2] != seeds[1] == seeds[3] and len(set(losses)) == 1
+
+
+@full
+def test_both_towers_of_an_encoder_decoder_are_split_by_token_beside_a_tensor_axis(kit, tmp_path):
+    torch.manual_seed(0)
+    stock = transformers.T5GemmaForConditionalGeneration(shrink_config(transformers.T5GemmaConfig()))
+    enlarge_weights(stock)
+    stock.set_attn_implementation("eager")
+    stock.save_pretrained(tmp_path)
+    batch = {**text(19, rows=2), "labels": text(7, seed=1, rows=2)["labels"]}
+
+    def rank():
+        options = {"attn_implementation": "eager", "distributed_config": transformers.DistributedConfig(**TENSOR)}
+        model = spcore.parallelize(type(stock).from_pretrained(tmp_path, **options).train())
+        check(kit, stock, model, [batch])
+        assert [(split.by, split.why) for split in spcore.explain(model).splits] == [("token", "")] * 2
+
+    run_ranks(rank, 4, timeout=120)

@@ -43,7 +43,12 @@ def rehearse(tower: EncoderCall) -> Obstacle | None:
     tensor_copies = {id(tensor): _copy(tensor) for tensor in list_tensors(tower.arguments)}
     try:
         arguments = copy.deepcopy(tower.arguments, tensor_copies)  # the tower may change them, or fill a cache
-        with tower.in_sandbox(), inside_call(call), call.randomness.shared(), captures_withheld(tower.module):
+        with (
+            tower.in_sandbox(on_all_ranks=True),
+            inside_call(call),
+            call.randomness.shared(),
+            captures_withheld(tower.module),
+        ):
             tower.by_token(call, arguments)
     except Exception as error:
         if is_machine_failure(error) or isinstance(error, RankMismatchError | PluginError):

@@ -76,7 +76,7 @@ class EncoderCall:
         return Results(output, captured)
 
     @contextmanager
-    def in_sandbox(self, hooks: Collection[int] = ()) -> Iterator[sandbox.WeightsKept]:
+    def in_sandbox(self, hooks: Collection[int] = (), *, on_all_ranks: bool = False) -> Iterator[sandbox.WeightsKept]:
         """As for the guard's probes. Sharded weights are made up, since other groups would miss their gathering."""
         module, device = self.module, self.call.device
         is_sharded = any(sandbox.is_absent(weight) for weight in module.parameters())
@@ -88,7 +88,7 @@ class EncoderCall:
             stack.enter_context(sandbox.isolated(module, {*hooks, *_capturing_hooks(module)}))
             if hooks:
                 stack.enter_context(sandbox.GradientHooksIgnored())
-            stack.enter_context(without_plans(module))
+            stack.enter_context(without_plans(module, on_all_ranks=on_all_ranks))
             sandbox.replace_weights(module, torch.empty(0, dtype=dtype, device=device), every=is_sharded)
             yield stack.enter_context(sandbox.WeightsKept(module))
 

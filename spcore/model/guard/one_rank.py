@@ -22,7 +22,7 @@ from spcore.model.wrappers.model_parallel import planned_forward
 
 
 @contextmanager
-def without_plans(root: nn.Module) -> Iterator[None]:
+def without_plans(root: nn.Module, *, on_all_ranks: bool = False) -> Iterator[None]:
     """Inside `isolated`, and before `replace_weights`."""
     modules = python_modules(root)
     changes: Changes = {}
@@ -36,7 +36,9 @@ def without_plans(root: nn.Module) -> Iterator[None]:
             _keep_experts(module, count)
             forward = partial(_run_on_own_experts, forward, count)
         changes[planned.owner, planned.name] = forward
-    with shadowed(changes), _NoCollectives() if any(map(compat.is_in_a_plan, modules)) else nullcontext():
+    # What runs on all ranks has spcore's own exchanges. The guard still probes each of its layers alone first.
+    must_stay_local = not on_all_ranks and any(map(compat.is_in_a_plan, modules))
+    with shadowed(changes), _NoCollectives() if must_stay_local else nullcontext():
         yield
 
 
