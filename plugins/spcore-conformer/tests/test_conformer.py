@@ -324,3 +324,11 @@ def test_fsdp2_with_checkpointing_and_then_autocast(name):
 
     stock, batch = ENCODERS[name]()
     run_ranks(main, 2, stock, batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reentrant", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_a_recomputed_batch_norm_keeps_the_stock_buffers(reentrant):
+    stock, batch = parakeet()
+    getattr(stock, "activation_checkpointing_enable", stock.gradient_checkpointing_enable)({"use_reentrant": reentrant})
+    run_ranks(assert_exact, 2, stock, batch)

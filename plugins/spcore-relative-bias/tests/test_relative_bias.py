@@ -206,3 +206,20 @@ def test_beit_refuses_a_mask_and_stays_usable():
         assert_same_step(run_step(model, batch), expected)
 
     run_ranks(rank, 2, timeout=120)
+
+
+def test_tile_mlp_with_padding():
+    tokens = torch.randint(3, 128, (2, 40))
+    mask = torch.arange(40) < torch.tensor([[40], [11]])
+    batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens[:, :7].clone()}
+    stock = example_model("t5")
+    expected = run_step(stock, batch)
+
+    def rank():
+        model = spcore.parallelize(stock, tile_mlp=True)
+        chunks = []
+        model.encoder.block[0].layer[-1].layer_norm.register_forward_hook(lambda *call: chunks.append(call[2].shape[1]))
+        assert_same_step(run_step(model, batch), expected)
+        assert chunks[-1] < 30
+
+    run_ranks(rank, 2, timeout=120)

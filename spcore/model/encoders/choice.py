@@ -15,6 +15,7 @@ from spcore.compat import transformers as compat
 from spcore.distributed.agreement import digest
 from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.kit import documents
+from spcore.model.discovery.clamps import may_clamp
 from spcore.model.encoders.by_sample import run_by_sample
 from spcore.model.encoders.independence import SampleDims, prove_independence
 from spcore.model.encoders.rehearsal import Obstacle, rehearse
@@ -133,6 +134,8 @@ def _sample_dims(encoder: Encoder, tower: EncoderCall, form: Hashable, samples: 
         return "the group has one rank"
     if samples is None or len(samples.sizes) == 1:
         return "the call has only one sample"
+    if may_clamp(tower.module, tower.call.device):
+        return "in float16 its layers clamp all samples if one overflows, which they do not in bfloat16"
     if not parallel.guard.has_values:
         return "only real values could show that its samples are independent"
     for name, value in tower.arguments.items():

@@ -25,6 +25,7 @@ from spcore.model.discovery.detect import Detection, detect, find_wrap
 from spcore.model.discovery.towers import mixers
 from spcore.model.entry.drop_path import share_sample_draws
 from spcore.model.entry.entry import Entry
+from spcore.model.entry.overflow import share_overflows
 from spcore.model.entry.unsplit_modules import watch_unsplit_modules
 from spcore.model.generation.generate import generation_overrides
 from spcore.model.gradients.sync import GradientSync
@@ -221,6 +222,7 @@ def _overrides(parallel: Parallel, found: Detection) -> Iterator[Override]:
     yield from parallel.patches.override_methods()
     yield from sum_partial_gradients(parallel.root)
     yield from share_sample_draws(parallel.towers)
+    yield from share_overflows(parallel.towers)
     if parallel.options.tile_mlp:
         yield from chunk_mlps(parallel)
     for projector in found.projectors:

@@ -28,7 +28,7 @@ from spcore.model.wrappers.model_parallel import find_axes, planned_forward, sha
 
 # With this many, a chunk's activations are small beside the layer's. More would add up more rounded weight gradients.
 _MAX_CHUNKS = 8
-_MLP_NAMES = ("mlp", "feedforward", "experts")
+_MLP_NAMES = ("mlp", "feedforward", "layerff", "experts")
 
 
 def chunk_mlps(parallel: Parallel) -> Iterator[Override]:
@@ -39,8 +39,8 @@ def chunk_mlps(parallel: Parallel) -> Iterator[Override]:
             mlps += find_mlps(layer, skipped=mixers(tower.spec, layer))
     if not mlps:
         raise SpcoreError(
-            f"tile_mlp=True, but no layer of {type(parallel.root).__name__} has a module whose class name ends in "
-            "MLP, FeedForward or Experts. Leave the option out."
+            f"tile_mlp=True, but no layer of {type(parallel.root).__name__} has a module that takes each token "
+            "alone, and whose class name ends in MLP, FeedForward, LayerFF or Experts. Leave the option out."
         )
     axes = find_axes(parallel.root.modules())
     sharing = axes.experts if axes is not None and shares_experts(axes, parallel.group) else None
