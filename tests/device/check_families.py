@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from covering import AUDIO, DECODERS, OTHER_DECODERS, VISION, tiny_model
+from covering import AUDIO, COVERING, DECODERS, LEARNED_BIAS, OTHER_DECODERS, VISION, tiny_model
 from device_under_test import BACKENDS, DEVICE, IS_SIMULATED, IS_SMALL, cases, launcher
 from layer_waits import layers_must_not_wait
 
@@ -41,7 +41,7 @@ def check_family(model_type, kernels, monkeypatch, **options):
 
 def check_training(model_type, backend, monkeypatch, cases_if_small):
     if IS_SMALL:
-        turn = (*DECODERS, *VISION, *AUDIO).index(model_type) + BACKENDS.index(backend)
+        turn = COVERING.index(model_type) + BACKENDS.index(backend)
         extent = {"ranks": 2, "cases": cases_if_small, "strategies": ["ulysses" if turn % 2 else "ring"]}
     else:
         extent = {"ranks": 4, "strategies": ("ulysses", "ring", "hybrid")}
@@ -60,6 +60,11 @@ def test_vision(model_type, backend, monkeypatch):
 
 @pytest.mark.parametrize(("model_type", "backend"), covering_cases(AUDIO))
 def test_audio(model_type, backend, monkeypatch):
+    check_training(model_type, backend, monkeypatch, cases_if_small=("plain",))
+
+
+@pytest.mark.parametrize(("model_type", "backend"), covering_cases(LEARNED_BIAS))
+def test_learned_bias(model_type, backend, monkeypatch):
     check_training(model_type, backend, monkeypatch, cases_if_small=("plain",))
 
 

@@ -27,6 +27,11 @@ AUDIO = (
     "gemma4_audio",  # attention in blocks
     "parakeet_ctc",  # relative positions, and a batch norm
 )
+LEARNED_BIAS = (
+    "t5",  # by distance, and cross-attention
+    "beit",  # by an index
+)
+COVERING = (*DECODERS, *VISION, *AUDIO, *LEARNED_BIAS)
 OTHER_DECODERS = [
     model_type
     for model_type in catalog.PLUGINS

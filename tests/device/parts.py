@@ -27,7 +27,7 @@ def all_parts(device, *, small):
         "kernels": tests("tests/device/check_kernels.py"),
         "plugin": plugin_tests if is_real else None,
         "decoders": tests("tests/device/check_families.py", "-k", "test_decoder"),
-        "vision": tests("tests/device/check_families.py", "-k", "test_vision"),
+        "vision": tests("tests/device/check_families.py", "-k", "test_vision or test_audio or test_learned_bias"),
         "generation": tests("tests/device/check_families.py", "-k", "test_generation"),
         "stacks": tests("tests/device/check_stacks.py"),
     }

@@ -5,7 +5,7 @@ import copy
 import pytest
 import simulated
 import torch
-from covering import AUDIO, DECODERS, VISION
+from covering import COVERING
 from layer_waits import layers_must_not_wait
 from simulated import DEVICE
 
@@ -17,7 +17,7 @@ from spcore.testing.comparison import batch_on
 
 
 def test_the_covering_set_has_every_plugin():
-    covered = {catalog.PLUGINS.get(model_type, catalog.FALLBACK) for model_type in (*DECODERS, *VISION, *AUDIO)}
+    covered = {catalog.PLUGINS.get(model_type, catalog.FALLBACK) for model_type in COVERING}
     assert covered == {*catalog.PLUGINS.values(), catalog.FALLBACK}
 
 

@@ -34,8 +34,7 @@ def clamped_values(encoder, layer, last, first_value, length):
     own, results = [], []
 
     def plant(module, args, out):
-        if not own:  # a recomputation may have no shard
-            own.append(spcore.current_shard().layout.tokens(out.device) if dist.is_initialized() else slice(None))
+        own.append(spcore.current_shard().layout.tokens(out.device) if dist.is_initialized() else slice(None))
         if dist.is_initialized() and dist.get_rank() == 0:
             assert not torch.isinf(out).any()  # no collective
         return out * 0 + values[own[0], None]
