@@ -51,6 +51,7 @@ def test_bad_files_are_refused(tmp_path):
 def test_options_that_do_not_apply_are_refused(refusal, recording):
     assert "takes no sound. Leave out --audio" in refusal(f"check llama --audio {recording}")
     assert "Leave out --generate" in refusal("check wav2vec2 --generate 2")
+    assert "Leave out --generate" in refusal("check parakeet_ctc --generate 2")
     assert "Leave out --documents" in refusal("bench t5 --device cpu --length 16 --documents 2")
 
 

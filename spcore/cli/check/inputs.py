@@ -95,6 +95,8 @@ def _require_accepted(model: PreTrainedModel, inputs: Inputs) -> None:
         raise SpcoreError(f"{name} takes no text. Leave out --text.")
     if inputs.new_tokens and not model.can_generate():
         raise SpcoreError(f"{name} does not generate text. Leave out --generate.")
+    if inputs.new_tokens and is_speech_model(model) and not model.config.is_encoder_decoder:
+        raise SpcoreError(f"{name} has no decoder that generates token by token. Leave out --generate.")
     if not takes_text and not takes_images and not _takes_sound(model):
         raise SpcoreError(
             f"{name} takes no text, images or sound. Pass it, with a batch, to spcore.testing.check_family."

@@ -24,6 +24,7 @@ from spcore.nested import map_tensors
 from spcore.testing.comparison import TOLERANCE, Step, batch_on, relative_error, run_step, step_errors
 from spcore.testing.generation import generate_step
 from spcore.testing.launch import report, run_ranks
+from spcore.testing.speech import is_speech_model
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,8 @@ def _run_stock(check: Check, path: Path) -> dict[str, Any]:
     model = check.model.to(check.device)
     batch = check.batch_on_device()
     problem = "The stock model fails on this input, without spcore"
-    with explained(problem, "Try a shorter --length, or other input."):
+    other_input = "a longer or a shorter --audio" if is_speech_model(model) else "a shorter --length"
+    with explained(problem, f"Try {other_input}, or other input."):
         step, summary = _measured_step(model, batch, check.device)
     generated = None
     if check.new_tokens:

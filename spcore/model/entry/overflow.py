@@ -35,7 +35,7 @@ _answers: WeakKeyDictionary[Shard, list[Tensor]] = WeakKeyDictionary()
 def share_overflows(towers: Sequence[SplitTower]) -> Iterator[Override]:
     """An override for each such layer."""
     for layer in dict.fromkeys(unwrapped(layer) for tower in towers for layer in tower.layers):
-        if clamping_code(type(layer)):
+        if clamping_code(layer):
             yield Override(layer, "forward", _layer_forward)
 
 
@@ -53,7 +53,7 @@ def _layer_forward(layer: nn.Module, original: Callable[..., Any], /, *args: Any
 @torch.compiler.disable
 def _call_on_shard(shard: Shard, layer: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def asking(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _AskingAllRanks(shard.layout, clamping_code(type(layer)), _answers.setdefault(shard, [])):
+        with _AskingAllRanks(shard.layout, clamping_code(layer), _answers.setdefault(shard, [])):
             return function(*args, **kwargs)
 
     own_checkpoint = vars(layer).get(CHECKPOINT_FUNCTION)
