@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -82,6 +83,10 @@ def structure_refusal(tower: Tower) -> str | None:
         return f"The layers at {label} come in stages, each a list of its own, and only one list is split. {_REMEDY}"
     if tower.kind != "text" and any(hasattr(inner, "shift_size") for inner in layers.modules()):
         return f"The layers at {label} attend within shifted windows of a grid, which a shard would cut. {_REMEDY}"
+    if any(_computes_a_bias(attention) for attention in attention_modules(layers)):
+        return f"The layers at {label} compute a bias for each pair of tokens, and a shard lacks most pairs. {_REMEDY}"
+    if isinstance(tower, GenericTower) and (cause := _hidden_second_sequence(tower, layers)):
+        return f"The layers at {label} {cause}. {_REMEDY}"
     if isinstance(tower, GenericTower) and tower.siblings:
         others = " and ".join(f"`{name}`" for name in tower.siblings)
         return (
@@ -89,6 +94,27 @@ def structure_refusal(tower: Tower) -> str | None:
             f"one stack through it. {_REMEDY}"
         )
     return None
+
+
+def _hidden_second_sequence(tower: GenericTower, layers: nn.Module) -> str | None:
+    """How the layers attend to a second sequence that is no argument of theirs, if they do."""
+    if tower.memory:
+        return None
+    if "decoder_input_ids" in parameters(tower.module) and "input_ids" not in parameters(tower.module):
+        return "read their encoder's keys from its cache, and a split cache serves only the tower that has filled it"
+    takes_another = any(_OTHER_SEQUENCE.fullmatch(name) for layer in layers.children() for name in parameters(layer))
+    crossing = [module for name, module in layers.named_modules() if name.endswith(".cross_attention")]
+    if not takes_another and any("encoder_hidden_states" in parameters(module) for module in crossing):
+        return "attend to a second sequence that they make themselves, such as another row of the batch"
+    return None
+
+
+def _computes_a_bias(attention: nn.Module) -> bool:
+    """One that is only handed a `position_bias` may be handed `None`."""
+    if hasattr(attention, "relative_attention_bias"):
+        return True
+    code = getattr(inspect.unwrap(type(attention).forward), "__code__", None)
+    return code is not None and "position_bias" in code.co_varnames and "position_bias" not in parameters(attention)
 
 
 def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | None:
@@ -104,6 +130,11 @@ def _argument_refusal(forward: Forward, arguments: Mapping[str, Any]) -> str | N
         # Were the other sequence as long as this one, it would be split alike, and be given this one's mask.
         if _OTHER_SEQUENCE.fullmatch(name):
             return f"The layers at {label} get a second sequence, `{name}`, in a way that is not known. {_REMEDY}"
+        if name.endswith("_kv_states") and name not in _SHARED and (batch_size > 1 or value.shape[1] == length):
+            return (
+                f"The layers at {label} attend to `{name}` in code of their own, which cannot tell the rows of a "
+                "shard apart. Pass one row a batch, of another length than that sequence."
+            )
         if name in _BY_ROW and bool((value != value[:1]).any()):
             return f"The layers at {label} get `{name}` that differ between rows. Pass rows that agree in one batch."
         if name == "cu_seqlens" and forward.tower.kind != "text" and not _attention_takes_edges(forward):

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-
-from transformers import PreTrainedModel
 
 from spcore.errors import UnsupportedModelError
 from spcore.kit.family import Tower
 from spcore.model.discovery.towers import layers_of
-from spcore.model.patching.arguments import parameter_names
-
-_ALONE = (
-    "Beside a decoder, spcore would give each rank some of this encoder's samples. Alone, that is data parallelism: "
-    "use DDP or FSDP2."
-)
 
 
 def settle_by_sample(towers: Sequence[Tower], find_wrap: Callable[[Tower], object]) -> tuple[Tower, ...]:
@@ -29,12 +20,15 @@ def settle_by_sample(towers: Sequence[Tower], find_wrap: Callable[[Tower], objec
     split_layers = {layers_of(tower) for tower in towers if _must_be_split(tower)}
     settled = []
     for tower in towers:
+        holds_split_layers = not split_layers.isdisjoint(tower.module.modules())
+        if tower.kind == "text" and holds_split_layers:
+            tower = replace(tower, by_sample=False)  # it is the model's main stack, and stands beside nothing
         if tower.by_sample and not tower.replicated:
             try:
                 find_wrap(tower)
             except UnsupportedModelError as refusal:
                 tower = replace(tower, replicated=True, note=str(refusal))
-        if tower.by_sample and not split_layers.isdisjoint(tower.module.modules()):
+        if tower.by_sample and holds_split_layers:
             tower = replace(tower, by_sample=False)  # its stock `forward` would take another tower with it
         settled.append(tower)
     return tuple(tower for tower in settled if tower.layers or _stands_apart(tower, settled))
@@ -49,15 +43,3 @@ def _stands_apart(without_layers: Tower, towers: Sequence[Tower]) -> bool:
 
 def _must_be_split(tower: Tower) -> bool:
     return not tower.replicated and not tower.by_sample
-
-
-@contextmanager
-def naming_data_parallelism(model: object) -> Iterator[None]:
-    """Adds to the refusal of an encoder that stands alone what would work for it."""
-    try:
-        yield
-    except UnsupportedModelError as refusal:
-        is_encoder = isinstance(model, PreTrainedModel) and not model.can_generate()
-        if is_encoder and "input_ids" not in parameter_names(type(model)):
-            refusal.args = (f"{refusal} {_ALONE}",)
-        raise

@@ -11,11 +11,11 @@ from torch import nn
 
 from spcore.compat import transformers as compat
 from spcore.errors import PluginError, SpcoreError, UnsupportedModelError
-from spcore.host import catalog
 from spcore.host.registry import ALLOW_LIST, get_registry
 from spcore.kit.family import Projector, Tower
 from spcore.kit.wrap import Wrap
 from spcore.model.discovery.by_sample import settle_by_sample
+from spcore.model.discovery.remedies import for_unknown_model
 from spcore.model.discovery.targets import resolve_patches
 from spcore.model.discovery.towers import Named, layers_of, mixers, named_mixers
 from spcore.model.patching.modules import modules_along, submodule_at
@@ -188,19 +188,4 @@ def _refuse(model: nn.Module, layers_name: str) -> NoReturn:
     if model_types:
         what += f" (model type {model_types[-1]})"
     broken = [f"The plugin {plugin.name} did not load: {plugin.error}." for plugin in get_registry().broken]
-    raise UnsupportedModelError(" ".join([f"No plugin knows {what}.", _remedy(model_types), *broken]))
-
-
-def _remedy(model_types: list[str]) -> str:
-    """`model_types` has the outermost model's first, since its plugin brings the plugins of its towers."""
-    working = {plugin.name for plugin in get_registry().plugins if not plugin.error}
-    for model_type in model_types:
-        plugin = catalog.PLUGINS.get(model_type)
-        if plugin is not None and plugin not in working:
-            return f"Install {plugin}, and if {ALLOW_LIST} is set, add it there."
-    if model_types and catalog.FALLBACK not in working:
-        return (
-            f"Install {catalog.FALLBACK}, which covers many more models, and if {ALLOW_LIST} is set, add it there. "
-            "Or write a plugin (`spcore new-plugin`)."
-        )
-    return "Write a plugin for it (`spcore new-plugin`)."
+    raise UnsupportedModelError(" ".join([f"No plugin knows {what}.", for_unknown_model(model_types), *broken]))

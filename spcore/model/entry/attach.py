@@ -20,8 +20,8 @@ from spcore.distributed.group import Group
 from spcore.errors import RankMismatchError, SpcoreError
 from spcore.log import get_logger
 from spcore.model.discovery.backends import Backends
-from spcore.model.discovery.by_sample import naming_data_parallelism
 from spcore.model.discovery.detect import Detection, detect, find_wrap
+from spcore.model.discovery.remedies import saying_what_works
 from spcore.model.discovery.towers import mixers
 from spcore.model.entry.drop_path import share_sample_draws
 from spcore.model.entry.entry import Entry
@@ -79,10 +79,10 @@ def attach(model: nn.Module, group: Group, options: Options, parts: Parts) -> No
         peers.use_device(device)
     parallel = None
     try:
-        with _failing_together(peers), naming_data_parallelism(model):
+        with _failing_together(peers), saying_what_works(model):
             parallel, found = _prepare(model, group, peers, options, parts)
         _check_ranks_agree(parallel, found)
-        with _failing_together(peers), naming_data_parallelism(model):
+        with _failing_together(peers), saying_what_works(model):
             _check_weights_agree(parallel)
             _install(parallel, found)
     except BaseException:

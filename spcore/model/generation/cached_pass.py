@@ -300,4 +300,7 @@ def _check_can_extend(cache: SplitCache, tower: SplitTower, group: Group) -> Non
 
 
 def _refuse_gradient(grad: Tensor) -> NoReturn:
-    raise SpcoreError("No gradient flows through a split cache. Train on the whole sequence, without a cache.")
+    raise SpcoreError(
+        "No gradient flows through a split cache. Train on the whole sequence, without a cache. A model that itself "
+        "hands a cache from one tower to another cannot be trained split: call spcore.restore(model)."
+    )

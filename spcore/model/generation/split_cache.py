@@ -20,7 +20,8 @@ from spcore.model.split.state import Parallel
 def refuse_unsplit_use() -> NoReturn:
     raise SpcoreError(
         "This cache holds one rank's share, so only a split call of the model that made it can extend it. "
-        "For an ordinary cache, run the model inside spcore.unsplit(model) from the first token."
+        "For an ordinary cache, run the model inside spcore.unsplit(model) from the first token. Do that too if the "
+        "model itself hands its decoder's cache to another tower."
     )
 
 

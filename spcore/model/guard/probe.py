@@ -28,7 +28,7 @@ from spcore.model.patching.patches import Patches, patch_interceptor, stand_ins_
 _PLUGIN = "or write a plugin that patches it (`spcore new-plugin`)."
 _FAULTS = {
     "mixes": "mixes tokens outside transformers' attention interface: a token's result depends on other tokens or on "
-    f"its place among them, which a shard would change. Take it, or the hook on it that does so, out, {_PLUGIN}",
+    f"its place among them, which a shard would change. If you added it, or a hook on it, remove that, {_PLUGIN}",
     "counts": "numbers its tokens itself, so it would take each shard for the start of a sequence. "
     f"Make it use the `position_ids` that it is given, {_PLUGIN}",
     "draws": "makes one random draw for a whole sample, but a shard holds parts of several samples. Such a draw is "

@@ -22,9 +22,10 @@ def token_shape_of(tower: Tower, hidden: Tensor) -> tuple[int, ...]:
     if tower.stream_dim == 2 and len(shape) == 4:
         return shape[:2]
     raise UnsupportedModelError(
-        f"The layers of {label_of(tower)} take hidden states of shape {list(shape)}, and its Tower has "
-        f"stream_dim={tower.stream_dim}. spcore splits [batch, length, features] and [length, features] (None), "
-        "[batch, length, streams, features] (2) and [streams, batch, length, features] (0). A plugin has to say which."
+        f"The layers of {label_of(tower)} take hidden states of shape {list(shape)}. spcore splits sequences, "
+        "[batch, length, features] or [length, features], and no grids. If a dimension holds residual streams, a "
+        f"plugin has to replace the Tower's stream_dim={tower.stream_dim}: with 2 for [batch, length, streams, "
+        "features], or 0 for [streams, batch, length, features]."
     )
 
 

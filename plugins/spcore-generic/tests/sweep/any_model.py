@@ -13,7 +13,7 @@ from sweep.kinds import MULTIMODAL
 from sweep.result import Result, describe, exact_or_refused, plugins_of, result_of_ranks
 from sweep.steps import generation, outputs_of, training_step
 from sweep.tiny import tiny_model, weightless_model, with_default_dropout
-from sweep.towers import WHOLE, Work, how_towers_ran, measuring
+from sweep.towers import BY_TOKEN, Work, how_towers_ran, measuring
 
 _LEAST_CHANGE = 1e-3  # ten times the tolerance, so that a lost modality could not pass for rounding
 
@@ -117,7 +117,7 @@ def _check_on_rank(kind, stock, inputs, reference, dropping):
             outputs_of(model, batch)
     towers = how_towers_ran(work, reference.work)
     must_split = list(towers.values())[-1:] if kind == MULTIMODAL else towers.values()
-    is_split = any(how != WHOLE for how in must_split)
+    is_split = BY_TOKEN in must_split
     result = Result("exact" if is_split else "whole", plugin=plugins_of(model), towers=towers, generation=generated)
 
     if dropping is not None:

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 import spcore
+from sweep.result import FAULTS
 from sweep.steps import training_step
 
 
@@ -11,7 +12,7 @@ def train_with_dropout(model, batch):
     """On each rank: "trains", or "refused: ...". Unequal or infinite gradients raise."""
     try:
         step = training_step(spcore.parallelize(model), batch, seed=dist.get_rank())
-    except spcore.RankMismatchError:
+    except FAULTS:
         raise
     except spcore.SpcoreError as error:
         return f"refused: {error}"

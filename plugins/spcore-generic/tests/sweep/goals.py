@@ -19,6 +19,11 @@ def is_fully_split(result):
     return result.outcome == "exact" and WHOLE not in result.towers.values()
 
 
+def has_media(result):
+    """transformers lists a few types as multimodal whose `forward` takes tokens alone. They count towards no goal."""
+    return result.inputs != ["text"]
+
+
 def is_flawed(result):
     """Whether a change to spcore might improve the result."""
     if result.outcome == "not checked":
@@ -47,6 +52,7 @@ def surprises(results):
 
 
 def shortfalls(results):
+    results = {case: result for case, result in results.items() if case[0] != MULTIMODAL or has_media(result)}
     problems = []
     for kind, least in _LEAST_EXACT.items():
         if sum(case[0] == kind and result.outcome == "exact" for case, result in results.items()) < least:

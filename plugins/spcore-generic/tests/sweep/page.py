@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 import torch
 import transformers
 
-from sweep.goals import is_fully_split
+from sweep.goals import has_media, is_fully_split
 from sweep.kinds import AUDIO, CAUSAL, MULTIMODAL, OTHER, SEQ2SEQ, TEXT, VISION
 from sweep.result import FAILURES, verdict
 
@@ -37,8 +37,8 @@ turns it on. A checkpoint with other features may still be refused. The model ru
 
 | Word | Meaning |
 |---|---|
-| Exact | The model is split. With dropout off, its outputs and every gradient are within 1e-4 of stock's. |
-| Whole | The results are exact, but every rank runs all of the model, or all of a multimodal model's decoder. |
+| Exact | Some tower is split by token. With dropout off, its outputs and every gradient are within 1e-4 of stock's. |
+| Whole | The results are exact, but no tower is split by token, or a multimodal model's decoder is not. |
 | Refused | spcore raises a `SpcoreError`. In a column, only that use does. |
 | Not checked | The tiny model does not build or run without spcore, or ignores one of its inputs. |
 | Inputs | What the padded batch holds, in unequal sizes where it can. Each changes the stock model's output. |
@@ -57,8 +57,9 @@ rank runs more than 65% of the tokens. {generic} of the exact types need `spcore
 | Loss: whole logits | The loss is inline, or the head is several modules. Each rank builds all the logits. |
 | Packing | Packed documents, compared with a separate run of each. |"""
 _MULTIMODAL = """\
-These are the image-text and any-to-any types. The decoder is split in each exact one, and {fully_split} of them have no
-whole tower. Of an Omni model, the thinker is checked, without the talker."""
+These are the image-text and any-to-any types. The decoder is split by token in each exact one. {with_media} of those
+get images, video or sound, and {fully_split} of these have no whole tower. The others take tokens alone. Of an Omni
+model, the thinker is checked, without the talker."""
 _SECTIONS = {
     CAUSAL: ("Every causal LM type", _CAUSAL),
     MULTIMODAL: ("Every multimodal type", _MULTIMODAL),
@@ -95,8 +96,11 @@ def _section(kind, results):
     title, text = _SECTIONS[kind]
     exact = [result for result in results.values() if result.outcome == "exact"]
     yield f"## {title}"
+    with_media = list(filter(has_media, exact))
     yield text.format(
-        generic=sum("spcore-generic" in result.plugin for result in exact), fully_split=sum(map(is_fully_split, exact))
+        generic=sum("spcore-generic" in result.plugin for result in exact),
+        with_media=len(with_media),
+        fully_split=sum(map(is_fully_split, with_media)),
     )
     for heading, outcomes in {**{column: (column.lower(),) for column in _COLUMNS}, "Failed": FAILURES}.items():
         rows = [_row(kind, name, result) for name, result in results.items() if result.outcome in outcomes]

@@ -7,6 +7,8 @@ import spcore
 from spcore.testing import assert_same_step, run_ranks
 
 RANKS, SECONDS = 2, 120
+# The ranks have the same model and batch, and only bundled plugins, so these errors are no refusals.
+FAULTS = (spcore.RankMismatchError, spcore.PluginError)
 FAILURES = ("wrong", "crashed", "hung")
 # "whole" is exact, but with the decoder unsplit, or with nothing split where there is no decoder.
 OUTCOMES = ("exact", "whole", "refused", "not checked", *FAILURES)
@@ -59,8 +61,8 @@ def result_of_ranks(check_on_rank, *args):
 def _result_on_rank(check_on_rank, *args):
     try:
         return check_on_rank(*args)
-    except spcore.RankMismatchError:
-        raise  # the ranks were given the same model and batch, so this is no refusal
+    except FAULTS:
+        raise
     except spcore.SpcoreError as error:
         return Result("refused", str(error))
 
@@ -68,7 +70,7 @@ def _result_on_rank(check_on_rank, *args):
 def exact_or_refused(case, run, expected):
     try:
         assert_same_step(run(), expected)
-    except spcore.RankMismatchError:
+    except FAULTS:
         raise
     except spcore.SpcoreError as error:
         return f"refused: {error}"

@@ -22,7 +22,7 @@ class Work:
     """What the stacks have been given on one rank.
 
     Attributes:
-        elements: For each stack, the size of its layers' inputs. The stack that has run last comes last.
+        elements: For each stack, the size of its layers' hidden states. The stack that has run last comes last.
         on_shard: The stacks whose layers have run on a shard of tokens.
     """
 
@@ -34,18 +34,21 @@ class Work:
 def measuring(model):
     work = Work()
 
-    def count(stack, layer, args, kwargs):
+    def count(stack, layer, args, kwargs, output):
         tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
         hidden_states = kwargs.get("hidden_states", next((t for t in tensors if t.is_floating_point()), None))
         if isinstance(hidden_states, torch.Tensor):
-            work.elements[stack] = work.elements.pop(stack, 0) + hidden_states.numel()
+            # A Q-Former's first layer gets one row of queries, and broadcasts it over the batch.
+            result = output[0] if isinstance(output, tuple) else output
+            size = max(hidden_states.numel(), result.numel() if isinstance(result, torch.Tensor) else 0)
+            work.elements[stack] = work.elements.pop(stack, 0) + size
             if running_shard.value is not None:
                 work.on_shard.add(stack)
 
     with ExitStack() as hooks:
         for name, stack in _stacks("", model):
             for layer in _called_modules(stack):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(count, name), with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(partial(count, name), with_kwargs=True))
         yield work
 
 
