@@ -412,7 +412,7 @@ def test_a_text_encoder_falls_back_too_unless_its_input_is_packed():
         assert_same_step(run_step(model, batch), run_step(stock, batch))
         assert split_of(model, "model.encoder").by == "sample"
         with pytest.raises(spcore.UnsupportedModelError, match="cannot keep packed documents apart"):
-            model(**batch, position_ids=torch.arange(LENGTH).expand(2, -1) % 5)
+            model.model.encoder(input_ids=tokens, position_ids=torch.arange(LENGTH).expand(2, -1) % 5)
 
     run_ranks(rank, 2)
 
