@@ -87,6 +87,19 @@ def test_checkpoints_recompute_each_call_under_its_own_tree():
     run_ranks(with_checkpoints, 2, example_model("llama"), timeout=100)
 
 
+class CountingRows(torch.overrides.TorchFunctionMode):
+    """Notes how many rows each product with a weight of this shape has."""
+
+    def __init__(self, weight, counts):
+        super().__init__()
+        self.weight, self.counts = weight, counts
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.linear and args[1].shape == self.weight.shape and args[0].ndim == 2:
+            self.counts.append(len(args[0]))
+        return function(*args, **(kwargs or {}))
+
+
 def logprobs(stock):
     texts = prompt_with_answers(20, [5, 5, 5, 5])
     tokens = in_rows(texts, "right")["input_ids"]
@@ -106,8 +119,8 @@ def logprobs(stock):
         with torch.no_grad():
             score(model)  # the guard has now tried the head
         given = []
-        model.lm_head.register_forward_pre_hook(lambda head, args, given=given: given.append(len(args[0])))
-        values = score(model)
+        with CountingRows(model.lm_head.weight, given):  # a hook would keep the batch from sharing
+            values = score(model)
         rows.append(sum(given))
         (values * weights).sum().backward()
         assert relative_error(values, expected) < 1e-5

@@ -2,7 +2,11 @@
 
 import copy
 import logging
+from contextlib import ExitStack
+from functools import partial
 from logging.handlers import BufferingHandler
+from types import MethodType
+from unittest import mock
 
 import pytest
 import torch
@@ -167,26 +171,114 @@ def with_hooks(stock):
     steering = torch.randn(3, 14, stock.config.hidden_size, generator=torch.Generator().manual_seed(0))
     reference, model = copy.deepcopy(stock), shared(stock)
     reference.model.layers[0].register_forward_hook(lambda module, args, output: output + steering)
-    with model.model.layers[0].register_forward_hook(
-        lambda m, a, output: output + spcore.current_shard().split(steering)
-    ):
-        assert_same_step(assert_unshared(model, "asks for the shard"), run_step(reference, BATCH))
+    functions = {"shard": spcore.current_shard}  # no reading of the hook's code shows what it does
+    with model.model.layers[0].register_forward_hook(lambda m, a, out: out + functions["shard"]().split(steering)):
+        assert_same_step(assert_unshared(model, "A hook"), run_step(reference, BATCH))
 
-    # These hide what they do behind a table, so it shows only once they run.
-    functions = {"shard": spcore.current_shard, "draw": torch.rand_like}
-    for hook, cause in [
-        (lambda module, args, output: output + functions["shard"]().split(steering), "splits a tensor of its own"),
-        (lambda module, args, output: output * functions["shard"]().layout.tokens(output.device)[:, None], "layout"),
-        (lambda module, args, output: output + functions["draw"](output) * (dist.get_rank() > 1), "has drawn"),
-    ]:
-        with model.model.layers[0].register_forward_hook(hook), pytest.raises(spcore.SpcoreError, match=cause):
-            model(**BATCH)
+    # A statistic counts every row's tokens, even if only one rank keeps it.
+    for name in ("model.layers.1.mlp", "model.norm", "lm_head"):
+        counts = []
+        with ExitStack() as stack:
+            if dist.get_rank() == 0:
+                count = partial(lambda counts, module, args: counts.append(args[0].shape[-2]), counts)
+                stack.enter_context(model.get_submodule(name).register_forward_pre_hook(count))
+            model(BATCH["input_ids"])
+        assert saved_tokens(model) == 0 and counts[-1:] in ([], [21])
     assert_same_step(run_step(model, BATCH), run_step(stock, BATCH))
     assert saved_tokens(model) == 20
 
 
-def test_a_hook_that_goes_by_token_runs_unshared_or_is_refused():
+def test_a_hook_on_the_shard_sees_every_rows_tokens():
     run_ranks(with_hooks, 2, example_model("llama"), timeout=100)
+
+
+STEERING = torch.randn(3, 14, 1, generator=torch.Generator().manual_seed(0))
+
+
+class Steered(torch.nn.Module):
+    def forward(self, hidden):
+        return hidden + self.steering(hidden)
+
+    def steering(self, hidden):
+        try:
+            return spcore.current_shard().split(STEERING)
+        except spcore.SpcoreError:  # in the stock model, and in the guard's probes
+            return STEERING if hidden.shape[:2] == (3, 14) else 0
+
+
+class Hiding(torch.nn.Module):
+    """It acts only in a real call, and does not name what it does."""
+
+    def __init__(self, action):
+        super().__init__()
+        self.action = action
+
+    def forward(self, hidden):
+        return hidden if hidden.shape[1] != 11 else self.action(hidden)
+
+
+def with_own_modules(stock):
+    def with_module(module):
+        changed = copy.deepcopy(stock)
+        changed.model.layers[0].mlp.act_fn = module
+        return changed
+
+    steered = with_module(Steered())
+    assert_same_step(assert_unshared(shared(steered), "of your own"), run_step(steered, BATCH))
+    for action, cause in [
+        (lambda hidden: hidden + spcore.current_shard().split(STEERING), "splits a tensor of its own"),
+        (lambda hidden: hidden * spcore.current_shard().layout.tokens(hidden.device)[:, None], "layout"),
+        (lambda hidden: hidden + torch.rand_like(hidden) * (dist.get_rank() > 1), "has drawn"),
+    ]:
+        with pytest.raises(spcore.SpcoreError, match=f"{cause}.*sequence_parallel_options"):
+            shared(with_module(Hiding(action)))(**BATCH)
+
+
+def test_a_module_that_goes_by_token_runs_unshared_or_is_refused():
+    run_ranks(with_own_modules, 2, example_model("llama"), timeout=100)
+
+
+def with_a_wrap(stock, from_layer):
+    """A plugin may take each token's entries by its number, and keep what it has split for later layers."""
+
+    def split(wrap, shard, arguments):
+        memo, tables = shard.forward.memo, arguments["position_embeddings"]
+        if "cos" not in memo:
+            memo["cos"] = shard.split(tables[0])
+        sin = shard.split(tables[1])
+        if shard.index >= from_layer:
+            tokens = torch.cat([torch.arange(*run) for run in shard.layout.runs[shard.layout.rank]])
+            sin = tables[1][:, tokens % 14]
+        return {"position_embeddings": (memo["cos"], sin), "position_ids": None}
+
+    with mock.patch.object(spcore.Wrap, "split", split):
+        assert_same_step(assert_unshared(shared(stock), "shard's layout"), run_step(stock, BATCH))
+
+
+@pytest.mark.parametrize("from_layer", [0, 1])
+def test_a_plugin_that_splits_by_token_numbers_runs_unshared(from_layer):
+    run_ranks(with_a_wrap, 2, example_model("llama"), from_layer, timeout=100)
+
+
+def with_a_wrapped_forward(stock):
+    given = []
+
+    def forward(model, input_ids, **arguments):
+        embeddings = model.get_input_embeddings()(input_ids) + given[-1]
+        return type(model).forward(model, inputs_embeds=embeddings, **arguments)
+
+    def gradient_of_perturbation(model):
+        given.append(torch.zeros(3, 14, model.config.hidden_size, requires_grad=True))
+        model(**BATCH).loss.backward()
+        return given[-1].grad
+
+    stock.forward = MethodType(forward, stock)
+    actual = assert_unshared(shared(stock), "`inputs_embeds` takes a gradient", gradient_of_perturbation)
+    assert relative_error(actual, gradient_of_perturbation(stock)) < 1e-4
+
+
+def test_embeddings_from_a_wrapped_forward_get_each_rows_gradient():
+    run_ranks(with_a_wrapped_forward, 1, example_model("llama"), timeout=100)
 
 
 def diverging_after_a_layer():

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+from spcore_train import calls
 from stacks import whole_weights
 from trl_runs import Run, classes, save_models
 
 import spcore
-from spcore.testing import run_ranks
+from spcore.testing import example_model, run_ranks
 
 
 def train(folder, name, options):
@@ -29,3 +30,15 @@ def test_sharing_is_on_unless_the_user_turns_it_off_and_changes_no_weight(name, 
     for weights, saved in run_ranks(train, 2, tmp_path, name, {}, timeout=200):
         assert min(saved) > 0
         torch.testing.assert_close(weights, expected, rtol=1e-4, atol=1e-5)
+
+
+def step_under_the_launcher(model):
+    calls.run_whole_outside_steps(spcore.parallelize(model, share_prefixes=True))
+    tokens = torch.arange(3, 13).repeat(2, 1)
+    with calls.step():
+        model(tokens, labels=tokens).loss.backward()
+    return spcore.explain(model).towers[0].saved_tokens
+
+
+def test_the_launchers_hooks_do_not_keep_a_step_from_sharing():
+    assert run_ranks(step_under_the_launcher, 2, example_model("llama"), timeout=100) == [10, 10]

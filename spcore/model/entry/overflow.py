@@ -53,7 +53,7 @@ def _layer_forward(layer: nn.Module, original: Callable[..., Any], /, *args: Any
 @torch.compiler.disable
 def _call_on_shard(shard: Shard, layer: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     def asking(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with _AskingAllRanks(shard.layout, clamping_code(layer), _answers.setdefault(shard, [])):
+        with _AskingAllRanks(shard.tower_pass.layout, clamping_code(layer), _answers.setdefault(shard, [])):
             return function(*args, **kwargs)
 
     own_checkpoint = vars(layer).get(CHECKPOINT_FUNCTION)

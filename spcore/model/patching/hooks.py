@@ -20,6 +20,7 @@ _LIBRARY_MODULES = (
     distributed_config.HOME,
     "transformers.utils.output_capturing",
     "spcore.",
+    "spcore_train.",
 )
 
 # A module's table of hooks, and the hook's key there, which is unique in the process.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -28,15 +29,14 @@ def has_prologue_hooks(parallel: Parallel, entered: nn.Module) -> bool:
     modules = list(_inside_models(entered, on_shard, is_inside=False))
     hooks = [*global_hooks(), *(hook for module in modules for hook in all_hooks(module))]
     has_hook = not all(belongs_to_a_library(hook) or compat.only_requires_gradient(hook) for hook in hooks)
-    return has_hook or any(map(_has_wrapped_forward, modules))
+    return has_hook or any(map(wrapped_forwards, modules))
 
 
-def _has_wrapped_forward(module: nn.Module) -> bool:
+def wrapped_forwards(module: nn.Module) -> list[Callable[..., Any]]:
     """A function that is put on the instance is a hook in all but name. spcore's overrides may be outside it."""
-    for forward in (vars(module).get("forward"), *(override.previous for override in overrides_of(module))):
-        if forward is not None and not home_of(forward).startswith(("torch.", "transformers.", "spcore.")):
-            return True
-    return False
+    forwards = (vars(module).get("forward"), *(override.previous for override in overrides_of(module)))
+    libraries = ("torch.", "transformers.", "spcore.")
+    return [forward for forward in forwards if forward is not None and not home_of(forward).startswith(libraries)]
 
 
 def _inside_models(module: nn.Module, skipped: set[nn.Module | None], *, is_inside: bool) -> Iterator[nn.Module]:

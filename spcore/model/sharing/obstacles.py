@@ -10,12 +10,15 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from spcore.compat import transformers as compat
+from spcore.compat.tables import only_requires_gradient
 from spcore.compat.torch import all_hooks, global_hooks
 from spcore.model.guard.inputs import Inputs
 from spcore.model.patching.hooks import belongs_to_a_library
 from spcore.model.patching.modules import submodule_at, submodules, unwrapped
+from spcore.model.prologue.hooks import wrapped_forwards
 from spcore.model.split.call import Call
 from spcore.model.split.state import Parallel
 from spcore.model.split.tower import SplitTower
@@ -24,8 +27,10 @@ from spcore.nested import list_tensors
 _RANDOM_SETTING = re.compile(r"(?<!layer)drop|jitter|noise")
 _DRAWING_CALL = re.compile(r"(rand|randn|randint)(_like)?|(normal|uniform|bernoulli|multinomial|exponential)_?")
 _DRAWS = "{} draws random numbers in training, and each row has its own."
-_LIBRARIES = ("torch.", "transformers.", "peft.")
-_CALL_DEPTH = 2  # of the functions that a hook calls, so many levels are read too
+_LIBRARIES = ("torch.", "transformers.", "peft.", "spcore.")
+# Their hooks prepare weights, count operations or move activations.
+_BOOKKEEPERS = ("torch.nn.utils.", "torch.utils.", "trl.models.activation_offloading")
+_CALL_DEPTH = 2  # of the functions that a `forward` calls, so many levels are read too
 
 
 def in_tower(parallel: Parallel, tower: SplitTower) -> str | None:
@@ -48,10 +53,10 @@ def random_draws(root: nn.Module) -> str | None:
             continue
         name = type(module).__name__
         for setting, value in vars(module).items():
-            is_rate = type(value) is float and value > 0
+            is_rate = isinstance(value, float) and value > 0
             if is_rate and (_RANDOM_SETTING.search(setting) or (setting == "p" and "Drop" in name)):
                 return f"{name} has {setting}={value}, so each row has its own draws. Set it to 0, or call eval()."
-        if _names_a_draw(type(module).forward):
+        if any(map(_DRAWING_CALL.fullmatch, _names_in_own_code(type(module)))):
             return _DRAWS.format(name)
     return None
 
@@ -68,19 +73,28 @@ def draws_in_a_probe(parallel: Parallel, tower: SplitTower, arguments: Mapping[s
     return None
 
 
-@lru_cache(maxsize=1024)
-def _names_a_draw(forward: Callable[..., Any]) -> bool:
-    """The libraries' modules name such calls also where a setting turns them off."""
-    if compat.home_of(forward).startswith(_LIBRARIES):
-        return False
-    return any(map(_DRAWING_CALL.fullmatch, _names_used(forward)))
+def watches_tokens(call: Call, tower: SplitTower) -> bool:
+    """Whether the user's code on the shard may count the tokens, or treat each in its own way. Ranks may differ.
+
+    Any hook may: what it records can end in a loss or a statistic, where a shared token would count once.
+    """
+    heads = [
+        module.get_output_embeddings() for module, _ in call.nesting.entered if isinstance(module, PreTrainedModel)
+    ]
+    modules = [
+        *_on_shard(tower),
+        *(module for head in heads if isinstance(head, nn.Module) for module in submodules(head)),
+    ]
+    hooks = [*global_hooks(), *(hook for module in modules for hook in all_hooks(module))]
+    if not all(map(_ignores_tokens, hooks)):
+        return True
+    names = {name for kind in set(map(type, modules)) for name in _names_in_own_code(kind)} & {"current_shard"}
+    names.update(name for module in modules for forward in wrapped_forwards(module) for name in _names_used(forward))
+    return "current_shard" in names or any(map(_DRAWING_CALL.fullmatch, names))
 
 
-def has_hook_for_each_token(tower: SplitTower) -> bool:
-    """Whether a hook on the shard draws, or asks for the shard. One rank alone may have it."""
-    hooks = [*global_hooks(), *(hook for module in _on_shard(tower) for hook in all_hooks(module))]
-    names = {name for hook in hooks if not belongs_to_a_library(hook) for name in _names_used(hook)}
-    return not names.isdisjoint(("current_shard", "dropout")) or any(map(_DRAWING_CALL.fullmatch, names))
+def _ignores_tokens(hook: Callable[..., Any]) -> bool:
+    return belongs_to_a_library(hook) or only_requires_gradient(hook) or compat.home_of(hook).startswith(_BOOKKEEPERS)
 
 
 def for_gradients(call: Call) -> str | None:
@@ -94,7 +108,8 @@ def for_gradients(call: Call) -> str | None:
         for name, value in arguments.items():
             if not is_from_library and any(tensor.requires_grad for tensor in list_tensors(value)):
                 return f"`{name}` takes a gradient, and each row needs its own. Pass input_ids, or detach it."
-        is_from_library = compat.is_own_function(type(unwrapped(module)).forward)
+        inner = unwrapped(module)
+        is_from_library = compat.is_own_function(type(inner).forward) and not wrapped_forwards(inner)
     if not is_from_library:
         return "Its `forward` is not transformers' own, and so may give each row a gradient of its own."
     if call.has_prologue_hooks:
@@ -108,6 +123,18 @@ def _on_shard(tower: SplitTower) -> Iterator[nn.Module]:
         module = submodule_at(tower.spec.module, path)
         if module is not None:
             yield from submodules(module)
+
+
+@lru_cache(maxsize=1024)
+def _names_in_own_code(kind: type[nn.Module]) -> frozenset[str]:
+    """Those in `forward` and in the methods that it calls. The libraries' also name what a setting turns off."""
+    if compat.home_of(kind.forward).startswith(_LIBRARIES):
+        return frozenset()
+    names = _names_used(kind.forward)
+    methods = [method for name in names if isinstance(method := getattr(kind, name, None), FunctionType)]
+    return frozenset(
+        names.union(*(_names_used(each) for each in methods if not compat.home_of(each).startswith(_LIBRARIES)))
+    )
 
 
 def _names_used(function: object, depth: int = _CALL_DEPTH) -> set[str]:

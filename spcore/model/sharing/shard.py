@@ -22,9 +22,19 @@ from spcore.model.sharing.repeated import Repeated
 from spcore.model.sharing.tree import Tree
 
 
+class TooLateToUnshare(SpcoreError):
+    """For what shows only once a layer has begun. Before that, its pass catches this, and goes on unshared."""
+
+    cause = ""
+
+
 def refuse(cause: str) -> NoReturn:
-    """For what shows only once a layer has begun, too late to run the batch unshared."""
-    raise SpcoreError(f"{cause}. So the batch's rows cannot share their prefixes: pass share_prefixes=False.")
+    error = TooLateToUnshare(
+        f"{cause}. So the batch's rows cannot share their prefixes: pass share_prefixes=False to parallelize, or put "
+        "it in a trainer's sequence_parallel_options."
+    )
+    error.cause = cause
+    raise error
 
 
 class Sharing:
@@ -33,7 +43,7 @@ class Sharing:
     Attributes:
         layout: Of the nodes.
         first_tokens: The same shards in the batch's token numbers. It leaves out the tokens that are not computed.
-        public_layout: What a hook or a plugin gets for `layout`.
+        public_layout: What a plugin gets for `layout`.
     """
 
     def __init__(self, tree: Tree, layout: Layout, token_shape: tuple[int, ...], masks: dict[Mask, Mask]) -> None:
@@ -42,7 +52,7 @@ class Sharing:
         self.token_shape = token_shape
         owned = [runs.from_numbers(tree.firsts[runs.numbers(nodes)]) for nodes in layout.runs]
         self.first_tokens = Layout(layout.group, owned)
-        self.public_layout = _CountsAlone(layout.group, layout.runs)
+        self.public_layout = _CountsAlone(layout)
         self._masks = masks
 
     def mask_of_nodes(self, mask: Mask) -> Mask | None:
@@ -108,7 +118,7 @@ class SharedShard(Shard):
 
     def split(self, whole: Tensor, dim: int = 0) -> Tensor:
         if running_shard.value is self:
-            refuse("A hook or a patch splits a tensor of its own, which may differ between rows")
+            refuse("A module or a patch splits a tensor of its own, which may differ between rows")
         try:
             is_uniform = self.is_uniform(PerToken(whole, dim))
         except CannotShare as error:
@@ -131,10 +141,14 @@ class SharedShard(Shard):
 class _CountsAlone(Layout):
     """Code that is written for the batch's tokens would take the nodes for them, so all but counting is refused."""
 
+    def __init__(self, of_nodes: Layout) -> None:
+        vars(self).update(vars(of_nodes))
+
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        refuse("A hook or a plugin goes by the batch's tokens, through the shard's layout")
+        refuse("A plugin or a module goes by the batch's tokens, through the shard's layout")
 
     tokens = split = gather = fetch = tokens_to_columns = columns_to_tokens = _refuse
+    runs = property(_refuse)  # type: ignore[assignment]
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Inside a layer, this would be a statistic that counts a shared token once."""

@@ -24,7 +24,7 @@ from spcore.model.discovery.towers import mixers
 from spcore.model.sharing import obstacles
 from spcore.model.sharing.comparing import CannotShare, Comparer
 from spcore.model.sharing.fingerprints import PerToken
-from spcore.model.sharing.shard import SharedShard, Sharing, refuse
+from spcore.model.sharing.shard import SharedShard, Sharing, TooLateToUnshare, refuse
 from spcore.model.sharing.tree import Tree, is_only_ranges
 from spcore.model.split.layer_masks import mask_names
 from spcore.model.split.tokenwise import run_tokenwise
@@ -32,16 +32,22 @@ from spcore.model.split.tower_pass import TowerPass
 from spcore.nested import list_tensors
 
 _NOT_RANGES = "Its mask is more than a range of keys for each query: it has a bias, such as ALiBi, or gaps in a row."
-_HOOK = "A hook in its layers draws random numbers or asks for the shard, and so has to see each row's own tokens."
+_HOOK = "A hook or a `forward` of your own, in its layers or on the head, may have to see each row's own tokens."
+
+
+class _SplitByToken(Exception):
+    """The plugin's `Wrap.split` needs the batch's own tokens. The message says why."""
 
 
 class SharedPass(TowerPass):
     """While it has a `sharing`, its `layout` is that of the nodes. Without one, it is a plain pass."""
 
     sharing: Sharing | None = None
+    _plugins_objection = ""
     _has_drawn = False
     _comparer: Comparer
     _tree: Tree | None = None  # for the next layout
+    _memo_of_nodes: frozenset[object] = frozenset()  # the keys that the plugin's `split` has added to `forward.memo`
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -54,6 +60,13 @@ class SharedPass(TowerPass):
             refuse(f"A layer of {self._tower.label} has drawn random numbers, of which each row needs its own")
 
     # Before each layer: whether to share.
+
+    def run_layer(self, index: int, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().run_layer(index, layer, *args, **kwargs)
+        except _SplitByToken as error:  # the layer has not begun
+            self._plugins_objection = str(error)
+        return super().run_layer(index, layer, *args, **kwargs)
 
     def _place_tokens(self, arguments: Mapping[str, Any], mask: Mask | None, width: int) -> None:
         cause = ""
@@ -90,7 +103,7 @@ class SharedPass(TowerPass):
         tree = comparer.find_tree(tensors, masks)
         if tree is None or not tree.can_merge(spec.merge):
             return None
-        if self._parallel.peers.any_rank(obstacles.has_hook_for_each_token(self._tower)):
+        if self._parallel.peers.any_rank(obstacles.watches_tokens(self._call, self._tower)):
             raise CannotShare(_HOOK)
         cause = obstacles.draws_in_a_probe(self._parallel, self._tower, arguments)
         if cause is not None:
@@ -112,6 +125,8 @@ class SharedPass(TowerPass):
 
     def _check_tree_holds(self, sharing: Sharing, arguments: Mapping[str, Any], mask: Mask | None) -> None:
         """What the earlier layers have had or returned is known to fit, so the usual layer reads no tensor here."""
+        if self._plugins_objection:
+            raise CannotShare(self._plugins_objection)
         if mask is not None and sharing.mask_of_nodes(mask) is None:
             raise CannotShare("A later layer's mask differs between the rows.")
         hidden, *others = self._comparer.per_token(arguments)
@@ -130,6 +145,8 @@ class SharedPass(TowerPass):
             refuse(f"{cause} The layers of {self._tower.label} have already left each other shared keys")
         self.sharing = self._tree = None
         self.splits.clear()
+        for key in self._memo_of_nodes:
+            self.forward.memo.pop(key, None)
         self.started = False
 
     def _choose_layout(self, first_mask: Mask | None, width: int) -> Layout:
@@ -149,6 +166,19 @@ class SharedPass(TowerPass):
         if self.sharing is None:
             return super()._new_shard(index, mask)
         return SharedShard(self, index, mask, self.sharing, partial(self._is_uniform, self.sharing))
+
+    def _split_arguments(
+        self, shard: Shard, arguments: dict[str, Any], hidden_name: str, masks: list[str]
+    ) -> dict[str, Any]:
+        if self.sharing is None:
+            return super()._split_arguments(shard, arguments, hidden_name, masks)
+        known = set(self.forward.memo)
+        try:
+            return super()._split_arguments(shard, arguments, hidden_name, masks)
+        except TooLateToUnshare as error:
+            raise _SplitByToken(f"{error.cause}.") from None
+        finally:
+            self._memo_of_nodes |= self.forward.memo.keys() - known
 
     def _split_hidden(self, shard: Shard, hidden: Tensor) -> Tensor:
         if self.sharing is None:
