@@ -11,7 +11,9 @@ from torch import nn
 
 from spcore.compat import distributed_config
 from spcore.compat.torch import FORWARD_HOOK_TABLES
+from spcore.compat.transformers import home_of
 from spcore.model.patching.modules import submodules
+from spcore.model.patching.overrides import overrides_of
 
 # Weight sharding, checkpointing and output capture. Their hooks mix no tokens, and a probe must not set them off.
 _LIBRARY_MODULES = (
@@ -42,6 +44,13 @@ def belongs_to_a_library(hook: Callable[..., Any]) -> bool:
         hook = hook.func
     home = getattr(hook, "__module__", None) or ""
     return home.startswith(_LIBRARY_MODULES)
+
+
+def wrapped_forwards(module: nn.Module) -> list[Callable[..., Any]]:
+    """A function that is put on the instance is a hook in all but name. spcore's overrides may be outside it."""
+    forwards = (vars(module).get("forward"), *(override.previous for override in overrides_of(module)))
+    libraries = ("torch.", "transformers.", "spcore.")
+    return [forward for forward in forwards if forward is not None and not home_of(forward).startswith(libraries)]
 
 
 @contextmanager

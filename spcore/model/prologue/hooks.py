@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from spcore.compat import tables as compat
 from spcore.compat.torch import all_hooks, global_hooks, own_modules
-from spcore.compat.transformers import home_of
-from spcore.model.patching.hooks import belongs_to_a_library
+from spcore.model.patching.hooks import belongs_to_a_library, wrapped_forwards
 from spcore.model.patching.modules import submodule_at
-from spcore.model.patching.overrides import overrides_of
 from spcore.model.split.state import Parallel
 
 
@@ -30,13 +27,6 @@ def has_prologue_hooks(parallel: Parallel, entered: nn.Module) -> bool:
     hooks = [*global_hooks(), *(hook for module in modules for hook in all_hooks(module))]
     has_hook = not all(belongs_to_a_library(hook) or compat.only_requires_gradient(hook) for hook in hooks)
     return has_hook or any(map(wrapped_forwards, modules))
-
-
-def wrapped_forwards(module: nn.Module) -> list[Callable[..., Any]]:
-    """A function that is put on the instance is a hook in all but name. spcore's overrides may be outside it."""
-    forwards = (vars(module).get("forward"), *(override.previous for override in overrides_of(module)))
-    libraries = ("torch.", "transformers.", "spcore.")
-    return [forward for forward in forwards if forward is not None and not home_of(forward).startswith(libraries)]
 
 
 def _inside_models(module: nn.Module, skipped: set[nn.Module | None], *, is_inside: bool) -> Iterator[nn.Module]:

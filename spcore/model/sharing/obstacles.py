@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -16,9 +16,8 @@ from spcore.compat import transformers as compat
 from spcore.compat.tables import only_requires_gradient
 from spcore.compat.torch import all_hooks, global_hooks
 from spcore.model.guard.inputs import Inputs
-from spcore.model.patching.hooks import belongs_to_a_library
+from spcore.model.patching.hooks import belongs_to_a_library, wrapped_forwards
 from spcore.model.patching.modules import submodule_at, submodules, unwrapped
-from spcore.model.prologue.hooks import wrapped_forwards
 from spcore.model.split.call import Call
 from spcore.model.split.state import Parallel
 from spcore.model.split.tower import SplitTower
@@ -125,12 +124,16 @@ def _on_shard(tower: SplitTower) -> Iterator[nn.Module]:
             yield from submodules(module)
 
 
-@lru_cache(maxsize=1024)
 def _names_in_own_code(kind: type[nn.Module]) -> frozenset[str]:
     """Those in `forward` and in the methods that it calls. The libraries' also name what a setting turns off."""
-    if compat.home_of(kind.forward).startswith(_LIBRARIES):
+    return _names_from(kind.forward, cast(Hashable, kind))
+
+
+@lru_cache(maxsize=1024)  # by `forward` too, since a class may be given another
+def _names_from(forward: Callable[..., Any], kind: Hashable) -> frozenset[str]:
+    if compat.home_of(forward).startswith(_LIBRARIES):
         return frozenset()
-    names = _names_used(kind.forward)
+    names = _names_used(forward)
     methods = [method for name in names if isinstance(method := getattr(kind, name, None), FunctionType)]
     return frozenset(
         names.union(*(_names_used(each) for each in methods if not compat.home_of(each).startswith(_LIBRARIES)))

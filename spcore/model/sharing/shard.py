@@ -148,7 +148,7 @@ class _CountsAlone(Layout):
         refuse("A plugin or a module goes by the batch's tokens, through the shard's layout")
 
     tokens = split = gather = fetch = tokens_to_columns = columns_to_tokens = _refuse
-    runs = property(_refuse)  # type: ignore[assignment]
+    runs = property(_refuse)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Inside a layer, this would be a statistic that counts a shared token once."""
