@@ -44,6 +44,8 @@ _GENERATION_STEPS = [
 IMPLEMENTATION = "spcore"
 # The cache argument is `past_key_values` in 5.17 and `cache` in 5.27; some layers have a name of their own.
 CACHE_ARGUMENTS = ("cache", "past_key_values", "layer_past", "cache_params")
+# Given a cache under such a name, 5.17's `generate` does not skip the tokens that are in it. The caller has to.
+CACHES_OF_UNKNOWN_LENGTH = ("cache_params",)
 
 
 def check_can_generate(module: nn.Module) -> None:

@@ -156,8 +156,14 @@ def _continue(
     """The second turn, which extends the first one's cache."""
     first_turn = outputs[_continued_case(model)]
     conversation = batch_on(first_turn.sequences.device, _second_turn(model, prompts, outputs))
-    conversation[_cache_argument(model, first_turn)] = _cache_of(first_turn)
-    return _generate(model, conversation, new_tokens)
+    name = _cache_argument(model, first_turn)
+    conversation[name] = _cache_of(first_turn)
+    if name not in compat.CACHES_OF_UNKNOWN_LENGTH:
+        return _generate(model, conversation, new_tokens)
+    cached, conversation["input_ids"] = conversation["input_ids"].tensor_split([first_turn.sequences.shape[1] - 1], 1)
+    output = _generate(model, conversation, new_tokens)
+    output["sequences"] = torch.cat([cached, output.sequences], dim=1)
+    return output
 
 
 def _check_on_rank(

@@ -109,7 +109,8 @@ def test_ways_to_run_a_step(tokens):
         loss(model, ids).backward()
 
     def with_a_rank_without_tokens(model):
-        loss(model, ids[:1, :2]).backward()
+        # Both tokens are scored. The first sees one key, so alone it gives the queries no gradient to compare.
+        model(input_ids=ids[:1, :2], labels=ids[:1, :2], shift_labels=ids[:1, 1:3], use_cache=False).loss.backward()
 
     def two_calls(model):
         (loss(model, ids) + loss(model, other)).backward()

@@ -22,8 +22,9 @@ from spcore.host import registry
 def test_parallelize_names_the_cause(model_type, cause):
     if not any(model_type in classes(kind) for kind in KINDS):
         pytest.skip("not a type of this transformers")
+    model = tiny_model(model_type)
     with pytest.raises(spcore.UnsupportedModelError, match=cause):
-        spcore.parallelize(tiny_model(model_type))
+        spcore.parallelize(model)
 
 
 def test_the_fallback_names_the_plugin_that_is_missing(monkeypatch):

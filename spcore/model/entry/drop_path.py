@@ -19,6 +19,7 @@ from spcore.errors import SpcoreError, UnsupportedModelError
 from spcore.kit.shard import Shard, running_shard
 from spcore.model.guard.trace import probed_tokens
 from spcore.model.patching.overrides import Override
+from spcore.model.replicas.randomness import host_draws_undone
 from spcore.model.split.call import current_call
 from spcore.model.split.tower import LayerState, SplitTower
 
@@ -43,7 +44,7 @@ def scales_whole_samples(module: nn.Module) -> bool:
     in_training = copy.copy(module)
     in_training.training = True
     try:
-        with disable_current_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        with disable_current_modes(), torch.no_grad(), torch.random.fork_rng(devices=[]), host_draws_undone():
             return _only_scales(in_training, first_draw=0) and _only_scales(in_training, first_draw=1)
     except Exception:  # it takes other arguments
         return False

@@ -81,6 +81,7 @@ CHANGES = {
     "cohere_asr_v2": {"alignment_head_config": {"word_timestamp_layer": 1, "word_boundary_layer": 0}},
     "deepseek_ocr2_text": _MOE_OCR,
     "dia": {"delay_pattern": [0, 1], "decoder_config": {"num_channels": 2}},
+    "diffusion_gemma": {"vision_config": {}},
     "diffusion_gemma_text": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 32},
     "ernie4_5_vl_moe_text": _rope(mrope_section=[22, 22, 20]),
     "fun_asr_nano": {
