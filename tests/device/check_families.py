@@ -115,7 +115,7 @@ def test_every_other_type(model_type, monkeypatch):
     """With `--full`: each decoder that a plugin names and the covering set leaves out."""
     backend = BACKENDS[0]
     stock = tiny_model(model_type)
-    check_family(model_type, backend, monkeypatch, ranks=2, strategies=["ring"], cases=["padded"])
+    check_family(model_type, backend, monkeypatch, ranks=2, strategies=["ring"], cases=["plain", "padded"])
     check_family(model_type, backend, monkeypatch, ranks=3, strategies=["ulysses"], cases=["packed", "checkpointed"])
     monkeypatch.setattr(generation, "run_ranks", launcher(backend))
     generation.check_generation(stock, device=DEVICE, ranks=2, new_tokens=3)
