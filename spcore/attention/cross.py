@@ -15,7 +15,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.engine import Engine
 from spcore.attention.exchange import crossing
 from spcore.attention.exchange.ring import Ring
-from spcore.attention.kernels.contract import without_autocast
+from spcore.attention.kernels.contract import unit_stride, without_autocast
 from spcore.attention.kernels.dropout import derive_seed
 from spcore.attention.kernels.merge import wide
 from spcore.attention.mask import Mask
@@ -48,9 +48,9 @@ def attend_across(
         _leg(engine, layout, source, config, q.device, derive_seed(seed, number) if config.dropout else 0)
         for number, source in enumerate(sources)
     ]
-    keys = [(_unit_stride(source.k), _unit_stride(source.v)) for source in sources]
+    keys = [(unit_stride(source.k), unit_stride(source.v)) for source in sources]
     with hidden_from_checkpoint(but_attention=True):
-        out = crossing.attend(legs, _unit_stride(q), keys)
+        out = crossing.attend(legs, unit_stride(q), keys)
     return out, round(sum(leg.sent_bytes for leg in legs))
 
 
@@ -60,7 +60,7 @@ def results_on_own_keys(
     """For queries that every rank holds: their packed results over this rank's keys alone. Nothing travels."""
     leg = _leg(engine, layout, source, config, q.device, seed)
     with without_autocast(q):
-        out, lse = leg.forward(_unit_stride(q), _unit_stride(source.k), _unit_stride(source.v))
+        out, lse = leg.forward(unit_stride(q), unit_stride(source.k), unit_stride(source.v))
     leg.ring.failure.raise_now()
     return pack_result(out, lse.to(wide(q.dtype)))
 
@@ -79,8 +79,3 @@ def _leg(
     peers = range(engine.group.size)
     ring = Ring(engine.group, peers, plan.schedule, source.mask, config, engine.kernel(config, device), seed=seed)
     return crossing.Leg(ring, plan.visit, plan.sent_bytes(config))
-
-
-def _unit_stride(tensor: Tensor) -> Tensor:
-    """Kernels are promised a last stride of 1."""
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)

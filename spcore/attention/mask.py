@@ -249,6 +249,11 @@ def _check_dense(mask: Tensor, rows: int, length: int) -> None:
         raise SpcoreError(
             f"The attention mask has shape {list(mask.shape)}. Pass [{rows}, 1 or heads, {length}, {length}]."
         )
+    check_mask_values(mask)
+
+
+def check_mask_values(mask: Tensor) -> None:
+    """What any dense mask must be, whatever its shape."""
     if mask.requires_grad and torch.is_grad_enabled():
         raise SpcoreError("spcore computes no gradient for an attention mask. Pass mask.detach().")
     if mask.dtype != torch.bool and not mask.is_floating_point():

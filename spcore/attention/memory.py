@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spcore.attention.mask import Mask
+from spcore.attention.mask import Mask, check_mask_values
 from spcore.distributed.layout import Layout
 from spcore.errors import SpcoreError
 
@@ -86,7 +86,4 @@ def _check_fits(mask: Tensor, batch_size: int, length: int, memory_length: int, 
             f"The mask for cross-attention has shape {list(mask.shape)}, but {batch_size} rows of {length} tokens "
             f"attend to {memory_length} tokens each. Pass [{batch_size}, {memory_length}]."
         )
-    if mask.requires_grad and torch.is_grad_enabled():
-        raise SpcoreError("spcore computes no gradient for an attention mask. Pass mask.detach().")
-    if mask.dtype != torch.bool and not mask.is_floating_point():
-        raise SpcoreError(f"A dense attention mask must be bool or additive float, not {mask.dtype}. Convert it.")
+    check_mask_values(mask)

@@ -59,7 +59,7 @@ class Selection:
         def push(grad: Tensor) -> Tensor:
             distinct, places = np.unique(rows.reshape(-1), return_inverse=True)
             flat = grad.flatten(0, rows.ndim - 1)
-            summed = flat.new_zeros(len(distinct), *flat.shape[1:]).index_add(0, _upload(places, flat), flat)
+            summed = flat.new_zeros(len(distinct), *flat.shape[1:]).index_add(0, upload(places, flat), flat)
             route = Route(layout.group, layout.runs, [runs.from_numbers(distinct)] * layout.size)
             return collectives.push(summed, route)
 
@@ -127,8 +127,8 @@ def _arranged(tensor: Tensor, held: Runs, rows: np.ndarray) -> Tensor:
     numbers = runs.numbers(held)
     if np.array_equal(numbers, rows):
         return tensor
-    return tensor.index_select(0, _upload(np.searchsorted(numbers, rows), tensor))
+    return tensor.index_select(0, upload(np.searchsorted(numbers, rows), tensor))
 
 
-def _upload(places: np.ndarray, like: Tensor) -> Tensor:
+def upload(places: np.ndarray, like: Tensor) -> Tensor:
     return torch.from_numpy(places).to(like.device, non_blocking=True)

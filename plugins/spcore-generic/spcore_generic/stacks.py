@@ -144,7 +144,7 @@ def _claim(stack: Stack, stacks: list[Stack]) -> GenericTower:
         tokenwise=tuple(".".join([*prefix, name]) for name in norms),
         by_sample=not is_decoder,
         siblings=tuple(other.path[-1] for other in stacks if other.owner is stack.owner and other != stack),
-        **memory_fields(stack.owner.get_submodule(stack.path[-1])),
+        **memory_fields(stack.layers),
     )
 
 

@@ -6,7 +6,6 @@ and the results return to be merged by their log-sum-exp.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,7 @@ from spcore.attention.config import AttentionConfig
 from spcore.attention.exchange.ring import Ring, pack, unpack
 from spcore.attention.exchange.schedule import Schedule, Step, key_spans, make_schedule, tiles_between
 from spcore.attention.kernels.contract import without_autocast
-from spcore.attention.kernels.merge import Softmax, Sum, wide
+from spcore.attention.kernels.merge import Softmax, Sum, finish, wide
 from spcore.attention.mask import K_START, K_STOP, Q_START, Q_STOP, Mask
 from spcore.distributed import runs
 from spcore.distributed.collectives import Collective, Route, connect
@@ -149,9 +148,7 @@ class _Across(Collective):
         for leg in legs:
             leg.ring.failure.raise_now()
         out, lse = softmax.result()
-        out = out.to(q.dtype).contiguous()
-        # A query that saw nothing gets a finite value, so that the backward pass computes exp(-inf - 0) for it.
-        lse = lse.to(wide(q.dtype)).nan_to_num(nan=math.nan, posinf=math.inf, neginf=0.0).contiguous()
+        out, lse = finish(out, lse.to(wide(q.dtype)), None, q.dtype)
         ctx.legs = legs
         ctx.save_for_backward(out, lse, q, *keys)
         return out

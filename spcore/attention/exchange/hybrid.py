@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,8 +11,8 @@ from torch.autograd.function import once_differentiable
 
 from spcore.attention.exchange.ring import Ring
 from spcore.attention.exchange.ulysses import Exchange
-from spcore.attention.kernels.contract import without_autocast
-from spcore.attention.kernels.merge import Sum, fold_sinks, sinks_gradient, wide
+from spcore.attention.kernels.contract import unit_stride, without_autocast
+from spcore.attention.kernels.merge import Sum, finish, sinks_gradient, wide
 from spcore.distributed.collectives import Collective, connect
 
 
@@ -35,24 +34,11 @@ def attend(
     needs_backward = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs)
     if sinks is None and not needs_backward:
         ring = replace(ring, needs_lse=False)
-    q = _unit_stride(q)
-    payload = tuple(map(_unit_stride, payload))
+    q = unit_stride(q)
+    payload = tuple(map(unit_stride, payload))
     if exchange is None:
         return _RingOnly.apply(ring, len(payload), table, sinks, q, *payload, *weights)
     return _Hybrid.apply(ring, exchange, table, sinks, q, *payload)
-
-
-def _unit_stride(tensor: Tensor) -> Tensor:
-    """Kernels are promised a last stride of 1."""
-    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The ring's merged results, as the model and the kernel's backward pass take them."""
-    if sinks is not None:
-        out, lse = fold_sinks(out, lse, sinks)
-    # A query that saw nothing gets a finite value, so that the backward pass computes exp(-inf - 0) for it.
-    return out.to(dtype).contiguous(), lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0.0).contiguous()
 
 
 def _ring_for_backward(ctx: Any) -> Ring:
@@ -82,7 +68,7 @@ class _RingOnly(Collective):
         payload, weights = payload_and_weights[:payload_count], payload_and_weights[payload_count:]
         with without_autocast(q):
             out, lse = ring.forward(q, payload, weights, first_head=0)
-            out, lse = _finish(out, lse, sinks, q.dtype)
+            out, lse = finish(out, lse, sinks, q.dtype)
         ring.failure.raise_now()
         ctx.ring = ring
         ctx.payload_count = payload_count
@@ -95,7 +81,7 @@ class _RingOnly(Collective):
         ring = _ring_for_backward(ctx)
         sinks, out, lse, q, *payload_and_weights = ctx.saved_tensors
         payload, weights = payload_and_weights[: ctx.payload_count], payload_and_weights[ctx.payload_count :]
-        grad = _unit_stride(grad)
+        grad = unit_stride(grad)
         with without_autocast(q):
             grads = ring.backward(grad, q, payload, weights, out, lse, first_head=0)
             d_sinks = None if sinks is None else sinks_gradient(grad, out, lse, sinks).to(sinks.dtype)
@@ -149,7 +135,7 @@ class _Hybrid(Collective):
                     keys = arrived[1:]
                 with without_autocast(q):
                     out, lse = ring.forward(chunk_q, keys, (), heads.query.start)
-                    out, lse = _finish(out, lse, None if sinks is None else sinks[heads.query], q.dtype)
+                    out, lse = finish(out, lse, None if sinks is None else sinks[heads.query], q.dtype)
                 saved += [chunk_q, *keys, out, lse]  # as in `_SavedChunk`
                 outputs = [out]
             returns.append(exchange.to_tokens(chunk, outputs, [(result, "query")]))

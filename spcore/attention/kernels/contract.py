@@ -114,6 +114,11 @@ def work_for(config: AttentionConfig, tiles: tuple[Tile, ...], **fields: Any) ->
     return Work(tiles, config.scale, config.softcap, **fields)
 
 
+def unit_stride(tensor: Tensor) -> Tensor:
+    """Kernels are promised a last stride of 1."""
+    return tensor if tensor.stride(-1) == 1 else tensor.clone(memory_format=torch.contiguous_format)
+
+
 _has_autocast = cache(torch.amp.is_autocast_available)
 
 

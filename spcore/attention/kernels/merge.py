@@ -106,6 +106,14 @@ def fold_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]
     return out * share_of_keys.unsqueeze(-1), lse_with_sinks
 
 
+def finish(out: Tensor, lse: Tensor, sinks: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The merged results, as the model and the kernel's backward pass take them."""
+    if sinks is not None:
+        out, lse = fold_sinks(out, lse, sinks)
+    # A query that saw nothing gets a finite value, so that the backward pass computes exp(-inf - 0) for it.
+    return out.to(dtype).contiguous(), lse.nan_to_num(nan=math.nan, posinf=math.inf, neginf=0.0).contiguous()
+
+
 def sinks_gradient(grad: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
     """`[heads]`, from the results of `fold_sinks`. A sink acts as a key whose value is zero."""
     grad_dot_out = (grad.to(lse.dtype) * out.to(lse.dtype)).sum(-1)

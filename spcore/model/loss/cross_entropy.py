@@ -14,9 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from spcore.attention.kernels.contract import compute_dtype
 from spcore.compat.torch import has_hooks, own_parameters
+from spcore.distributed.selection import upload
 from spcore.errors import SpcoreError
 from spcore.model.loss.logits import LazyLogits
-from spcore.model.loss.shared import SharedLogits, upload
+from spcore.model.loss.shared import SharedLogits
 from spcore.model.wrappers.gathering import as_one_call
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spcore.distributed import runs
 from spcore.distributed.layout import Layout
-from spcore.distributed.selection import Selection
+from spcore.distributed.selection import Selection, upload
 from spcore.kit.selected import Selected
 from spcore.model.loss.logits import LazyLogits, refuse_gradient
 from spcore.model.patching.replay import checkpoint_chunks
@@ -130,7 +130,3 @@ class SharedLogits(LazyLogits):
     def _shortcut(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         of_nodes = super()._shortcut(function, args, kwargs)
         return NotImplemented if of_nodes is NotImplemented else SharedLogits.repeating(of_nodes, self.nodes)
-
-
-def upload(values: np.ndarray, like: Tensor) -> Tensor:
-    return torch.from_numpy(values).to(like.device, non_blocking=True)
